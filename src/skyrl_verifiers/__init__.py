@@ -1,0 +1,22 @@
+"""Train language models on Verifiers environments with SkyRL.
+
+Workers import this package inside an environment's virtualenv, and `skyvf --help` must not load torch, so the
+public names are imported on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from skyrl_verifiers.rollout.generator import VerifiersGenerator
+    from skyrl_verifiers.rollout.options import RolloutOptions
+
+__all__ = ["RolloutOptions", "VerifiersGenerator"]
+
+_MODULES = {"RolloutOptions": "rollout.options", "VerifiersGenerator": "rollout.generator"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,72 @@
+"""The command line's grammar."""
+
+import argparse
+from importlib.metadata import version
+
+ENV_HELP = "a bundled or installed name, a folder, a wheel or a git+ URL"
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="skyvf", description="Train a language model on a Verifiers environment with SkyRL."
+    )
+    parser.add_argument("--version", action="version", version=f"skyrl-verifiers {version('skyrl-verifiers')}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+
+    install = command("install", "install an environment into its own virtualenv")
+    install.add_argument("env_id", metavar="ENV_ID", help=ENV_HELP)
+    add_install_flags(install)
+    envs = command("envs", "list the bundled and installed environments")
+    envs.add_argument("--json", action="store_true", help="print a JSON list")
+    prepare = command("prepare", "export an environment's tasks to Parquet")
+    prepare.add_argument("env_id", metavar="ENV_ID", help=ENV_HELP)
+    add_prepare_flags(prepare)
+    add_train_arguments(command("train", "train a model, installing and preparing first if need be"))
+    return parser
+
+
+def add_install_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--verifiers", metavar="VERSION", help="the Verifiers release to install beside it")
+
+
+def add_prepare_flags(parser: argparse.ArgumentParser) -> None:
+    def flag(name: str, metavar: str, text: str, default: int | None = None) -> None:
+        # With underscores too, as SkyRL's scripts spell them.
+        names = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
+        parser.add_argument(*names, metavar=metavar, help=text, default=default, type=str if default is None else int)
+
+    flag("output-dir", "DIR", "where to write (default: ~/data/<name>)")
+    flag("num-train", "N", "training tasks (default: -1, all)", -1)
+    flag("num-eval", "N", "validation tasks; 0 for none (default: -1, the whole split or a share held out)", -1)
+    flag("env-args", "JSON", "the environment's arguments")
+    flag("train-split", "NAME", "the split to train on")
+    flag("eval-split", "NAME", "the split to validate on")
+    flag("seed", "N", "chooses the held-out tasks (default: 0)", 0)
+
+
+def add_train_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "%(prog)s [ENV_ID] [--config-name NAME | --config FILE | --resume RUN_DIR] [--dry-run] [key=value ...]"
+    )
+    parser.add_argument(
+        "words", nargs="*", metavar="ENV_ID key=value", help=f"{ENV_HELP}; then overrides of config keys"
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--config-name", metavar="NAME", help="a bundled recipe")
+    source.add_argument("--config", metavar="FILE", help="a YAML file of config keys")
+    source.add_argument("--resume", metavar="RUN_DIR", help="continue a run from its last checkpoint")
+    parser.add_argument("--dry-run", action="store_true", help="print the resolved config, and do nothing else")
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
+    """Overrides may stand before, between and after the flags, which argparse alone does not allow."""
+    args, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(args, "words") or any(word.startswith("-") for word in rest)):
+        hint = ". Overrides are written key=value, without dashes" if hasattr(args, "words") else ""
+        parser.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
+    if rest:
+        args.words += rest
+    return args

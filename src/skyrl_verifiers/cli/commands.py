@@ -1,0 +1,42 @@
+"""`skyvf install`, `envs` and `prepare`."""
+
+import json
+from argparse import Namespace
+
+from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.dataset.export import default_data_dir, export
+from skyrl_verifiers.dataset.request import ExportRequest, parse_env_args
+from skyrl_verifiers.files import absolute
+from skyrl_verifiers.store import install as installer
+from skyrl_verifiers.store.ids import bundled_folders
+from skyrl_verifiers.store.store import Store
+
+LISTED = ("name", "version", "api", "verifiers", "kind", "id")
+
+
+def install(args: Namespace, terminal: Terminal) -> None:
+    environment = installer.install(Store(), args.env_id, terminal, args.verifiers)
+    terminal.result(f"Installed {environment.name} {environment.version} with verifiers {environment.verifiers}.")
+
+
+def envs(args: Namespace, terminal: Terminal) -> None:
+    stored = [environment for environment in Store().environments() if environment.kind != "bundled"]
+    environments = [*map(installer.bundled, bundled_folders()), *stored]
+    rows = [{key: getattr(environment, key) for key in LISTED} for environment in environments]
+    if args.json:
+        print(json.dumps(rows, indent=2))
+        return
+    widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in LISTED}
+    for index, row in enumerate([{key: key.upper() for key in LISTED}, *rows]):
+        line = "  ".join(row[key].ljust(widths[key]) for key in LISTED).rstrip()
+        terminal.result(plain(line, "" if index else "bold"))
+
+
+def prepare(args: Namespace, terminal: Terminal) -> None:
+    env_args = parse_env_args(args.env_args or "")
+    request = ExportRequest(env_args, args.num_train, args.num_eval, args.train_split, args.eval_split, args.seed)
+    environment = installer.ensure_installed(Store(), args.env_id, terminal)
+    folder = absolute(args.output_dir) if args.output_dir else default_data_dir(environment.name)
+    manifest = export(environment, request, folder, terminal)
+    for name, entry in sorted(manifest.files.items()):
+        terminal.result(f"{entry['rows']:>7} tasks in {folder / name}")

@@ -1,0 +1,68 @@
+"""`skyvf`. Exit status 0 means done, 2 that the input is wrong, and 1 anything else."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from skyrl_verifiers.cli.arguments import build_parser, parse
+from skyrl_verifiers.cli.terminal import Terminal
+from skyrl_verifiers.errors import Interrupted, RunError, UserError
+
+# `uv run` passes on a Ctrl-C that has already reached us, and the echo must not cut the clean-up short.
+ECHO_SECONDS = 1.0
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = parse(build_parser(), argv)
+
+    def command(terminal: Terminal) -> None:
+        # Imported only now, so that `--help` is quick and only `train` loads torch.
+        if args.command == "train":
+            from skyrl_verifiers.cli.train import train
+
+            train(args, terminal)
+        else:
+            from skyrl_verifiers.cli import commands
+
+            getattr(commands, args.command)(args, terminal)
+
+    return run_command(command)
+
+
+def run_command(command: Callable[[Terminal], None]) -> int:
+    terminal = Terminal()
+    previous = _interrupt_at_once()
+    try:
+        command(terminal)
+    except UserError as error:
+        terminal.error(str(error))
+        return 2
+    except RunError as error:
+        terminal.error(str(error))
+        return 1
+    except (Interrupted, KeyboardInterrupt) as stop:
+        terminal.note(f"Stopped. {stop}".strip())
+        return 1
+    except BrokenPipeError:  # As under `| head`.
+        sys.stdout = None
+        return 1
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+    return 0
+
+
+def _interrupt_at_once() -> dict[signal.Signals, Any]:
+    """asyncio's own handler would wait for the next `await`, and a training step has none."""
+    last = -ECHO_SECONDS
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        nonlocal last
+        if time.monotonic() - last >= ECHO_SECONDS:
+            last = time.monotonic()
+            raise KeyboardInterrupt
+
+    return {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}

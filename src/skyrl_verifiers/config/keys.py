@@ -1,0 +1,124 @@
+"""Config as a flat map from dotted keys to values: which keys exist, and what type each takes."""
+
+import dataclasses
+import difflib
+import typing
+from functools import cache
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.errors import UserError
+
+Values = dict[str, Any]
+
+ALIASES = {
+    "zero_truncated_completions": "generator.zero_reward_on_non_stop",
+    "generator.zero_truncated_completions": "generator.zero_reward_on_non_stop",
+    "mask_truncated_completions": "generator.apply_overlong_filtering",
+    "generator.mask_truncated_completions": "generator.apply_overlong_filtering",
+    "trainer.use_sample_packing": "trainer.remove_microbatch_padding",
+}
+
+# Keys that take more than SkyRL's annotations say.
+WIDER_TYPES: dict[str, Any] = {
+    "trainer.logger": str | list[str],
+    "trainer.algorithm.value_clip": float | None,
+    **{
+        f"trainer.{role}.model.lora.{name}": str | list[str] | None
+        for role in ("policy", "critic", "ref")
+        for name in ("target_modules", "exclude_modules")
+    },
+}
+
+
+@cache
+def key_types() -> dict[str, Any]:
+    """Every key that holds a value."""
+    return {**dict(_leaves(RunConfig, "")), **WIDER_TYPES}
+
+
+@cache
+def sections() -> frozenset[str]:
+    return frozenset(key.rsplit(".", cut)[0] for key in key_types() for cut in range(1, key.count(".") + 1))
+
+
+def _leaves(section: Any, prefix: str) -> typing.Iterator[tuple[str, Any]]:
+    for name, annotation in typing.get_type_hints(section).items():
+        inner = next(
+            (kind for kind in (annotation, *typing.get_args(annotation)) if dataclasses.is_dataclass(kind)), None
+        )
+        if inner:
+            yield from _leaves(inner, f"{prefix}{name}.")
+        else:
+            yield prefix + name, annotation
+
+
+def flatten(tree: dict[Any, Any], prefix: str = "") -> Values:
+    """Nested or dotted keys as flat ones. What lies under a free-form key, such as `env.args`, stays nested."""
+    values: Values = {}
+    for name, value in tree.items():
+        head, _, rest = str(name).partition(".")
+        key, value = ALIASES.get(prefix + head, prefix + head), {rest: value} if rest else value
+        if key in key_types():
+            values = overlay(values, {key: value})
+        elif key in sections() and value is None:
+            continue
+        elif isinstance(value, dict) and (value or key in sections()):
+            values = overlay(values, flatten(value, f"{key}."))
+        elif key in sections():
+            example = next(leaf for leaf in key_types() if leaf.startswith(f"{key}."))
+            raise UserError(f"'{key}' is a section, not a setting. Set a key in it, such as {example}.")
+        else:
+            raise UserError(f"Unknown config key '{key}'. Did you mean '{nearest_key(key)}'? --dry-run lists them all.")
+    return values
+
+
+def nest(values: Values) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        *parents, name = key.split(".")
+        branch = tree
+        for parent in parents:
+            branch = branch.setdefault(parent, {})
+        branch[name] = value
+    return tree
+
+
+def overlay(lower: Values, upper: Values) -> Values:
+    merged = dict(lower)
+    for key, value in upper.items():
+        both = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = overlay(merged[key], value) if both else value
+    return merged
+
+
+def nearest_key(key: str) -> str:
+    """The last part counts most, so that a right name in the wrong section is found too."""
+
+    def likeness(candidate: str) -> float:
+        pairs = ((key, candidate), (key.rpartition(".")[2], candidate.rpartition(".")[2]))
+        whole, last = (difflib.SequenceMatcher(None, given[:200], known).ratio() for given, known in pairs)
+        return whole + 2 * last
+
+    return max([*key_types(), *ALIASES], key=likeness)
+
+
+def typed(key: str, value: Any) -> Any:
+    """`value` as the key's type. A quoted number is a number, and one item is a list of one."""
+    annotation = key_types()[key]
+    adapter = TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
+    kinds = {annotation, *typing.get_args(annotation)}
+    if isinstance(value, bool) and bool not in kinds:  # Pydantic would take `true` for 1.
+        raise UserError(f"{key} cannot be {str(value).lower()}. Give it a value of type {_name(annotation)}.")
+    for candidate in (value, [value]) if isinstance(value, str) else (value,):
+        try:
+            return adapter.validate_python(candidate)
+        except ValidationError:
+            continue
+    raise UserError(f"{key} cannot be {value!r}. Give it a value of type {_name(annotation)}.")
+
+
+def _name(annotation: Any) -> str:
+    return annotation.__name__ if isinstance(annotation, type) else str(annotation).replace("typing.", "")

@@ -1,0 +1,118 @@
+"""From settings to the config that SkyRL runs with, refusing what cannot work before any model loads."""
+
+import copy
+import traceback
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+from skyrl.train.config.config import build_nested_dataclass
+from skyrl.train.utils.utils import validate_cfg
+
+from skyrl_verifiers.config import local
+from skyrl_verifiers.config.derive import derive
+from skyrl_verifiers.config.keys import nest
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.dataset.request import check_no_secrets
+from skyrl_verifiers.errors import UserError, did_you_mean
+
+LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
+GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
+
+POSITIVE = (
+    *(f"trainer.{name}" for name in ("epochs", "max_training_steps", "update_epochs_per_batch", "max_prompt_length")),
+    *(f"trainer.{name}_batch_size" for name in ("train", "eval", "policy_mini", "critic_mini")),
+    *(f"trainer.micro_{name}_batch_size_per_gpu" for name in ("train", "forward")),
+    *(f"generator.{name}" for name in ("n_samples_per_prompt", "eval_n_samples_per_prompt", "max_input_length")),
+    *(f"generator.{phase}sampling_params.max_generate_length" for phase in ("", "eval_")),
+    "generator.sampling_params.temperature",
+    "generator.inference_engine.max_num_seqs",
+    "trainer.algorithm.temperature",
+    "local.pack_tokens",
+    "local.cache_tokens",
+)
+
+
+def resolve(settings: Settings) -> RunConfig:
+    for key in POSITIVE:
+        if (value := settings.values.get(key)) is not None and value <= 0:
+            raise UserError(f"{key} is {value}. Give a positive number.")
+    try:
+        cfg = build_nested_dataclass(RunConfig, nest({**derive(settings), **local.FIXED}))
+        _check_own_rules(cfg)
+        local.check(cfg)
+        _check_skyrl_rules(cfg)
+    except UserError:
+        raise
+    except (AssertionError, ValueError, TypeError, NotImplementedError) as error:
+        # Some of SkyRL's checks are bare assertions, and then the line that failed is all there is to show.
+        cause = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+        raise UserError(f"SkyRL refuses this config: {cause}. Change the keys that it names.") from error
+    return cfg
+
+
+def as_yaml(cfg: RunConfig) -> str:
+    return yaml.safe_dump(copy.deepcopy(asdict(cfg)), sort_keys=False, allow_unicode=True)
+
+
+def logger_names(cfg: RunConfig) -> list[str]:
+    given = cfg.trainer.logger
+    return list(dict.fromkeys(name.strip() for name in (given.split(",") if isinstance(given, str) else given)))
+
+
+def warnings_about(cfg: RunConfig) -> list[str]:
+    """Settings that run, but probably do not train what the user thinks."""
+    sampling, algorithm, found = cfg.generator.sampling_params, cfg.trainer.algorithm, []
+    if sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0 or sampling.repetition_penalty != 1:
+        found.append(
+            "With top_p, top_k, min_p or a repetition penalty, tokens are not drawn from the distribution that is "
+            "trained, which biases the gradient."
+        )
+    if algorithm.temperature != sampling.temperature:
+        found.append("trainer.algorithm.temperature differs from the sampling temperature, which biases the gradient.")
+    if cfg.generator.n_samples_per_prompt == 1 and algorithm.advantage_estimator in GROUP_ESTIMATORS:
+        found.append(f"{algorithm.advantage_estimator} has nothing to compare with generator.n_samples_per_prompt=1.")
+    if cfg.generator.max_turns != 1:
+        found.append("generator.max_turns serves SkyRL's own gym and is not used. To cap turns, set rollout.max_turns.")
+    return found
+
+
+def _check_own_rules(cfg: RunConfig) -> None:
+    check_no_secrets(cfg.env.args)
+    for name in logger_names(cfg):
+        if name not in LOGGERS:
+            raise UserError(
+                f"trainer.logger has no '{name}'.{did_you_mean(name, LOGGERS)} Choose from: {', '.join(LOGGERS)}."
+            )
+    if not cfg.trainer.policy.model.path:
+        raise UserError("trainer.policy.model.path is empty. Give a Hugging Face model's name, or a folder.")
+    if cfg.trainer.resume_mode not in (None, "none") or cfg.trainer.resume_path:
+        raise UserError(
+            "Leave trainer.resume_mode and resume_path unset, and resume with `skyvf train --resume RUN_DIR`."
+        )
+    if cfg.generator.merge_stepwise_output:
+        raise UserError(
+            "Turns are always merged where their tokens allow it. Leave generator.merge_stepwise_output off."
+        )
+    resampling = cfg.trainer.algorithm.dynamic_sampling.type
+    if resampling not in (None, "filter") or (resampling and cfg.generator.step_wise_trajectories):
+        raise UserError(
+            f"trainer.algorithm.dynamic_sampling.type={resampling} cannot work here: SkyRL can train only with "
+            "'filter', and only without generator.step_wise_trajectories."
+        )
+    if cfg.trainer.algorithm.kl_estimator_type not in ("k1", "k2", "k3", "abs"):
+        raise UserError("trainer.algorithm.kl_estimator_type must be k1, k2, k3 or abs.")
+    if cfg.trainer.algorithm.kl_ctrl.type not in ("fixed", "adaptive"):
+        raise UserError("trainer.algorithm.kl_ctrl.type must be fixed or adaptive.")
+
+
+def _check_skyrl_rules(cfg: RunConfig) -> None:
+    """Run `validate_cfg`, less its rules for parts of SkyRL that we do not use. It also fills in a few keys."""
+    trainer, generator = copy.copy(cfg.trainer), copy.copy(cfg.generator)
+    trainer.logger = "console"  # It knows of one logger only, and would ask for W&B's key even in a dry run.
+    generator.max_turns = 2  # With one turn it insists that an input be no longer than a prompt.
+    view: Any = copy.copy(cfg)
+    view.trainer, view.generator = trainer, generator
+    local.as_one_device(view)
+    validate_cfg(view)

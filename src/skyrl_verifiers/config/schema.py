@@ -1,0 +1,40 @@
+"""SkyRL's config, with our own sections beside it.
+
+SkyRL finds nested sections through real type objects, so this module must not postpone its annotations.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from skyrl.train.config import SkyRLTrainConfig
+
+from skyrl_verifiers.rollout.options import RolloutOptions
+
+
+@dataclass
+class EnvConfig:
+    id: str | None = None
+    """The ENV_ID."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """The environment's arguments."""
+    data_dir: str | None = None
+    """Where `skyvf prepare` put the tasks."""
+
+
+@dataclass
+class LocalConfig:
+    device: str = "auto"
+    """auto, cpu, mps, cuda or cuda:N."""
+    pack_tokens: int = 1024
+    """About how many distinct tokens go through the model at once. Lower it to save memory."""
+    cache_tokens: int = 32768
+    """The most tokens in the sampler's KV cache. Lower it to save memory."""
+
+
+@dataclass
+class RunConfig(SkyRLTrainConfig):
+    backend: str = "auto"
+    run_dir: str | None = None
+    env: EnvConfig = field(default_factory=EnvConfig)
+    rollout: RolloutOptions = field(default_factory=RolloutOptions)
+    local: LocalConfig = field(default_factory=LocalConfig)

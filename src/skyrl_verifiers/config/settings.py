@@ -1,0 +1,164 @@
+"""Stack the layers of a config: base < groups < recipe < the user's file < the command line."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from skyrl_verifiers.config.keys import Values, flatten, nest, overlay, typed
+from skyrl_verifiers.errors import UserError, did_you_mean
+from skyrl_verifiers.files import absolute, read_text
+from skyrl_verifiers.store.ids import bundled_folders, normal_name
+
+CONF = Path(__file__).parent / "conf"
+RECIPE = "recipe"
+LARGEST_FILE = 1 << 20
+# Two ways to say how long a run is. A layer that gives one overrules the layers below on both.
+RUN_LENGTH = frozenset({"trainer.epochs", "trainer.max_training_steps"})
+# These follow the run folder, so a saved config can start a new run when given another run_dir.
+IN_RUN_FOLDER = ("trainer.ckpt_path", "trainer.export_path", "trainer.log_path")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What was asked for, before any value is derived. A resumed run starts from this, not from the result."""
+
+    values: Values
+    chosen: frozenset[str]
+    """The keys that the user set. The others came from presets, and may give way to these."""
+
+    def updated(self, layer: Values, chosen: bool = True) -> "Settings":
+        stale = set(RUN_LENGTH - layer.keys()) if RUN_LENGTH & layer.keys() else set()
+        if "run_dir" in layer and (old := self.values.get("run_dir")):
+            stale |= {key for key in IN_RUN_FOLDER if str(self.values.get(key)).startswith(f"{old}/")}
+        kept = {key: value for key, value in self.values.items() if key not in stale}
+        return Settings(overlay(kept, layer), (self.chosen - stale).union(layer if chosen else ()))
+
+    def checked(self) -> "Settings":
+        """With interpolations such as `${trainer.seed}` filled in, and each value of its key's type."""
+        try:
+            tree: Any = OmegaConf.to_container(OmegaConf.create(nest(self.values)), resolve=True)
+        except OmegaConfBaseException as error:
+            raise UserError(f"{error.full_key} cannot be worked out: {_first_line(error)}. Set it directly.") from error
+        return Settings({key: typed(key, value) for key, value in flatten(tree).items()}, self.chosen)
+
+
+def group_options() -> dict[str, list[str]]:
+    return {
+        folder.name: sorted(file.stem for file in folder.glob("*.yaml")) for folder in CONF.iterdir() if folder.is_dir()
+    }
+
+
+def compose_settings(
+    env_id: str | None, recipe: str | None, file: str | None, defaults: list[str], overrides: list[str]
+) -> Settings:
+    """`defaults` and `overrides` are `key=value` arguments. The file outranks the first, and not the second."""
+    parsed = [parse_overrides(defaults), _read_file(absolute(file)) if file else ({}, {}), parse_overrides(overrides)]
+    if env_id:
+        parsed.append(({}, {"env.id": env_id}))
+    groups = {name: option for selected, _ in parsed for name, option in selected.items()}
+    env_id = next((values["env.id"] for _, values in reversed(parsed) if values.get("env.id")), None)
+    if recipe:
+        groups[RECIPE] = recipe
+    elif RECIPE not in groups and (own := _own_recipe(str(env_id))):
+        groups[RECIPE] = own
+    settings = Settings(_presets(groups), frozenset())
+    for _, values in parsed:
+        settings = settings.updated(values)
+    return settings.checked()
+
+
+def parse_overrides(arguments: list[str]) -> tuple[dict[str, str], Values]:
+    """The groups that the arguments select, and the values that they set.
+
+    OmegaConf parses the values, since Hydra's grammar refuses new keys and lists such as `[</answer>]`.
+    """
+    groups: dict[str, str] = {}
+    values: Values = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        key = key.strip().lstrip("+")
+        if not equals or not key:
+            raise UserError(f"'{argument}' is not an override. Write key=value, with no spaces around the '='.")
+        if key in group_options():
+            groups[key] = text
+            continue
+        try:
+            holder: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+            raise UserError(
+                f"The value of {key} cannot be read: {getattr(error, 'problem', None) or _first_line(error)}. Close "
+                f"""each bracket, and put text in quotes, as in '{key}="[text]"'."""
+            ) from error
+        tree = {key: holder["value"]}
+        values = overlay(values, flatten(nest(tree)))
+    return groups, values
+
+
+def _own_recipe(env_id: str) -> str | None:
+    """A bundled environment's recipe has the name of its folder."""
+    folder = bundled_folders().get(normal_name(env_id))
+    return folder.name if folder and folder.name in group_options()[RECIPE] else None
+
+
+def _presets(groups: dict[str, str]) -> Values:
+    overrides = []
+    for group, given in groups.items():
+        option, options = given.removesuffix(".yaml").replace("-", "_"), group_options()[group]
+        if (group, option) == ("backend", "auto"):
+            option = "local"
+        if option not in options:
+            raise UserError(
+                f"There is no {group} '{given}'.{did_you_mean(given, options)} Choose from: {', '.join(options)}."
+            )
+        overrides.append(f"{group}={option}")
+    with initialize_config_dir(str(CONF), version_base=None):
+        tree: Any = OmegaConf.to_container(compose("base", overrides))
+    return flatten(tree)
+
+
+def _read_file(path: Path) -> tuple[dict[str, str], Values]:
+    if path.is_file() and path.stat().st_size > LARGEST_FILE:
+        raise UserError(f"{path} is over 1 MiB, so it is not a config. Give --config a YAML file.")
+    # YAML forbids indenting with tabs, but editors do it.
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), read_text(path))
+    try:
+        if not isinstance(yaml.safe_load(text), dict | None):
+            raise UserError(f"{path} must hold keys and values, such as `trainer: {{epochs: 2}}`.")
+        tree: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: {error.problem}. Fix the YAML there.") from error
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise UserError(f"{path} cannot be read: {_first_line(error)}. Fix the YAML.") from error
+    groups = _selected_groups(tree.pop("defaults", None) or [], path)
+    groups |= {group: str(tree.pop(group)) for group in group_options() if isinstance(tree.get(group), str)}
+    try:
+        return groups, flatten(tree)
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from error
+
+
+def _selected_groups(defaults: Any, path: Path) -> dict[str, str]:
+    """Read a Hydra defaults list, in which a bare name is a recipe."""
+    groups = {}
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if entry in ("_self_", "base"):
+            continue
+        for name, option in entry.items() if isinstance(entry, dict) else [(RECIPE, entry)]:
+            group = str(name).removeprefix("override ").strip("/ ")
+            if group not in group_options():
+                raise UserError(
+                    f"{path}: there is no group '{group}'. Choose from: {', '.join(sorted(group_options()))}."
+                )
+            groups[group] = str(option)
+    return groups
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]

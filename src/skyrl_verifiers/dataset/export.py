@@ -1,0 +1,154 @@
+"""Export an environment's tasks to `train.parquet`, `validation.parquet` and `manifest.json`."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut
+from skyrl_verifiers.dataset.manifest import MANIFEST_FILE, Manifest, write_manifest
+from skyrl_verifiers.dataset.request import ALL, ExportRequest
+from skyrl_verifiers.dataset.schema import TRAIN_FILE, VALIDATION_FILE, ExportedTask, write_tasks
+from skyrl_verifiers.dataset.splits import Split, plan_splits
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import absolute, locked, making_folder, sha256
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.store.environment import Environment, SplitArgument
+from skyrl_verifiers.store.process import run_job
+
+# What "all" means for an endless taskset.
+ENDLESS_TRAIN = 4096
+# Stops an endless taskset that does not say so.
+MOST_TASKS = 10_000_000
+STAGING = ".export"
+
+
+@dataclass(frozen=True)
+class Stream:
+    tasks: Iterator[ExportedTask]
+    endless: bool
+
+    def limit(self, wanted: int, if_endless: int) -> int:
+        return if_endless if wanted == ALL and self.endless else wanted
+
+
+def default_data_dir(name: str) -> Path:
+    return absolute("~/data") / name
+
+
+def export(environment: Environment, request: ExportRequest, folder: Path, reporter: Reporter) -> Manifest:
+    """Everything is written aside first, so a failure leaves `folder` as it was."""
+    with making_folder(folder), locked(folder):
+        staging = folder / STAGING
+        shutil.rmtree(staging, ignore_errors=True)  # Left by an export that was killed.
+        staging.mkdir()
+        try:
+            with reporter.progress(f"Exporting {environment.name}") as advance:
+                manifest = _Export(environment, request, staging, reporter, advance).write()
+            # The manifest moves last. Training checks the files against it, so it would notice a torn export.
+            for name in (VALIDATION_FILE, TRAIN_FILE, MANIFEST_FILE):
+                if (staging / name).exists():
+                    (staging / name).replace(folder / name)
+                else:
+                    (folder / name).unlink(missing_ok=True)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+    return manifest
+
+
+class _Export:
+    def __init__(
+        self, environment: Environment, request: ExportRequest, folder: Path, reporter: Reporter, advance: Callable
+    ) -> None:
+        self._environment, self._request, self._folder = environment, request, folder
+        self._reporter, self._advance = reporter, advance
+        self._files: dict[str, dict[str, Any]] = {}
+
+    def write(self) -> Manifest:
+        environment, request = self._environment, self._request
+        fingerprint = environment.fingerprint()
+        with run_job(environment, {"op": "describe"}) as answers:
+            argument = next(answers)["split"]
+        train, validation = plan_splits(argument and SplitArgument(**argument), request)
+        method = "separate" if validation else "hold_out" if request.num_eval else "train_only"
+        held_out = self._write_validation(validation) if validation else frozenset()
+        overlap = self._write_train(train, held_out, hold_out=method == "hold_out")
+        if overlap:
+            self._reporter.note(f"Left out {overlap} training task(s) with the same content as a validation task.")
+        manifest = Manifest(
+            {key: getattr(environment, key) for key in ("id", "name", "version", "api", "verifiers")}
+            | {"fingerprint": fingerprint},
+            request,
+            {"method": method, "train": train.name, "validation": validation and validation.name, "overlap": overlap},
+            self._files,
+        )
+        write_manifest(self._folder, manifest)
+        return manifest
+
+    def _write_validation(self, split: Split) -> frozenset[str]:
+        ids: set[str] = set()
+
+        def noted(tasks: Iterable[ExportedTask]) -> Iterator[ExportedTask]:
+            for task in tasks:
+                ids.add(task.task_id)
+                yield task
+
+        with self._stream(split) as stream:
+            self._write(VALIDATION_FILE, noted(_first(stream.tasks, stream.limit(self._request.num_eval, CAP))), split)
+        if not ids:
+            raise UserError(f"The split '{split.name}' has no tasks. Choose another with --eval-split.")
+        return frozenset(ids)
+
+    def _write_train(self, split: Split, held_out: frozenset[str], hold_out: bool) -> int:
+        """Write the training file, and return how many tasks were left out for repeating a validation task."""
+        request = self._request
+        with self._stream(split) as stream, ExitStack() as stack:
+            num_train = stream.limit(request.num_train, ENDLESS_TRAIN)
+            if num_train != request.num_train:
+                self._reporter.note(f"The taskset is endless. Taking {num_train} tasks; --num-train changes that.")
+            tasks = stream.tasks
+            if hold_out:
+                spool = stack.enter_context(tempfile.TemporaryFile("w+", dir=self._folder, encoding="utf-8"))
+                chosen = HoldOut(tasks, spool, num_train, request.num_eval, request.seed)
+                self._write(VALIDATION_FILE, chosen.validation(), split)
+                tasks, held_out = chosen.candidates(), chosen.held_out
+            remaining = Excluding(tasks, held_out, stream.endless)
+            count = self._write(TRAIN_FILE, _first(remaining, num_train), split)
+        if count == 0:
+            if remaining.left_out:
+                raise UserError(
+                    "Every training task is also a validation task. Give --eval-split the training split's name to "
+                    "hold tasks out of it instead, or pass --num-eval 0."
+                )
+            raise UserError("The environment has no training tasks. Check its arguments.")
+        if count < request.num_train:
+            self._reporter.note(f"There are only {count} training tasks, not the {request.num_train} asked for.")
+        # Each held-out task passes by once, which is no overlap.
+        return max(0, remaining.left_out - (len(held_out) if hold_out else 0))
+
+    def _write(self, name: str, tasks: Iterable[ExportedTask], split: Split) -> int:
+        path = self._folder / name
+        count = write_tasks(path, tasks, self._environment.id, self._environment.name, split.args)
+        self._files[name] = {"rows": count, "sha256": sha256(path)}
+        return count
+
+    @contextmanager
+    def _stream(self, split: Split) -> Iterator[Stream]:
+        def tasks(answers: Iterator[dict[str, Any]]) -> Iterator[ExportedTask]:
+            for count, answer in enumerate(answers):
+                if count == MOST_TASKS:
+                    raise UserError(f"The environment has over {MOST_TASKS:,} tasks. Take fewer with --num-train.")
+                self._advance()
+                yield ExportedTask(**answer)
+
+        with run_job(self._environment, {"op": "tasks", "args": split.args, "seed": self._request.seed}) as answers:
+            endless = next(answers)["infinite"]
+            yield Stream(tasks(answers), endless)
+
+
+def _first(tasks: Iterable[ExportedTask], count: int) -> Iterator[ExportedTask]:
+    return islice(tasks, None if count == ALL else count)

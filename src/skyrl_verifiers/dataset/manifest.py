@@ -1,0 +1,38 @@
+"""`manifest.json`: what an export was made from, and how."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from skyrl_verifiers.dataset.request import ExportRequest
+from skyrl_verifiers.dataset.schema import FORMAT_VERSION
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import read_record, write_record
+
+MANIFEST_FILE = "manifest.json"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    environment: dict[str, str]
+    """Its id, name, version, API, Verifiers release and fingerprint."""
+    request: ExportRequest
+    splits: dict[str, Any]
+    """The method (`hold_out`, `separate` or `train_only`), the splits' names, and the overlap that was removed."""
+    files: dict[str, dict[str, Any]]
+    """The rows and the sha256 of each file."""
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    write_record(folder / MANIFEST_FILE, FORMAT_VERSION, asdict(manifest))
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST_FILE
+    if not path.is_file():
+        return None
+    record = read_record(path, FORMAT_VERSION)
+    try:
+        return Manifest(**{**record, "request": ExportRequest(**record["request"])})
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{path} is damaged. Run `skyvf prepare` again.") from error

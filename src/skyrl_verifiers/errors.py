@@ -1,0 +1,26 @@
+"""The errors that `skyvf` prints without a traceback. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(ValueError):
+    """The user's input is wrong. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The work could not go on, for a reason that we can name. Exit status 1."""
+
+
+class Interrupted(Exception):
+    """The user stopped a run. The message says how to resume it."""
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, with a leading space, or nothing."""
+    nearest = difflib.get_close_matches(word, sorted(choices), n=1)
+    return f" Did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__

@@ -1,0 +1,102 @@
+"""Choose the next token of each sequence, by vLLM's rules."""
+
+import random
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+
+# These shape only the text of a reply, and the engine's callers decode ids themselves.
+TEXT_KEYS = ("include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens")
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = -1
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    seed: int | None = None
+
+    @classmethod
+    def parse(cls, given: dict[str, Any]) -> "SamplingParams":
+        values = {key: value for key, value in given.items() if value is not None and key not in TEXT_KEYS}
+        if unknown := values.keys() - {item.name for item in fields(cls)}:
+            raise ValueError(f"the local engine does not support {', '.join(sorted(unknown))}")
+        params = cls(**values)
+        rules = {
+            "max_tokens must be at least 1": params.max_tokens is None or params.max_tokens >= 1,
+            "temperature must not be negative": params.temperature >= 0,
+            "top_p must be above 0 and at most 1": 0 < params.top_p <= 1,
+            "min_p must be from 0 to 1": 0 <= params.min_p <= 1,
+            "repetition_penalty must be positive": params.repetition_penalty > 0,
+            "a stop string must not be empty": all(params.stop),
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise ValueError(rule)
+        return params
+
+
+@dataclass
+class Stream:
+    """One reply while it is being sampled."""
+
+    prompt: list[int]
+    params: SamplingParams
+    stop_ids: frozenset[int]
+    room: int
+    rng: random.Random
+    """Its own, so that a reply does not depend on which others share its batch."""
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+
+
+def choose(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool) -> list[tuple[int, float]]:
+    """A token and its logprob for each row. The logprob is the raw model's, unless `processed_logprobs` is set."""
+    raw = logits.log_softmax(-1).cpu()
+    chosen = []
+    for row, logit_row, stream in zip(raw, logits.cpu(), streams, strict=True):
+        if not row.max().isfinite():
+            raise FloatingPointError("the model's logits are not finite")
+        shaped = _shaped(logit_row, stream)
+        logprobs = row if shaped is logit_row else shaped.log_softmax(-1)
+        if stream.params.temperature == 0:
+            token, logprobs = int(logprobs.argmax()), row
+        else:
+            cumulative = logprobs.exp().cumsum(0, dtype=torch.float64)
+            token = int(torch.searchsorted(cumulative, stream.rng.random() * cumulative[-1], right=True))
+        chosen.append((token, float((logprobs if processed_logprobs else row)[token])))
+    return chosen
+
+
+def _shaped(logits: torch.Tensor, stream: Stream) -> torch.Tensor:
+    params = stream.params
+    if len(stream.tokens) < params.min_tokens:
+        logits = logits.index_fill(0, torch.tensor(sorted(stream.stop_ids), dtype=torch.long), -torch.inf)
+    if params.repetition_penalty != 1:
+        seen = torch.tensor(sorted({*stream.prompt, *stream.tokens}))
+        scale = torch.where(logits[seen] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
+        logits = logits.index_put((seen,), logits[seen] * scale)
+    if params.temperature == 0:
+        return logits
+    if params.temperature != 1:
+        logits = logits / params.temperature
+    if params.min_p > 0:
+        probabilities = logits.softmax(-1)
+        logits = logits.masked_fill(probabilities < params.min_p * probabilities.max(), -torch.inf)
+    if 0 < params.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(params.top_k).values[-1], -torch.inf)
+    if params.top_p < 1:
+        probabilities, order = logits.softmax(-1).sort(descending=True)
+        before = probabilities.cumsum(0) - probabilities
+        logits = logits.index_fill(0, order[before >= params.top_p], -torch.inf)
+    return logits

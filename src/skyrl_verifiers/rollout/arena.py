@@ -1,0 +1,154 @@
+"""Where episodes are played: the gateway and each environment's workers, on one event loop."""
+
+import asyncio
+import json
+import resource
+import time
+from collections.abc import Callable
+from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import dataclass
+from typing import IO
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.engine import Sampling
+from skyrl_verifiers.rollout.episodes import join
+from skyrl_verifiers.rollout.gateway import Gateway
+from skyrl_verifiers.rollout.options import RolloutOptions
+from skyrl_verifiers.rollout.pool import WorkerLost, WorkerPool, default_size
+from skyrl_verifiers.rollout.records import Episode, Failure, Task
+from skyrl_verifiers.rollout.session import Policy, Session
+from skyrl_verifiers.store.install import find_installed
+from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.worker.wire import Outcome
+
+# An episode holds a few sockets in each process, and some systems allow only 256 open files by default.
+OPEN_FILES_AN_EPISODE = 16
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One episode to play."""
+
+    task: Task
+    data_source: str
+    group: str
+    sample: int
+
+
+class Arena:
+    """It lasts as long as the task `life`, so an event loop that ends takes the workers with it."""
+
+    def __init__(self, policy: Policy, options: RolloutOptions, reporter: Reporter, log: IO[str] | None) -> None:
+        self._policy, self._options, self._reporter, self._log = policy, options, reporter, log
+        self._gateway = Gateway(policy.limits.max_total)
+        self._pools: dict[tuple[str, str], WorkerPool] = {}
+        self._slots = asyncio.Semaphore(options.max_concurrent)
+        self._serving = asyncio.Event()
+        self.life = asyncio.create_task(self._live())
+        _allow_open_files(1024 + OPEN_FILES_AN_EPISODE * options.max_concurrent)
+
+    async def _live(self) -> None:
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self._gateway.serving())
+            finally:
+                self._serving.set()
+            try:
+                await asyncio.Future()
+            finally:
+                await asyncio.gather(*(pool.close() for pool in self._pools.values()))
+
+    async def close(self) -> None:
+        self.life.cancel()
+        await asyncio.gather(self.life, return_exceptions=True)
+
+    async def pool(self, task: Task) -> WorkerPool:
+        """The workers for a task's environment and arguments, started if need be."""
+        await self._serving.wait()
+        if self.life.done():
+            self.life.result()
+        key = (task.environment, task.env_args)
+        if key not in self._pools:
+            job = {
+                "args": json.loads(task.env_args or "{}"),
+                "base_url": self._gateway.base_url,
+                "secret": self._gateway.secret,
+                "allow_code": self._options.allow_code_execution,
+            }
+            environment = find_installed(Store(), task.environment, self._reporter)
+            self._pools[key] = WorkerPool(environment, job, self._options.num_workers or default_size(), self._log)
+        return self._pools[key]
+
+    async def play(self, entries: list[Entry], sampling: Sampling, advance: Callable[[], None]) -> list[Episode]:
+        """The episodes, in the order of the entries."""
+
+        async def play_one(entry: Entry) -> Episode:
+            async with self._slots:
+                (episode,) = await self._play_together([entry], sampling)
+            advance()
+            return episode
+
+        running = [asyncio.create_task(play_one(entry)) for entry in entries]
+        try:
+            return await asyncio.gather(*running)
+        finally:
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
+
+    async def _play_together(self, entries: list[Entry], sampling: Sampling) -> list[Episode]:
+        task = entries[0].task
+        pool = await self.pool(task)
+        sessions = [Session(self._policy, sampling, f"{entry.group}_{entry.sample}") for entry in entries]
+        start = time.monotonic()
+        try:
+            with ExitStack() as stack:
+                for session in sessions:
+                    stack.enter_context(self._gateway.open(session))
+                outcomes = await self._outcomes(pool, task, sessions)
+        finally:
+            await asyncio.gather(*(self._policy.engine.finish(session.engine_session) for session in sessions))
+        for outcome in outcomes:
+            if outcome.fatal:
+                raise UserError(outcome.error)
+        seconds = time.monotonic() - start
+        episodes = []
+        for entry, session, outcome in zip(entries, sessions, outcomes, strict=True):
+            result = join(session, outcome)
+            trajectories, failure = ([], result) if isinstance(result, Failure) else (result, None)
+            episodes.append(Episode(task, entry.data_source, entry.group, entry.sample, trajectories, failure, seconds))
+        return episodes
+
+    async def _outcomes(self, pool: WorkerPool, task: Task, sessions: list[Session]) -> list[Outcome]:
+        """Only the environment's own time counts against it: not a worker's start, nor a wait for the engine."""
+        started = False
+
+        def start_clock() -> None:
+            nonlocal started
+            started = True
+            for session in sessions:
+                session.touch()
+
+        limit = self._options.env_timeout
+        playing = asyncio.create_task(pool.play(task.payload, [session.id for session in sessions], start_clock))
+        try:
+            while not playing.done():
+                idle = min(session.idle_seconds() for session in sessions) if started else 0.0
+                if idle >= limit:
+                    cause = f"The environment was silent for {limit:g} s (rollout.env_timeout)."
+                    return [Outcome(error=cause)] * len(sessions)
+                await asyncio.wait([playing], timeout=limit - idle)
+            return playing.result()
+        except WorkerLost as error:
+            return [Outcome(error=str(error))] * len(sessions)
+        finally:
+            playing.cancel()
+            await asyncio.gather(playing, return_exceptions=True)
+
+
+def _allow_open_files(wanted: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

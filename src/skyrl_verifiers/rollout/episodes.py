@@ -1,0 +1,38 @@
+"""Join what the gateway sampled to what the environment made of it."""
+
+from skyrl_verifiers.rollout.records import Failure, Trajectory
+from skyrl_verifiers.rollout.rows import turns_to_rows
+from skyrl_verifiers.rollout.session import Session
+from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
+
+PROMPT_TOO_LONG = (
+    "The opening prompt leaves no room for a reply. Raise generator.max_input_length, trainer.max_prompt_length or "
+    "rollout.max_episode_tokens."
+)
+
+
+def join(session: Session, outcome: Outcome) -> list[Trajectory] | Failure:
+    # A seat may never get a turn, as when the other player folds first.
+    seats = [seat for seat in outcome.seats if seat.calls]
+    cause = session.failure or outcome.error
+    if cause is None and not seats:
+        cause = PROMPT_TOO_LONG if session.cutoffs else "The environment ended the episode without calling the policy."
+    if cause is None and any(number not in session.calls for seat in seats for number in seat.calls):
+        cause = "The environment reported a model call that the gateway did not serve."
+    if cause is not None:
+        return Failure(cause, outcome.traceback, session.calls[max(session.calls)].messages if session.calls else [])
+    return [_trajectory(session, seat) for seat in seats]
+
+
+def _trajectory(session: Session, seat: SeatOutcome) -> Trajectory:
+    calls = [session.calls[number] for number in seat.calls]
+    last = calls[-1]
+    return Trajectory(
+        seat=seat.name,
+        reward=seat.reward,
+        rows=turns_to_rows(call.turn for call in calls),
+        stop_reason=session.cutoffs.get(last.conversation, last.turn.finish_reason),
+        num_turns=len(calls),
+        metrics=seat.metrics,
+        messages=last.messages,
+    )

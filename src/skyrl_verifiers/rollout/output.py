@@ -1,0 +1,103 @@
+"""Episodes as the `GeneratorOutput` that SkyRL's trainers take."""
+
+from collections import Counter, defaultdict
+from statistics import fmean, mean
+from typing import Any
+
+from skyrl.train.generators.base import TrajectoryID
+from skyrl.train.generators.utils import get_rollout_metrics
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.rollout.records import Episode, Row, Trajectory
+
+FAILED = "error"
+"""The stop reason of a failed episode's row."""
+
+
+def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool) -> dict[str, Any]:
+    """Rows in the order of the episodes. `seats` is ours: it names each row's seat.
+
+    SkyRL needs a row for every episode. A failed one gets a masked token and its group's mean reward, which leaves
+    the group's baseline where it was.
+    """
+    filler = Row([filler_id], [filler_id], [0], [0.0])
+    stand_ins = _stand_in_rewards(episodes)
+    stride = max(episode.sample for episode in episodes) + 1
+    output: dict[str, Any] = defaultdict(list)
+    for episode in episodes:
+        if not step_wise:
+            _require_one_row(episode)
+        failed = Trajectory("", stand_ins[episode.group], [], FAILED, 0, {}, [])
+        for index, trajectory in enumerate(episode.trajectories or [failed]):
+            rows = trajectory.rows or [filler]
+            masked = mask_truncated and trajectory.stop_reason != "stop"
+            for row in rows:
+                output["prompt_token_ids"].append(row.prompt_ids)
+                output["response_ids"].append(row.response_ids)
+                output["loss_masks"].append([0] * len(row.loss_mask) if masked else row.loss_mask)
+                output["rollout_logprobs"].append(row.logprobs)
+                # On every row, not only the last: SkyRL's zero-variance filter compares rows.
+                output["rewards"].append(trajectory.reward)
+                output["stop_reasons"].append(trajectory.stop_reason)
+                output["trajectory_ids"].append(TrajectoryID(episode.group, episode.sample + index * stride))
+                output["is_last_step"].append(row is rows[-1])
+                output["seats"].append(trajectory.seat)
+    return {
+        **output,
+        "is_last_step": output["is_last_step"] if step_wise else None,
+        "rollout_metrics": rollout_metrics(episodes),
+    }
+
+
+def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
+    """Statistics of the episodes that did not fail, and a count of those that did.
+
+    When SkyRL joins batches it averages the keys with "avg" or "mean" in them, and adds up the others.
+    """
+    trajectories = [trajectory for episode in episodes for trajectory in episode.trajectories]
+    metrics = {
+        "rollout/num_episodes": len(episodes),
+        "rollout/num_failed": sum(episode.failure is not None for episode in episodes),
+    }
+    if not trajectories:
+        return dict(metrics)
+    values = defaultdict(list)
+    for trajectory in trajectories:
+        values["rollout/avg_turns"].append(trajectory.num_turns)
+        values["rollout/avg_rows"].append(len(trajectory.rows))
+        values["rollout/avg_truncated"].append(trajectory.stop_reason != "stop")
+        for name, value in trajectory.metrics.items():
+            values[f"environment/{name}/mean"].append(value)
+    skyrl_metrics = get_rollout_metrics(
+        [[token for row in trajectory.rows for token in row.response_ids] for trajectory in trajectories],
+        [trajectory.reward for trajectory in trajectories],
+        loss_masks=[[bit for row in trajectory.rows for bit in row.loss_mask] for trajectory in trajectories],
+    )
+    return {**skyrl_metrics, **metrics, **{name: fmean(numbers) for name, numbers in values.items()}}
+
+
+def commonest_failure(episodes: list[Episode]) -> str | None:
+    causes = Counter(episode.failure.cause for episode in episodes if episode.failure)
+    return causes.most_common(1)[0][0] if causes else None
+
+
+def _stand_in_rewards(episodes: list[Episode]) -> dict[str, float]:
+    """Each group's mean reward, or the batch's if the whole group failed. `mean` is exact for equal rewards."""
+    rewards: dict[str, list[float]] = {episode.group: [] for episode in episodes}
+    for episode in episodes:
+        rewards[episode.group] += [trajectory.reward for trajectory in episode.trajectories]
+    overall = mean([reward for group in rewards.values() for reward in group] or [0.0])
+    return {group: mean(values) if values else overall for group, values in rewards.items()}
+
+
+def _require_one_row(episode: Episode) -> None:
+    if len(episode.trajectories) > 1:
+        cause = f"has several trainable seats ({', '.join(trajectory.seat for trajectory in episode.trajectories)})"
+    elif episode.trajectories and len(episode.trajectories[0].rows) > 1:
+        cause = "does not only add to its history, since the environment or the chat template rewrote or forked it"
+    else:
+        return
+    raise UserError(
+        f"An episode of {episode.data_source} {cause}, so it needs several rows. Set "
+        "generator.step_wise_trajectories=true."
+    )

@@ -1,0 +1,154 @@
+"""The worker processes of one environment, as seen from the trainer."""
+
+import asyncio
+import itertools
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, Any
+
+from skyrl_verifiers.store.environment import Environment
+from skyrl_verifiers.store.process import JobError, in_use, kill_group, worker_command
+from skyrl_verifiers.worker.wire import Outcome, encode
+
+LONGEST_LINE = 1 << 30
+# How long a worker gets to clean up, or to show that its event loop still turns.
+GRACE_SECONDS = 5.0
+
+
+class WorkerLost(Exception):
+    """The process ended with work in hand."""
+
+
+def default_size() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(8, cores // 4))
+
+
+class Worker:
+    """One process. It lives as long as the task `life`, so it also ends with the event loop."""
+
+    def __init__(self, environment: Environment, job: dict[str, Any], log: IO[str] | None) -> None:
+        self._name = environment.name
+        self._ready: asyncio.Future[asyncio.subprocess.Process] = asyncio.get_running_loop().create_future()
+        self._waiting: dict[int, asyncio.Future[list[Outcome]]] = {}
+        self._kill_timers: dict[int, asyncio.TimerHandle] = {}
+        self._numbers = itertools.count()
+        self.load = 0
+        self.ended = False
+        self.life = asyncio.create_task(self._live(environment, job, log))
+
+    async def started(self) -> asyncio.subprocess.Process:
+        return await asyncio.shield(self._ready)
+
+    async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]:
+        number = next(self._numbers)
+        self.load += 1
+        try:
+            process = await self.started()
+            if self.ended:
+                raise WorkerLost(f"The worker of '{self._name}' has ended.")
+            self._waiting[number] = asyncio.get_running_loop().create_future()
+            _send(process, {"id": number, "payload": payload, "episodes": episode_ids})
+            on_start()
+            return await self._waiting[number]
+        except asyncio.CancelledError:
+            if number in self._waiting and not self.ended:
+                # A worker that cannot even acknowledge this is stuck, and would stall every later episode.
+                _send(process, {"id": number, "cancel": True})
+                self._kill_timers[number] = asyncio.get_running_loop().call_later(
+                    GRACE_SECONDS, kill_group, process.pid
+                )
+            raise
+        finally:
+            self._waiting.pop(number, None)
+            self.load -= 1
+
+    async def _live(self, environment: Environment, job: dict[str, Any], log: IO[str] | None) -> None:
+        command = worker_command(environment)
+        cause = "could not start"
+        try:
+            with in_use(environment):
+                process = await asyncio.create_subprocess_exec(
+                    *command.argv,
+                    env=command.variables,
+                    stdin=asyncio.subprocess.PIPE,
+                    stdout=asyncio.subprocess.PIPE,
+                    stderr=log,
+                    limit=LONGEST_LINE,
+                    start_new_session=True,
+                )
+                try:
+                    _send(process, {"op": "serve", "modules": [environment.module], **job})
+                    await self._read(process)
+                finally:
+                    self.ended = True
+                    cause = f"ended with status {await self._stop(process)}"
+        except OSError as error:
+            cause = f"could not start ({error})"
+        finally:
+            self.ended = True
+            self._fail_all(cause)
+
+    async def _read(self, process: asyncio.subprocess.Process) -> None:
+        assert process.stdout is not None
+        while (line := await process.stdout.readline()).endswith(b"\n"):
+            message = json.loads(line)
+            if "ready" in message:
+                self._ready.set_result(process)
+            elif "error" in message:
+                if not self._ready.done():
+                    self._ready.set_exception(JobError(self._name, message["error"], message["type"]))
+                return
+            elif "cancelled" in message:
+                self._kill_timers.pop(message["id"]).cancel()
+            elif (waiter := self._waiting.get(message["id"])) and not waiter.done():
+                waiter.set_result([Outcome.from_json(outcome) for outcome in message["outcomes"]])
+
+    async def _stop(self, process: asyncio.subprocess.Process) -> int:
+        """Closing its input asks the worker to shut its tool servers down and leave."""
+        assert process.stdin is not None
+        for timer in self._kill_timers.values():
+            timer.cancel()
+        try:
+            process.stdin.close()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), GRACE_SECONDS if self._ready.done() else 0.2)
+        finally:
+            kill_group(process.pid)
+        return await process.wait()
+
+    def _fail_all(self, cause: str) -> None:
+        if not self._ready.done():
+            self._ready.set_exception(JobError(self._name, f"Its worker {cause}"))
+        self._ready.exception()  # Nobody may be waiting, and asyncio would report it as lost.
+        for waiter in self._waiting.values():
+            if not waiter.done():
+                waiter.set_exception(WorkerLost(f"The worker of '{self._name}' {cause}."))
+
+
+def _send(process: asyncio.subprocess.Process, message: dict[str, Any]) -> None:
+    assert process.stdin is not None
+    process.stdin.write(encode(message))
+
+
+class WorkerPool:
+    """Workers stay warm between batches, and one that has died is replaced when it is next needed."""
+
+    def __init__(self, environment: Environment, job: dict[str, Any], size: int, log: IO[str] | None) -> None:
+        self._start = lambda: Worker(environment, job, log)
+        self._workers = [self._start() for _ in range(size)]
+
+    async def started(self) -> None:
+        await asyncio.gather(*(worker.started() for worker in self._workers))
+
+    async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]:
+        self._workers = [self._start() if worker.ended else worker for worker in self._workers]
+        return await min(self._workers, key=lambda worker: worker.load).play(payload, episode_ids, on_start)
+
+    async def close(self) -> None:
+        for worker in self._workers:
+            if not worker.life.cancelling():
+                worker.life.cancel()
+        await asyncio.gather(*(worker.life for worker in self._workers), return_exceptions=True)

@@ -1,0 +1,79 @@
+"""The values that pass between the parts of a rollout."""
+
+from dataclasses import dataclass
+from typing import Any
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A Parquet row's `verifiers` column."""
+
+    environment: str
+    env_args: str
+    task_id: str
+    payload: str
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One call to the engine: exactly what it was given, and exactly what it sampled."""
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: str
+
+    def __post_init__(self) -> None:
+        if len(self.token_ids) != len(self.logprobs):
+            raise ValueError(f"{len(self.token_ids)} sampled tokens came with {len(self.logprobs)} logprobs")
+
+
+@dataclass(frozen=True)
+class Row:
+    """One sequence to train on. The last three fields have one length."""
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    loss_mask: list[int]
+    logprobs: list[float]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One trainable seat's part in an episode. It has one row, unless its history forked."""
+
+    seat: str
+    reward: float
+    rows: list[Row]
+    stop_reason: str
+    num_turns: int
+    metrics: dict[str, float]
+    messages: list[Message]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(sum(row.loss_mask) for row in self.rows)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A fault of the machinery. It is never a reward."""
+
+    cause: str
+    traceback: str | None
+    messages: list[Message]
+
+
+@dataclass(frozen=True)
+class Episode:
+    """It has trajectories or a failure, never both."""
+
+    task: Task
+    data_source: str
+    group: str
+    sample: int
+    trajectories: list[Trajectory]
+    failure: Failure | None
+    seconds: float

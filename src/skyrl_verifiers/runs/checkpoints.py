@@ -1,0 +1,53 @@
+"""Which of SkyRL's checkpoint folders are whole.
+
+SkyRL saves a checkpoint before it evaluates and logs the step. Ours counts only once the step is logged too, which
+`progress.json` marks. So a resumed run neither repeats nor misses a line of its metrics.
+"""
+
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from skyrl_verifiers.files import read_record, write_record
+
+FORMAT_VERSION = 1
+MARKER = "progress.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """The state of a run between two steps, apart from its models."""
+
+    step: int = 0
+    batches_drawn: int = 0
+    kl_coefficient: float | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    path: Path
+
+    def folder(self, step: int) -> Path:
+        return self.path / f"global_step_{step}"
+
+    def steps(self) -> list[int]:
+        numbers = (folder.name.removeprefix("global_step_") for folder in self.path.glob("global_step_*"))
+        return sorted(int(number) for number in numbers if number.isdigit())
+
+    def latest(self) -> Progress | None:
+        whole = self._whole_steps()
+        return Progress(**read_record(self.folder(whole[-1]) / MARKER, FORMAT_VERSION)) if whole else None
+
+    def commit(self, progress: Progress, keep: int) -> None:
+        """Mark a checkpoint whole, then delete all but the last `keep`. A negative number keeps them all."""
+        write_record(self.folder(progress.step) / MARKER, FORMAT_VERSION, asdict(progress))
+        for step in self._whole_steps()[:-keep] if keep > 0 else []:
+            (self.folder(step) / MARKER).unlink()
+            shutil.rmtree(self.folder(step))
+
+    def delete_unfinished(self) -> None:
+        for step in set(self.steps()) - set(self._whole_steps()):
+            shutil.rmtree(self.folder(step))
+
+    def _whole_steps(self) -> list[int]:
+        return [step for step in self.steps() if (self.folder(step) / MARKER).is_file()]

@@ -1,0 +1,126 @@
+"""A run is a folder. This module owns its layout."""
+
+import json
+import math
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import locked, making_folder, read_record, write_record, write_text
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def data(self) -> Path:
+        """Tasks that were exported for this run alone."""
+        return self.path / "data"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def rollouts(self) -> Path:
+        return self.path / "rollouts"
+
+    @property
+    def _metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @contextmanager
+    def created(self) -> Iterator[None]:
+        """Make and hold a new folder. If the run is refused or stopped before it has begun, nothing is left."""
+        with making_folder(self.path), self.held():
+            if any(self.path.iterdir()):
+                earlier = (self.path / "run.json").exists()
+                fix = f", or continue it with `skyvf train --resume {self.path}`" if earlier else ""
+                raise UserError(f"The run folder {self.path} is not empty. Choose another run_dir{fix}.")
+            try:
+                yield
+            except (UserError, KeyboardInterrupt) as error:
+                if not (self._metrics if isinstance(error, UserError) else self.path / "run.json").exists():
+                    for entry in self.path.iterdir():
+                        shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+                raise
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(self.path, wait=False))
+            except BlockingIOError as error:
+                raise UserError(f"Another run is using {self.path}. Stop it, or choose another folder.") from error
+            yield
+
+    def write_start(self, record: dict[str, Any]) -> None:
+        """`run.json`: what a resumed run must agree with."""
+        write_record(self.path / "run.json", FORMAT_VERSION, record)
+
+    def read_start(self) -> dict[str, Any]:
+        if not (self.path / "run.json").is_file():
+            raise UserError(
+                f"{self.path} is not a run folder, as it has no run.json. Give the folder that a run printed."
+            )
+        return read_record(self.path / "run.json", FORMAT_VERSION)
+
+    def write_summary(self, record: dict[str, Any]) -> None:
+        write_record(self.path / "summary.json", FORMAT_VERSION, record)
+
+    def status(self) -> str | None:
+        path = self.path / "summary.json"
+        return read_record(path, FORMAT_VERSION).get("status") if path.exists() else None
+
+    def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        with self._metrics.open("a", encoding="utf-8") as file:
+            file.write(_line({"step": step, **metrics}))
+            file.flush()
+            os.fsync(file.fileno())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """A last line that a crash cut short is left out."""
+        if not self._metrics.exists():
+            return []
+        *lines, _ = self._metrics.read_text(encoding="utf-8").split("\n")
+        try:
+            return [json.loads(line) for line in lines if line.strip()]
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"{self._metrics} has a line that is not JSON. Restore the file, or delete that line."
+            ) from error
+
+    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
+        write_text(self._metrics, "".join(map(_line, rows)))
+
+    def rewind(self, step: int) -> None:
+        """Forget what was logged after `step`, since a resumed run does those steps again."""
+        if self._metrics.exists():
+            self.write_metrics([row for row in self.read_metrics() if row["step"] <= step])
+        for file in self.rollouts.glob("*-*.parquet"):
+            number = file.stem.split("-")[1]
+            if number.isdigit() and int(number) > step:
+                file.unlink()
+
+
+def _line(row: dict[str, Any]) -> str:
+    """JSON has no NaN, so a value that is not finite is written as null."""
+    return (
+        json.dumps({key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}) + "\n"
+    )

@@ -1,0 +1,80 @@
+"""What an ENV_ID can be, and the one spelling of each under which the store and the Parquet rows know it."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import absolute
+
+Kind = Literal["bundled", "folder", "wheel", "git"]
+
+FORMS = "ENV_ID is a bundled or installed name, a folder with a pyproject.toml, a wheel or a git+ URL."
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: Kind
+    id: str
+    """A bundled name, an absolute path or a URL."""
+
+
+def normal_name(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+def bundled_folders() -> dict[str, Path]:
+    """The bundled environments by name. A wheel holds them inside the package, a checkout beside `src`."""
+    package = Path(__file__).parents[1]
+    root = package / "bundled" if (package / "bundled").is_dir() else package.parents[1] / "envs"
+    return {normal_name(file.parent.name): file.parent for file in sorted(root.glob("*/pyproject.toml"))}
+
+
+def parse_source(text: str) -> Source | None:
+    """Where `text` says to install from. None for a bare name that only the store could know."""
+    text = text.strip()
+    if not text or not text.isprintable() or len(text) > 2000:
+        raise UserError(f"{text[:80]!r} is not an environment id. {FORMS}")
+    if text.startswith("git+"):
+        return _git_source(text)
+    if normal_name(text) in bundled_folders():
+        return Source("bundled", normal_name(text))
+    if "://" in text:
+        raise UserError(f"A repository's URL needs the prefix git+, as in git+https://host/owner/repo. {FORMS}")
+    path = absolute(text)
+    if text.endswith(".whl"):
+        return Source("wheel", str(path))
+    if is_project(path) or "/" in text or text.startswith((".", "~")):
+        return Source("folder", str(path))
+    return None
+
+
+def is_project(folder: Path) -> bool:
+    try:
+        return (folder / "pyproject.toml").is_file() or (folder / "setup.py").is_file()
+    except OSError:  # The name is too long to be a path.
+        return False
+
+
+def _git_source(url: str) -> Source:
+    try:
+        parts = urlsplit(url)
+    except ValueError as error:
+        raise UserError(f"The git URL cannot be read ({error}). Write it as git+https://host/owner/repo.") from error
+    if parts.password or (parts.username and parts.scheme != "git+ssh"):
+        raise UserError(
+            "The git URL holds a user name or token, which would be copied into datasets and run folders. Leave it "
+            "out, and let a git credential helper or git+ssh:// log in."
+        )
+    return Source("git", url)
+
+
+def likely_name(env_id: str) -> str:
+    """A guess at the package's name from the id alone, for naming things before the environment is installed."""
+    text = env_id.strip()
+    if text.startswith("git+"):
+        text = text.partition("subdirectory=")[2] or re.sub(r"(\.git)?/*(@[^/]*)?(#.*)?$", "", text, count=1)
+    last = absolute(text).name
+    return normal_name(last.partition("-")[0] if last.endswith(".whl") else last.partition("@")[0]) or "run"

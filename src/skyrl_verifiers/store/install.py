@@ -1,0 +1,142 @@
+"""Install an environment into the store, and keep an installed one in step with its source."""
+
+import re
+import shlex
+import tomllib
+from dataclasses import replace
+from datetime import UTC, datetime
+from importlib.metadata import version as installed_version
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import read_text, sha256
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.store import virtualenv
+from skyrl_verifiers.store.environment import Environment, build_files_hash
+from skyrl_verifiers.store.ids import FORMS, Source, bundled_folders, is_project
+from skyrl_verifiers.store.process import run_job
+from skyrl_verifiers.store.store import Store
+
+
+def install(store: Store, env_id: str, reporter: Reporter, verifiers: str | None = None) -> Environment:
+    """Build the environment afresh. If that fails, the store stays as it was."""
+    source = store.resolve(env_id)
+    _check_exists(source, env_id)
+    try:
+        verifiers = verifiers and str(Version(verifiers))
+    except InvalidVersion as error:
+        raise UserError(f"--verifiers {verifiers} is not a version. Give one such as 0.4.0.") from error
+    if source.kind == "bundled":
+        environment = _install_bundled(store, source, reporter, verifiers)
+    else:
+        environment = _install_package(store, source, reporter, verifiers or installed_version("verifiers"))
+    store.delete_unused_builds()
+    return environment
+
+
+def ensure_installed(store: Store, env_id: str, reporter: Reporter) -> Environment:
+    """The environment, installed first if it is missing or its build is out of date."""
+    source = store.resolve(env_id)
+    environment = store.get(source)
+    if source.kind == "bundled":  # It changes with this package, so its record says only when it was chosen.
+        if environment is None:
+            store.add(bundled(source.id))
+        return bundled(source.id)
+    if environment is None:
+        return install(store, env_id, reporter)
+    if _is_current(environment):
+        return environment
+    reporter.note(f"{environment.name} has changed since it was installed. Installing it again.")
+    return install(store, env_id, reporter, environment.verifiers)
+
+
+def find_installed(store: Store, env_id: str, reporter: Reporter) -> Environment:
+    """The environment that a dataset's row names. A file's word is not enough to install and run new code."""
+    source = store.resolve(env_id)
+    if source.kind == "bundled":
+        return bundled(source.id)
+    if store.get(source) is None:
+        raise UserError(
+            f"The data is for the environment {env_id}, which is not installed. Run `skyvf install "
+            f"{shlex.quote(env_id)}`, or prepare the data again if the environment has moved."
+        )
+    return ensure_installed(store, env_id, reporter)
+
+
+def bundled(name: str) -> Environment:
+    folder = bundled_folders()[name]
+    version = tomllib.loads(read_text(folder / "pyproject.toml"))["project"]["version"]
+    return Environment(
+        name, "bundled", name, version, folder.name, "v1", installed_version("verifiers"), "", None, _now()
+    )
+
+
+def _check_exists(source: Source, env_id: str) -> None:
+    path = Path(source.id)
+    if source.kind == "wheel" and not path.is_file():
+        raise UserError(f"There is no wheel at {path}. Check the path.")
+    if source.kind == "folder" and not is_project(path):
+        if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", env_id):
+            raise UserError(f"There is no folder {path}, and installing by Hub id is not supported. {FORMS}")
+        problem = "has no pyproject.toml" if path.is_dir() else "is not a folder"
+        raise UserError(f"{path} {problem}. {FORMS}")
+
+
+def _is_current(environment: Environment) -> bool:
+    path = Path(environment.id)
+    if not environment.python.exists():  # The interpreter that it was built from has gone.
+        return False
+    if environment.kind == "folder":
+        return build_files_hash(path) == environment.revision
+    if environment.kind == "wheel" and path.is_file():
+        return sha256(path) == environment.revision
+    return True
+
+
+def _install_bundled(store: Store, source: Source, reporter: Reporter, verifiers: str | None) -> Environment:
+    environment = bundled(source.id)
+    if verifiers not in (None, environment.verifiers):
+        raise UserError(
+            f"Bundled environments run on this package's verifiers {environment.verifiers}. To use another release, "
+            f"install the folder {environment.folder}."
+        )
+    with reporter.progress(f"Checking {environment.name}"):
+        environment = _checked(environment, [environment.module])
+    store.add(environment)
+    return environment
+
+
+def _install_package(store: Store, source: Source, reporter: Reporter, verifiers: str) -> Environment:
+    with store.new_build() as build, reporter.progress(f"Installing {source.id}", total=4) as advance:
+        try:
+            package = virtualenv.create(build, source)
+            advance()
+            virtualenv.lock(build, [package.requirement, f"verifiers=={verifiers}"])
+            advance()
+            virtualenv.sync(build)
+            advance()
+        except virtualenv.UvError as error:
+            raise UserError(
+                f"Cannot install {source.id} with verifiers {verifiers}. uv says:\n{error}\n"
+                "Check the address and the package's dependencies, or choose another release with --verifiers."
+            ) from error
+        environment = Environment(
+            source.id, source.kind, package.name, package.version, "", "", verifiers, package.revision, build, _now()
+        )
+        environment = _checked(environment, package.modules)
+        advance()
+        store.add(environment)
+    return environment
+
+
+def _checked(environment: Environment, modules: list[str]) -> Environment:
+    """Import the environment in its own process, and note what that finds."""
+    with run_job(environment, {"op": "describe", "modules": modules}) as answers:
+        found = next(answers)
+    return replace(environment, module=found["module"], api=found["api"], verifiers=found["verifiers"])
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")

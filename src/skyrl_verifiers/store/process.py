@@ -1,0 +1,105 @@
+"""Start a worker in an environment's virtualenv, and run the jobs that need no model."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import locked
+from skyrl_verifiers.store.environment import Environment
+from skyrl_verifiers.worker.wire import encode
+
+LAUNCHER = Path(__file__).parents[1] / "worker" / "launch.py"
+
+
+class JobError(UserError):
+    """An environment could not do what a worker asked of it."""
+
+    def __init__(self, name: str, cause: str, error_type: str = "") -> None:
+        advice = "" if error_type == "UserError" else " Fix that in the environment, or check its arguments."
+        super().__init__(f"The environment '{name}' cannot be used. {cause.rstrip('.')}.{advice}")
+        self.cause, self.error_type = cause, error_type
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    variables: dict[str, str]
+
+
+def worker_command(environment: Environment) -> Command:
+    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+    variables["PYTHONHASHSEED"] = "0"  # Otherwise the order of a set of strings differs between processes.
+    variables["PATH"] = os.pathsep.join([str(environment.python.parent), os.environ.get("PATH", os.defpath)])
+    # Calls to the gateway must not go through the user's proxy.
+    direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1", "localhost"]
+    variables["NO_PROXY"] = variables["no_proxy"] = ",".join(filter(None, direct))
+    if environment.build:
+        variables["VIRTUAL_ENV"] = str(environment.python.parents[1])
+    else:
+        variables["PYTHONPATH"] = str(environment.folder)
+    return Command([str(environment.python), "-P", str(LAUNCHER)], variables)
+
+
+@contextmanager
+def in_use(environment: Environment) -> Iterator[None]:
+    """Keep a later install from deleting the virtualenv under a running worker."""
+    if environment.build is None:
+        yield
+        return
+    with locked(environment.build, shared=True):
+        yield
+
+
+def kill_group(pid: int) -> None:
+    """End a worker, and whatever the environment started beside it."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+@contextmanager
+def run_job(environment: Environment, job: dict[str, Any]) -> Iterator[Iterator[dict[str, Any]]]:
+    """Yield a worker's answers to `job`. The worker ends with the block, so an endless job can be left early."""
+    command = worker_command(environment)
+    with (
+        in_use(environment),
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command.argv,
+            env=command.variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            assert process.stdin is not None
+            process.stdin.write(encode({"modules": [environment.module], **job}))
+            process.stdin.flush()
+            yield _answers(environment.name, process, log)
+        finally:
+            kill_group(process.pid)
+
+
+def _answers(name: str, process: subprocess.Popen[bytes], log: IO[bytes]) -> Iterator[dict[str, Any]]:
+    assert process.stdout is not None
+    for line in process.stdout:
+        if not line.endswith(b"\n"):
+            break
+        message = json.loads(line)
+        if "error" in message:
+            raise JobError(name, message["error"], message["type"])
+        if "end" in message:
+            return
+        yield message
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 500))
+    output = log.read().decode(errors="replace").strip()
+    raise JobError(name, f"Its process ended with status {process.wait()}. {output}".strip())

@@ -1,0 +1,120 @@
+"""Build an environment's virtualenv and its lock with uv."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.metadata import PathDistribution
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import sha256
+from skyrl_verifiers.store.environment import build_files_hash
+from skyrl_verifiers.store.ids import Source, normal_name
+from skyrl_verifiers.store.process import kill_group
+
+LOCK_FILE = "requirements.lock"
+
+
+class UvError(UserError):
+    """uv could not resolve, build or fetch something."""
+
+
+@dataclass(frozen=True)
+class Package:
+    """The environment's own distribution."""
+
+    name: str
+    version: str
+    revision: str
+    requirement: str
+    """A line of a requirements file that installs exactly this revision."""
+    modules: list[str]
+    """What to try importing, likeliest first."""
+
+
+def create(build: Path, source: Source) -> Package:
+    """Make the virtualenv with the environment alone in it, which is how we learn its name and version."""
+    _uv("venv", "--quiet", "--no-project", "--python", sys.executable, str(build / "venv"))
+    if source.kind == "folder":
+        requirement, revision = f"-e {Path(source.id).as_uri()}", build_files_hash(Path(source.id))
+    elif source.kind == "wheel":
+        wheel = Path(shutil.copy(source.id, build))  # So that the lock outlives the user's file.
+        requirement, revision = wheel.as_uri(), sha256(wheel)
+    else:
+        requirement, revision = source.id, ""
+    # --refresh, since uv would otherwise reuse what it knew of a branch or of a folder's metadata.
+    _uv("pip", "install", "--no-deps", "--refresh", "-r", "-", *_target(build), stdin=requirement)
+    (distribution,) = (PathDistribution(path) for path in build.glob("venv/lib/*/site-packages/*.dist-info"))
+    if source.kind == "git":
+        origin = json.loads(distribution.read_text("direct_url.json") or "")
+        revision = origin["vcs_info"]["commit_id"]
+        subdirectory = f"#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else ""
+        requirement = f"{distribution.name} @ git+{origin['url']}@{revision}{subdirectory}"
+    modules = _modules(distribution, Path(source.id) if source.kind == "folder" else None)
+    return Package(normal_name(distribution.name), distribution.version, revision, requirement, modules)
+
+
+def lock(build: Path, requirements: list[str]) -> None:
+    (build / LOCK_FILE).unlink(missing_ok=True)  # uv would prefer the versions of an earlier attempt.
+    options = ["--quiet", "--no-header", "--generate-hashes", "--output-file", str(build / LOCK_FILE)]
+    _uv("pip", "compile", "-", *options, *_target(build), stdin="\n".join(requirements))
+
+
+def sync(build: Path) -> None:
+    # Without bytecode, every worker would spend three times as long on its imports.
+    _uv("pip", "sync", "--quiet", "--compile-bytecode", str(build / LOCK_FILE), *_target(build))
+
+
+def _target(build: Path) -> list[str]:
+    return ["--python", str(build / "venv" / "bin" / "python")]
+
+
+def _modules(distribution: PathDistribution, folder: Path | None) -> list[str]:
+    """By convention the module is named after the package. Failing that, try what the package holds."""
+    if folder:
+        found = [file.parent.name for root in (folder, folder / "src") for file in root.glob("*/__init__.py")]
+        found += [file.stem for file in folder.glob("*.py")]
+    else:
+        found = [file.parts[0].removesuffix(".py") for file in distribution.files or [] if file.suffix == ".py"]
+    others = sorted({name for name in found if name.isidentifier()} - {"setup", "tests", "conftest"})
+    return [normal_name(distribution.name).replace("-", "_"), *others]
+
+
+def _uv(*arguments: str, stdin: str = "") -> None:
+    # Run from the root folder: uv reads the settings of any project around it, such as a cut-off date.
+    with subprocess.Popen(
+        [find_uv_bin(), "--color", "never", *arguments],
+        cwd="/",
+        env={"GIT_TERMINAL_PROMPT": "0", **os.environ},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        try:
+            _, output = process.communicate(stdin + "\n")
+        finally:
+            kill_group(process.pid)
+    if process.returncode:
+        raise UvError(_without_tracebacks(output))
+
+
+def _without_tracebacks(output: str) -> str:
+    """uv's report, less the stack frames of a failed build. The error that ends them is kept."""
+    kept: list[str] = []
+    depth = None
+    for line in output.splitlines():
+        indent = len(line) - len(line.lstrip())
+        if "Traceback (most recent call last)" in line:
+            depth = indent
+        elif line.strip() and not line.startswith("Using Python") and (depth is None or indent <= depth):
+            depth = None
+            kept.append(line)
+    return "\n".join(kept[-30:])

@@ -1,0 +1,52 @@
+"""Check that the models of a run exist, before any weights are fetched."""
+
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import absolute
+from skyrl_verifiers.rollout.generator import custom_chat_template
+
+MODEL_KEYS = tuple(f"trainer.{role}.model.path" for role in ("policy", "critic", "ref"))
+TEMPLATE_KEY = "generator.chat_template.name_or_path"
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that the run can be resumed from another folder."""
+    given = {key: settings.values.get(key) for key in (*MODEL_KEYS, TEMPLATE_KEY)}
+    found = {key: str(absolute(path)) for key, path in given.items() if path and absolute(path).exists()}
+    return settings.updated(found, chosen=False)
+
+
+def load_tokenizer(cfg: RunConfig) -> Any:
+    trainer = cfg.trainer
+    uses_reference = trainer.algorithm.use_kl_loss or trainer.algorithm.use_kl_in_reward
+    paths = (trainer.policy.model.path, trainer.critic.model.path, uses_reference and trainer.ref.model.path)
+    configs = {
+        path: _fetch(AutoConfig, key, path) for key, path in reversed(list(zip(MODEL_KEYS, paths, strict=True))) if path
+    }
+    if len({config.get_text_config().vocab_size for config in configs.values()}) > 1:
+        raise UserError(
+            f"The vocabularies of {' and '.join(configs)} differ. Choose a critic and reference of the policy's family."
+        )
+    tokenizer = _fetch(AutoTokenizer, MODEL_KEYS[0], trainer.policy.model.path)
+    if tokenizer.pad_token_id is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # Saved with the model, which must be prompted as it was trained.
+    tokenizer.chat_template = custom_chat_template(cfg.generator) or tokenizer.chat_template
+    return tokenizer
+
+
+def _fetch(auto_class: Any, key: str, path: str) -> Any:
+    try:
+        return auto_class.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # The kind depends on where the name led: a folder, the cache or the network.
+        missing = path.startswith(("/", ".", "~")) and not absolute(path).is_dir()
+        reason = "There is no such folder." if missing else str(error).strip().partition("\n")[0]
+        raise UserError(
+            f"Cannot load the model '{path}'. {reason}\nSet {key} to a model's name on huggingface.co, or to a folder "
+            "saved by transformers. A gated or private model also needs HF_TOKEN."
+        ) from error

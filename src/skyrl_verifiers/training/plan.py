@@ -1,0 +1,136 @@
+"""Settle what a run will do: its tokenizer, its tasks and its final config. No weights are loaded here."""
+
+import math
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES, epochs_to_reach
+from skyrl_verifiers.config.resolve import resolve
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.settings import Settings, parse_overrides
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.chat_format import chat_format
+from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.store.install import find_installed
+from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.training.data import RunData, load_data, with_data_paths
+from skyrl_verifiers.training.models import load_tokenizer, with_absolute_paths
+
+# With any of these changed, a resumed run would not be the same run.
+FIXED_ON_RESUME = (
+    "run_dir",
+    "env.",
+    "trainer.seed",
+    BATCH,
+    "trainer.ckpt_path",
+    "trainer.policy.model.",
+    "trainer.critic.model.",
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    run_id: str
+    settings: Settings
+    cfg: RunConfig
+    tokenizer: Any
+    data: RunData
+    environments: dict[str, str]
+    """The fingerprint of each environment's source."""
+
+    def record(self) -> dict[str, Any]:
+        return {
+            "run_id": self.run_id,
+            "settings": self.settings.values,
+            "chosen": sorted(self.settings.chosen),
+            "data": self.data.fingerprints(),
+            "environments": self.environments,
+        }
+
+
+def plan_new_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Plan:
+    settings = with_absolute_paths(settings).updated({"run_dir": str(run.path)}, chosen=False)
+    cfg = resolve(settings)
+    if cfg.env.id:
+        Store().resolve(cfg.env.id)  # A mistyped name need not wait for a download.
+    tokenizer = _tokenizer(cfg, reporter)
+    return _plan(secrets.token_hex(8), with_data_paths(settings, cfg, run, reporter), tokenizer, reporter)
+
+
+def plan_resumed_run(settings: Settings, start: dict[str, Any], reporter: Reporter) -> Plan:
+    plan = _plan(start["run_id"], settings, _tokenizer(resolve(settings), reporter), reporter)
+    for kind, fingerprint in plan.data.fingerprints().items():
+        if fingerprint != start["data"][kind]:
+            raise UserError(
+                f"The {kind} tasks have changed since this run began, so it cannot go on. Restore the data, point "
+                "data.train_data and data.val_data at a copy of it, or start a new run."
+            )
+    for name, fingerprint in plan.environments.items():
+        if fingerprint != start["environments"].get(name):
+            reporter.warn(f"{name} has changed since this run began, so its rewards may have too.")
+    return plan
+
+
+def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]) -> Settings:
+    """The run's settings with the overrides on top, and with its paths put right if the folder has moved."""
+    old = start["settings"]["run_dir"]
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(moved, value))
+        inside = isinstance(value, str) and f"{value}/".startswith(f"{old}/")
+        return str(run.path) + value.removeprefix(old) if inside else value
+
+    before = Settings({key: moved(value) for key, value in start["settings"].items()}, frozenset(start["chosen"]))
+    groups, values = parse_overrides(overrides)
+    for group, option in groups.items():
+        if option not in ("auto", before.values.get(group)):
+            raise UserError(f"A resumed run cannot switch to {group}={option}. Set single keys, or start a new run.")
+    after = with_absolute_paths(before.updated(values).checked())
+    for key in values:
+        if key.startswith(FIXED_ON_RESUME) and after.values.get(key) != before.values.get(key):
+            raise UserError(f"{key} cannot change when a run is resumed. Leave it out, or start a new run.")
+    return after
+
+
+def _tokenizer(cfg: RunConfig, reporter: Reporter) -> Any:
+    with reporter.progress(f"Fetching {cfg.trainer.policy.model.path}"):
+        return load_tokenizer(cfg)
+
+
+def _plan(run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter) -> Plan:
+    cfg = resolve(settings)
+    data = load_data(cfg, chat_format(tokenizer, None, cfg.generator.chat_template_kwargs), reporter)
+    if len(data.train) < cfg.trainer.train_batch_size:
+        settings = _with_smaller_batch(settings, len(data.train), reporter)
+        cfg = resolve(settings)
+    # Pinned, so that no later override can shift which tasks a step gets.
+    settings = Settings({**settings.values, BATCH: cfg.trainer.train_batch_size}, settings.chosen | {BATCH})
+    _fit_run_length(cfg, settings, len(data.train) // cfg.trainer.train_batch_size, reporter)
+    if not data.validation:
+        cfg.trainer.eval_interval = -1
+    ids = {task.environment for part in (data.train, data.validation) for task in part.one_of_each_environment()}
+    environments = {name: find_installed(Store(), name, reporter).fingerprint() for name in sorted(ids)}
+    return Plan(run_id, settings, cfg, tokenizer, data, environments)
+
+
+def _with_smaller_batch(settings: Settings, num_tasks: int, reporter: Reporter) -> Settings:
+    unit = math.lcm(*(settings.values[key] for key in MINI_BATCHES if key in settings.chosen))
+    if BATCH in settings.chosen or unit > num_tasks:
+        key = BATCH if BATCH in settings.chosen else MINI_BATCHES[0]
+        raise UserError(f"There are only {num_tasks} training tasks, too few for a batch. Lower {key}.")
+    size = num_tasks // unit * unit
+    reporter.note(f"There are only {num_tasks} training tasks, so {BATCH} is {size}.")
+    return settings.updated({BATCH: size})
+
+
+def _fit_run_length(cfg: RunConfig, settings: Settings, batches_an_epoch: int, reporter: Reporter) -> None:
+    steps = cfg.trainer.max_training_steps
+    if steps is None:
+        return
+    if "trainer.epochs" not in settings.values:
+        cfg.trainer.epochs = epochs_to_reach(steps, cfg, batches_an_epoch)
+    elif (possible := cfg.trainer.epochs * batches_an_epoch) < steps:
+        reporter.warn(f"trainer.epochs ends the run after {possible} steps. Leave it out to train for all {steps}.")

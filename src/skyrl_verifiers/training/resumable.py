@@ -1,0 +1,77 @@
+"""Checkpoints that a run can be resumed from exactly, also after Ctrl-C."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from skyrl.train.utils.trainer_utils import ResumeMode
+
+from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
+from skyrl_verifiers.training.trainer import VerifiersTrainer
+
+
+class ResumableTrainer(VerifiersTrainer):
+    def __init__(self, *args: Any, start: Progress, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._checkpoints = Checkpoints(Path(self.cfg.trainer.ckpt_path))
+        self._start = start
+        self.logged = start
+        """The last step that is in the metrics."""
+        self.committed = start
+        """The last step that has a whole checkpoint."""
+        self._written = start.step
+        self._trained = start
+        self._updates_when_trained = 0
+        if start.step:
+            self.resume_mode = ResumeMode.FROM_PATH
+            self.cfg.trainer.resume_path = str(self._checkpoints.folder(start.step))
+            self.cfg.trainer.eval_before_train = False
+
+    def load_checkpoints(self) -> tuple[int, str]:
+        loaded = super().load_checkpoints()
+        self.train_dataloader.batches_drawn = self._start.batches_drawn  # SkyRL only warns if its own copy is bad.
+        return loaded
+
+    async def generate(self, input_batch: Any) -> Any:
+        # SkyRL makes the controller after it has loaded the checkpoint, and does not save it.
+        adaptive = self.reward_kl_controller and self.cfg.trainer.algorithm.kl_ctrl.type == "adaptive"
+        if adaptive and self._trained is self._start and self._start.kl_coefficient is not None:
+            self.reward_kl_controller.value = self._start.kl_coefficient
+        return await super().generate(input_batch)
+
+    def train_critic_and_policy(self, data: Any) -> dict[str, float]:
+        status = super().train_critic_and_policy(data)
+        coefficient = float(self.reward_kl_controller.value) if self.reward_kl_controller else None
+        self._trained = Progress(self.global_step, self.train_dataloader.batches_drawn, coefficient)
+        self._updates_when_trained = self.dispatch.num_updates
+        return status
+
+    def save_checkpoints(self) -> str:
+        # SkyRL also saves at the end of every epoch, which with a dozen tasks is every step.
+        if self.global_step % self.cfg.trainer.ckpt_interval == 0 or self.global_step >= self.total_training_steps:
+            self._write()
+        return str(self._checkpoints.folder(self.global_step))
+
+    def step_logged(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.logged = self._trained
+        self._commit()
+
+    def save_last_step(self) -> None:
+        """Checkpoint the last finished step, unless the weights have already moved on from it."""
+        unsaved = self._trained.step > self.committed.step and self.cfg.trainer.ckpt_interval > 0
+        if unsaved and self.dispatch.num_updates == self._updates_when_trained:
+            self.global_step = self._trained.step
+            if self.logged.step < self.global_step:
+                self.flush_pending_metrics()
+            if self._written != self.global_step:
+                self._write()
+            self._commit()
+
+    def _write(self) -> None:
+        super().save_checkpoints()
+        self._written = self.global_step
+
+    def _commit(self) -> None:
+        if self.committed.step < self._written == self.logged.step:
+            self._checkpoints.commit(self.logged, self.cfg.trainer.max_ckpts_to_keep)
+            self.committed = self.logged

@@ -1,0 +1,111 @@
+"""SkyRL's trainer, with failed episodes left out and everything recorded in the run folder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from skyrl.train.generators.utils import get_metrics_from_generator_output, slice_generator_output
+from skyrl.train.utils.trainer_utils import calculate_per_dataset_metrics
+
+from skyrl_verifiers.config.resolve import GROUP_ESTIMATORS
+from skyrl_verifiers.errors import RunError
+from skyrl_verifiers.rollout.output import commonest_failure, rollout_metrics
+from skyrl_verifiers.rollout.records import Episode
+from skyrl_verifiers.training.selection import baselines, scored_rows, spans_after_removal, trainable_rows
+from skyrl_verifiers.training.skyrl_internals import HookedTrainer
+from skyrl_verifiers.training.tasks import TaskLoader
+
+MOST_EMPTY_STEPS = 3
+SCORES = ("avg_score", "pass_at_", "mean_positive_reward")
+BOUNDARIES = ("policy_mini_batch_boundaries", "policy_prompt_boundaries", "critic_mini_batch_boundaries")
+
+
+class VerifiersTrainer(HookedTrainer):
+    """`record` is given the step, the phase and the episodes of each batch that is trained on or evaluated."""
+
+    def __init__(self, *args: Any, record: Callable[[int, str, list[Episode]], None], **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._record = record
+        self._episodes: list[Episode] = []
+        self._step_episodes: list[Episode] = []
+        self._trained_rows: list[int] = []
+        self._empty_steps = 0
+        self.generator.observe(self._episodes.extend)
+
+    def build_task_loader(self) -> tuple[TaskLoader, int]:
+        trainer = self.cfg.trainer
+        loader = TaskLoader(self.train_dataset, trainer.train_batch_size, trainer.seed)
+        available = len(loader) * trainer.epochs
+        return loader, min(available, trainer.max_training_steps or available)
+
+    async def generate(self, input_batch: Any) -> Any:
+        torch.manual_seed(self.cfg.trainer.seed + self.global_step)  # So that a checkpoint needs no random state.
+        self._episodes.clear()
+        output = await super().generate(input_batch)
+        self._step_episodes += self._episodes  # Dynamic sampling draws several batches for one step.
+        return output
+
+    def postprocess_generator_output(self, generator_output: Any, uids: list[str]) -> tuple[Any, list[str]]:
+        episodes, self._step_episodes = self._step_episodes, []
+        self._record(self.global_step, "train", episodes)
+        self.all_metrics.update(rollout_metrics(episodes))
+        compared = self.cfg.trainer.algorithm.advantage_estimator in GROUP_ESTIMATORS
+        self._trained_rows = trainable_rows(
+            generator_output, uids, compared and self.cfg.generator.n_samples_per_prompt > 1
+        )
+        self._empty_steps = 0 if self._trained_rows else self._empty_steps + 1
+        if self._empty_steps >= min(MOST_EMPTY_STEPS, self.total_training_steps):
+            cause = commonest_failure(episodes) or "No seat was played twice for the same task."
+            raise RunError(f"There was nothing to train on for {self._empty_steps} step(s) in a row. {cause}")
+        if scored := scored_rows(generator_output):
+            measured = slice_generator_output(generator_output, scored), [uids[row] for row in scored]
+            return super().postprocess_generator_output(generator_output, uids, *measured)
+        return super().postprocess_generator_output(generator_output, uids)
+
+    def convert_to_training_input(self, generator_output: Any, uids: list[str]) -> Any:
+        rows = self._trained_rows or list(range(len(uids)))
+        # SkyRL insists on whole groups when it lays out mini-batches, and looks only at the uids to do so.
+        batch = super().convert_to_training_input(slice_generator_output(generator_output, rows), uids)
+        names = baselines(generator_output, uids)
+        padding = batch.metadata["uids"][len(uids) :]
+        batch.metadata["uids"] = [names[row] for row in rows] + padding
+        for key in batch.metadata.keys() & BOUNDARIES:
+            batch.metadata[key] = spans_after_removal(batch.metadata[key], rows)
+        return batch
+
+    def compute_advantages_and_returns(self, data: Any) -> Any:
+        return super().compute_advantages_and_returns(data) if self._trained_rows else data
+
+    def train_critic_and_policy(self, data: Any) -> dict[str, float]:
+        self.all_metrics["trainer/skipped_update"] = int(not self._trained_rows)
+        if self._trained_rows:
+            return super().train_critic_and_policy(data)
+        if self.all_metrics["rollout/num_failed"] == self.all_metrics["rollout/num_episodes"]:
+            self.all_metrics = {key: value for key, value in self.all_metrics.items() if not key.startswith("reward/")}
+        return {}
+
+    async def eval(self, vllm_metrics_scraper: Any = None) -> dict[str, float]:
+        self._episodes.clear()
+        metrics = await super().eval(vllm_metrics_scraper)
+        episodes = list(self._episodes)
+        self._record(self.global_step, "eval", episodes)
+        if self.global_step == 0 and all(episode.failure for episode in episodes):
+            raise RunError(f"Every episode of the first evaluation failed. {commonest_failure(episodes)}")
+        # SkyRL's scores count the rows that stand in for failed episodes.
+        others = {key: value for key, value in metrics.items() if not key.rpartition("/")[2].startswith(SCORES)}
+        return others | evaluation_metrics(episodes, self.cfg.generator.eval_n_samples_per_prompt)
+
+
+def evaluation_metrics(episodes: list[Episode], samples: int) -> dict[str, float]:
+    """SkyRL's evaluation metrics, over the episodes that did not fail."""
+    metrics = rollout_metrics(episodes)
+    played = [(episode, trajectory) for episode in episodes for trajectory in episode.trajectories]
+    by_source = {}
+    if played:
+        output = {"rewards": [trajectory.reward for _, trajectory in played]}
+        uids = [episode.group for episode, _ in played]
+        overall = get_metrics_from_generator_output(output, uids)
+        overall[f"pass_at_{samples}"] = overall.pop("pass_at_n")
+        metrics |= overall
+        by_source = calculate_per_dataset_metrics(output, uids, [episode.data_source for episode, _ in played], samples)
+    return by_source | {f"eval/all/{key}": value for key, value in metrics.items()}

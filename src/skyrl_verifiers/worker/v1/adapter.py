@@ -1,0 +1,66 @@
+"""Export and play the tasks of a Verifiers v1 environment."""
+
+import asyncio
+import json
+import typing
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from types import ModuleType
+from typing import Any
+
+import verifiers.v1 as vf
+
+from skyrl_verifiers.worker.adapter import Play, Tasks
+from skyrl_verifiers.worker.v1 import chat_harness
+from skyrl_verifiers.worker.v1.config import env_config, with_safe_seats
+from skyrl_verifiers.worker.v1.outcomes import outcome_of
+from skyrl_verifiers.worker.v1.tasks import export_task, rebuild_task
+from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Outcome
+
+SPLIT_ARGUMENTS = ("split", "dataset_split")
+
+
+def exports_taskset(module: ModuleType) -> bool:
+    exported = (getattr(module, name, None) for name in getattr(module, "__all__", ()))
+    return any(isinstance(value, type) and issubclass(value, vf.Taskset) for value in exported)
+
+
+class V1Adapter:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def describe(self) -> dict[str, Any]:
+        fields = vf.taskset_config_type(self._module).model_fields
+        name = next((name for name in SPLIT_ARGUMENTS if name in fields), None)
+        if name is None:
+            return {"api": "v1", "split": None}
+        default = fields[name].default
+        split = {
+            "name": name,
+            "default": default if isinstance(default, str) else None,
+            "choices": [choice for choice in typing.get_args(fields[name].annotation) if isinstance(choice, str)],
+        }
+        return {"api": "v1", "split": split}
+
+    def tasks(self, args: dict[str, Any]) -> Tasks:
+        taskset = vf.load_taskset(env_config(self._module, args).taskset)
+        return Tasks((export_task(task, taskset) for task in taskset), infinite=taskset.INFINITE)
+
+    @asynccontextmanager
+    async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AsyncIterator[Play]:
+        client = vf.EvalClientConfig(base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE)
+        async with chat_harness.installed(allow_code):
+            env = vf.load_environment(with_safe_seats(env_config(self._module, args), args, allow_code))
+
+            async def play_one(payload: str, episode_id: str) -> Outcome:
+                # The model's name tells the gateway which episode a call belongs to.
+                context = vf.ModelContext(model=episode_id, client=client)
+                (slot,) = env.slots(rebuild_task(json.loads(payload), env.taskset))
+                episode = await env.run_slot(slot, context)
+                return outcome_of(episode, env.complete(episode), base_url)
+
+            async def play(payload: str, episode_ids: list[str]) -> list[Outcome]:
+                return await asyncio.gather(*(play_one(payload, episode_id) for episode_id in episode_ids))
+
+            async with env.serving():
+                yield play

@@ -1,0 +1,90 @@
+"""Build a v1 environment's config from the user's arguments, with defaults that keep a run on this machine.
+
+Left alone, Verifiers gives a seat the `bash` harness and a sandbox in Prime's cloud.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import urlparse
+
+import verifiers.v1 as vf
+from pydantic import BaseModel, ValidationError
+
+from skyrl_verifiers.errors import UserError, did_you_mean
+from skyrl_verifiers.worker.v1 import chat_harness
+from skyrl_verifiers.worker.v1.internals import resolve_api_key, runtime_is_local
+
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+
+def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
+    """An argument goes to the taskset's config if that has such a field, else to the environment's."""
+    taskset_fields = vf.taskset_config_type(module).model_fields.keys() - {"id"}
+    env_fields = vf.env_config_type(module).model_fields.keys() - {"id", "taskset"}
+    for name in args.keys() - taskset_fields - env_fields:
+        valid = sorted(taskset_fields | env_fields)
+        raise UserError(f"It has no argument '{name}'.{did_you_mean(name, valid)} It takes: {', '.join(valid)}.")
+    taskset = {name: value for name, value in args.items() if name in taskset_fields}
+    others = {name: value for name, value in args.items() if name not in taskset_fields}
+    try:
+        return vf.resolve_env_config({**others, "taskset": {**taskset, "id": module}})
+    except ValidationError as error:
+        problems = "; ".join(
+            f"{'.'.join(str(part) for part in problem['loc'] if part != 'taskset')}: {problem['msg']}"
+            for problem in error.errors()
+        )
+        raise UserError(f"Its arguments are wrong ({problems}). Set them with --env-args or env.args.NAME.") from error
+
+
+def with_safe_seats(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool) -> vf.EnvConfig:
+    for name, client in _clients(config, ""):
+        if urlparse(client.base_url).hostname not in LOOPBACK and resolve_api_key(client) == "EMPTY":
+            raise UserError(
+                f"'{name}' calls a model at {client.base_url}, and its key is not set. Export {client.api_key_var}, "
+                "or give it another base_url and api_key_var in the environment's arguments."
+            )
+    default_harness = vf.default_agent_harness(config.taskset.id)
+    seats = {
+        name: _safe_seat(name, seat, default_harness, "runtime" in (args.get(name) or {}), allow_code)
+        for name, seat in config
+        if isinstance(seat, vf.AgentConfig)
+    }
+    return config.model_copy(update=seats)
+
+
+def _safe_seat(
+    name: str, seat: vf.AgentConfig, default_harness: vf.HarnessConfig, user_chose_runtime: bool, allow_code: bool
+) -> vf.AgentConfig:
+    if seat.model is not None and seat.client is None:
+        raise UserError(
+            f"The seat '{name}' asks for the model {seat.model} but names no endpoint. Set env.args.{name}.client."
+            f"base_url and api_key_var, or set env.args.{name}.model=null to let the policy play it."
+        )
+    runtime = seat.runtime if "runtime" in seat.model_fields_set else vf.SubprocessConfig()
+    if not runtime_is_local(runtime) and not user_chose_runtime:
+        raise UserError(
+            f"The seat '{name}' would send its episodes to the remote runtime '{runtime.type}'. To allow that, set "
+            f"env.args.{name}.runtime.type={runtime.type}. To keep them here, set it to docker."
+        )
+    on_host = isinstance(runtime, vf.SubprocessConfig)
+    harness = seat.harness or default_harness
+    unset = seat.harness is None and default_harness.id == "bash"
+    if unset or (harness.id == "null" and on_host):
+        if not on_host:  # A sandbox was asked for, and the harness is how the policy would use it.
+            return seat
+        harness = vf.HarnessConfig(id=chat_harness.ID, tool_timeout=harness.tool_timeout)
+    if on_host and vf.load_harness(harness).EXECUTES_CODE and not allow_code:
+        raise UserError(
+            f"The harness '{harness.id}' of the seat '{name}' would let the policy run commands on this machine. Give "
+            f"it a container with env.args.{name}.runtime.type=docker, or set rollout.allow_code_execution=true."
+        )
+    return seat.model_copy(update={"harness": harness, "runtime": runtime})
+
+
+def _clients(value: Any, path: str) -> Iterator[tuple[str, vf.BaseClientConfig]]:
+    """The endpoints that judges and seats name, anywhere in a config."""
+    if isinstance(value, vf.BaseClientConfig):
+        yield path.strip(".").removeprefix("taskset."), value
+    elif isinstance(value, BaseModel | list):
+        for key, child in enumerate(value) if isinstance(value, list) else value:
+            yield from _clients(child, f"{path}.{key}")

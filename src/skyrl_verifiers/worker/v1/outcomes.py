@@ -1,0 +1,47 @@
+"""Read a finished v1 episode. Verifiers calls some failures a success; none of them may become a reward."""
+
+import math
+
+import verifiers.v1 as vf
+
+from skyrl_verifiers.worker.v1.chat_harness import COMMAND_REFUSED, REFUSED_KEY
+from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, Outcome, SeatOutcome
+
+
+def outcome_of(episode: vf.Episode, complete: bool, base_url: str) -> Outcome:
+    if any(trace.info.get(REFUSED_KEY) for trace in episode.traces):
+        return Outcome(error=COMMAND_REFUSED, fatal=True)
+    trained = [trace for trace in episode.traces if _is_policy(trace, base_url)]
+    if not complete or not all(trace.ok for trace in trained):
+        errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
+        if not errors:
+            return Outcome(error="The environment says that the episode is not complete.")
+        return Outcome(error=f"{errors[-1].type}: {errors[-1].message}", traceback=errors[-1].traceback)
+    if not trained:
+        return Outcome(error="The policy played no trainable seat in the episode.")
+    for trace in episode.traces:
+        if trace.is_timeout:
+            return Outcome(error=f"The seat '{trace.agent.name}' ran out of time ({trace.stop_condition}).")
+    for trace in trained:
+        for name, reward in trace.rewards.items():
+            if reward is None or not math.isfinite(reward.value):
+                return Outcome(error=f"The reward '{name}' is {reward and reward.value}, not a finite number.")
+    return Outcome(seats=[_seat(trace) for trace in trained])
+
+
+def _is_policy(trace: vf.Trace, base_url: str) -> bool:
+    client = trace.agent.config.client
+    return trace.agent.trainable and client is not None and client.base_url == base_url
+
+
+def _seat(trace: vf.Trace) -> SeatOutcome:
+    # Branches repeat the calls of the history that they share.
+    calls = {
+        round(call.usage.cost / CALL_NUMBER_UNIT)
+        for branch in trace.branches
+        if branch.trainable
+        for call in branch.calls
+    }
+    values = {**trace.metrics, **{name: reward.score for name, reward in trace.rewards.items()}}
+    metrics = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
+    return SeatOutcome(trace.agent.name, trace.reward, sorted(calls), metrics)

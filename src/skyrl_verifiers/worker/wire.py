@@ -1,0 +1,77 @@
+"""What a worker and its parent say to each other: a JSON object a line, on the worker's standard input and output.
+
+The parent's first line is the job, and `op` names it:
+
+- `describe` answers with one line about the environment.
+- `tasks` answers with a header, a line for each task, and `{"end": true}`.
+- `serve` answers `{"ready": true}`. Then `{"id", "payload", "episodes"}` plays a task once for each episode id, and is
+  answered by `{"id", "outcomes"}`. `{"id", "cancel": true}` ends that work early.
+
+A job that fails answers `{"error"}`. The worker exits when its input closes, so it cannot outlive its parent.
+"""
+
+import json
+import os
+import sys
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+# The code of OpenAI's error for a full context, at which every Verifiers release ends the episode and scores it.
+OUT_OF_TOKENS = "context_length_exceeded"
+
+# A v1 trace drops a reply's id but keeps `usage.cost`, so that field carries the number of each model call. The unit
+# is a power of two, which makes the trip exact, and so small that an environment which reads the cost sees none.
+CALL_NUMBER_UNIT = 2.0**-60
+
+GATEWAY_KEY_VARIABLE = "SKYVF_GATEWAY_API_KEY"
+
+
+@dataclass(frozen=True)
+class SeatOutcome:
+    """One trainable agent's part in an episode."""
+
+    name: str
+    reward: float
+    calls: list[int]
+    """The numbers of the model calls that the environment kept."""
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How an episode went, as the environment saw it."""
+
+    seats: list[SeatOutcome] = field(default_factory=list)
+    error: str | None = None
+    traceback: str | None = None
+    fatal: bool = False
+    """Whether only the user can cure the error, so that the run must stop."""
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Outcome":
+        return cls(**{**data, "seats": [SeatOutcome(**seat) for seat in data["seats"]]})
+
+
+def encode(message: dict[str, Any]) -> bytes:
+    return json.dumps(message).encode() + b"\n"
+
+
+class Channel:
+    """The worker's end. It takes over standard input and output, so that an environment may print or read freely."""
+
+    def __init__(self) -> None:
+        self._input = os.fdopen(os.dup(0), "rb")
+        self._output = os.fdopen(os.dup(1), "wb")
+        self._writing = threading.Lock()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(sys.stderr.fileno(), 1)
+
+    def receive(self) -> dict[str, Any] | None:
+        line = self._input.readline()
+        return json.loads(line) if line.endswith(b"\n") else None
+
+    def send(self, message: dict[str, Any]) -> None:
+        with self._writing:
+            self._output.write(encode(message))
+            self._output.flush()
