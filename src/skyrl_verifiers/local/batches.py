@@ -19,7 +19,8 @@ def passes(network: Network, micro_batches: list[Any]) -> Iterator[tuple[list[An
 
     A loss is still taken for each micro-batch. Computing them together only lets them share their prompts.
     """
-    tree, run = PrefixTree(), []
+    tree = PrefixTree()
+    run: list[Any] = []
     for micro_batch in micro_batches:
         sequences = unpadded(micro_batch)
         if network.deepest_tree == 0:

@@ -84,7 +84,7 @@ class Decoder:
 
     def _prefill_tree(self, tree: PrefixTree, width: int) -> tuple[torch.Tensor, Iterator[tuple[torch.Tensor, ...]]]:
         ends, index = torch.tensor([path[-1] for path in tree.paths]).unique(return_inverse=True)
-        cache = DynamicCache()
+        cache: Any = DynamicCache()
         inputs = tree.model_inputs(self._device, torch.float32)
         logits = self._policy.logits(inputs, ends.to(self._device), past_key_values=cache, use_cache=True)
         nodes = self._left_padded(tree.paths, width)  # Padding points at node 0, and the mask hides it.

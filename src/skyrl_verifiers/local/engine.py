@@ -1,7 +1,6 @@
 """SkyRL's inference interface over the policy that is being trained, in this process. It answers as vLLM does."""
 
 import asyncio
-import random
 import threading
 import zlib
 from collections import Counter, defaultdict
@@ -9,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import torch
 from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
 
 from skyrl_verifiers.local.decoding import Decoder
@@ -79,7 +79,7 @@ class LocalEngine(InferenceEngineInterface):
         self._repeats[session][digest] += 1
         seed = f"{self._settings.seed} {self.weight_version} {session} {digest} {self._repeats[session][digest]}"
         stop_ids = frozenset({*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)})
-        rng = random.Random(seed if params.seed is None else params.seed)
+        rng = torch.Generator().manual_seed(zlib.crc32(seed.encode()) if params.seed is None else params.seed)
         return Stream(list(prompt), params, stop_ids, min(room, params.max_tokens or room), rng)
 
     async def _finished(self, stream: Stream) -> None:

@@ -1,6 +1,5 @@
 """Choose the next token of each sequence, by vLLM's rules."""
 
-import random
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -53,7 +52,7 @@ class Stream:
     params: SamplingParams
     stop_ids: frozenset[int]
     room: int
-    rng: random.Random
+    rng: torch.Generator
     """Its own, so that a reply does not depend on which others share its batch."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -72,8 +71,9 @@ def choose(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool
         if stream.params.temperature == 0:
             token, logprobs = int(logprobs.argmax()), row
         else:
-            cumulative = logprobs.exp().cumsum(0, dtype=torch.float64)
-            token = int(torch.searchsorted(cumulative, stream.rng.random() * cumulative[-1], right=True))
+            # Gumbel noise, with which rounding errors in the logits hardly ever change the choice.
+            noise = torch.rand(len(logprobs), generator=stream.rng).log_().neg_().log_()
+            token = int((logprobs - noise).argmax())
         chosen.append((token, float((logprobs if processed_logprobs else row)[token])))
     return chosen
 

@@ -62,8 +62,7 @@ class TemplateFormat:
     def __init__(self, tokenizer: Any, template: str | None, template_kwargs: dict[str, Any]) -> None:
         self._tokenizer, self._template, self._template_kwargs = tokenizer, template, template_kwargs
         self._marker = f"reply{secrets.token_hex(8)}"
-        ends = {tokenizer.eos_token_id, self._end_of_turn()} - {None}
-        self.stop_ids: list[int] = sorted(ends)
+        self.stop_ids = sorted({end for end in (tokenizer.eos_token_id, self._end_of_turn()) if end is not None})
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
         return self._encode(self._text(messages, tools))

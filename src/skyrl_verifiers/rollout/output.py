@@ -61,7 +61,7 @@ def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
     }
     if not trajectories:
         return dict(metrics)
-    values = defaultdict(list)
+    values: dict[str, list[float]] = defaultdict(list)
     for trajectory in trajectories:
         values["rollout/avg_turns"].append(trajectory.num_turns)
         values["rollout/avg_rows"].append(len(trajectory.rows))

@@ -117,7 +117,8 @@ class Worker:
                 await asyncio.wait_for(process.wait(), GRACE_SECONDS if self._ready.done() else 0.2)
         finally:
             kill_group(process.pid)
-        return await process.wait()
+            status = await process.wait()
+        return status
 
     def _fail_all(self, cause: str) -> None:
         if not self._ready.done():
@@ -149,6 +150,6 @@ class WorkerPool:
 
     async def close(self) -> None:
         for worker in self._workers:
-            if not worker.life.cancelling():
+            if not (worker.ended or worker.life.cancelling()):
                 worker.life.cancel()
         await asyncio.gather(*(worker.life for worker in self._workers), return_exceptions=True)

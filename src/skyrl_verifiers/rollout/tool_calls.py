@@ -49,8 +49,7 @@ def parse_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
     for block in blocks:
         body, closed, after = block.partition(CLOSE)
         data = _json(body) if closed else None
-        readable = isinstance(data, dict)
-        calls.append(as_tool_call(data.get("name"), data.get("arguments", {})) if readable else MALFORMED)
+        calls.append(as_tool_call(data.get("name"), data.get("arguments", {})) if isinstance(data, dict) else MALFORMED)
         content += after
     return (content.strip() if calls else content), calls
 

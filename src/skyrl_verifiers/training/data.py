@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from skyrl_verifiers.config.keys import overlay
-from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.schema import EnvConfig, RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.dataset.export import default_data_dir, export
 from skyrl_verifiers.dataset.manifest import read_manifest
@@ -39,7 +39,7 @@ def with_data_paths(settings: Settings, cfg: RunConfig, run: RunFolder, reporter
     """The settings with the run's files pinned. Installs the environment and exports its tasks if need be."""
     paths = {"data.train_data": cfg.data.train_data, "data.val_data": cfg.data.val_data}
     if "data.train_data" in settings.values:
-        _check_given_files(cfg, reporter)
+        _check_given_files(cfg.data.train_data, cfg.env, reporter)
         return settings.updated(paths, chosen=False)
     if not cfg.env.id:
         raise UserError(
@@ -60,9 +60,7 @@ def _prepared(environment: Environment, cfg: RunConfig, folder: Path, run: RunFo
     """A folder with the right tasks. Prepared data is never overwritten, since another run may resume from it."""
     manifest = read_manifest(folder)
     if manifest is None and (folder / TRAIN_FILE).exists():
-        _check_given_files(
-            replace(cfg, data=replace(cfg.data, train_data=[str(folder / TRAIN_FILE)], val_data=[])), reporter
-        )
+        _check_given_files([str(folder / TRAIN_FILE)], cfg.env, reporter)
         return folder
     request = manifest.request if manifest else ExportRequest()
     wanted = replace(request, env_args=overlay(request.env_args, cfg.env.args))
@@ -88,20 +86,20 @@ def _prepared(environment: Environment, cfg: RunConfig, folder: Path, run: RunFo
     return run.data
 
 
-def _check_given_files(cfg: RunConfig, reporter: Reporter) -> None:
+def _check_given_files(paths: list[str], env: EnvConfig, reporter: Reporter) -> None:
     """Rows name their own environment and arguments, so those on the command line must not say otherwise."""
-    tasks = TaskDataset.read(cfg.data.train_data).one_of_each_environment()
-    if cfg.env.id and tasks:
-        wanted = ensure_installed(Store(), cfg.env.id, reporter).id
+    tasks = TaskDataset.read(paths).one_of_each_environment()
+    if env.id and tasks:
+        wanted = ensure_installed(Store(), env.id, reporter).id
         tasks = [task for task in tasks if task.environment == wanted]
         if not tasks:
             raise UserError(
-                f"{', '.join(cfg.data.train_data)} holds no task of {wanted}. Give data that `skyvf prepare` made for "
+                f"{', '.join(paths)} holds no task of {wanted}. Give data that `skyvf prepare` made for "
                 "it, or leave the environment out."
             )
     for task in tasks:
         args = json.loads(task.env_args)
-        if overlay(args, cfg.env.args) != args:
+        if overlay(args, env.args) != args:
             raise UserError(
                 f"The data was exported with the arguments {task.env_args}, and env.args cannot change them. Export it "
                 "again with --env-args, or leave data.train_data out."

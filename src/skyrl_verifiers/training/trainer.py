@@ -23,6 +23,8 @@ BOUNDARIES = ("policy_mini_batch_boundaries", "policy_prompt_boundaries", "criti
 class VerifiersTrainer(HookedTrainer):
     """`record` is given the step, the phase and the episodes of each batch that is trained on or evaluated."""
 
+    all_metrics: dict[str, float]
+
     def __init__(self, *args: Any, record: Callable[[int, str, list[Episode]], None], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._record = record

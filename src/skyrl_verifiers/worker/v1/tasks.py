@@ -31,7 +31,7 @@ def export_task(task: vf.Task, taskset: vf.Taskset) -> Task:
 
 def rebuild_task(payload: dict[str, Any], taskset: vf.Taskset) -> vf.Task:
     task_class = pkgutil.resolve_name(payload.pop(CLASS_KEY)) if CLASS_KEY in payload else taskset.task_type()
-    if not (isinstance(task_class, type) and issubclass(task_class, vf.Task)):
+    if vf.Task not in getattr(task_class, "__mro__", ()):
         raise TypeError(f"{task_class!r} is not a Task class")
     config = _usual_config(task_class, taskset)
     if CONFIG_KEY in payload:

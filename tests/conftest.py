@@ -1,0 +1,98 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SCENARIOS = Path(__file__).parent / "envs" / "scenarios"
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for name in ("ENV_ID", "DATA_DIR", "NUM_GPUS", "LOGGER"):
+    os.environ.pop(name, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_store(tmp_path_factory):
+    """No test touches the user's own store."""
+    os.environ["SKYVF_HOME"] = str(tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture
+def empty_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("SKYVF_HOME", str(tmp_path / "store"))
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home and current folder. Downloads and tools stay where they were."""
+    real = Path.home()
+    cache = Path(os.environ.get("XDG_CACHE_HOME", real / ".cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache))
+    monkeypatch.setenv("XDG_CONFIG_HOME", os.environ.get("XDG_CONFIG_HOME", str(real / ".config")))
+    monkeypatch.setenv("PYENV_ROOT", os.environ.get("PYENV_ROOT", str(real / ".pyenv")))
+    folder = tmp_path / "home"
+    folder.mkdir()
+    monkeypatch.setenv("HOME", str(folder))
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def scenarios(shared_store):
+    from skyrl_verifiers.reporter import Reporter
+    from skyrl_verifiers.store.install import install
+    from skyrl_verifiers.store.store import Store
+
+    return install(Store(), str(SCENARIOS), Reporter())
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory, tokenizer):
+    """The folder of a small random Llama with a real tokenizer."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        initializer_range=0.2,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    folder = tmp_path_factory.mktemp("tiny-model")
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def skyvf(capfd):
+    """Run the command in this process, and return its status and what it printed."""
+    from subprocess import CompletedProcess
+
+    from skyrl_verifiers.cli.main import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return CompletedProcess(arguments, status, *capfd.readouterr())
+
+    return run

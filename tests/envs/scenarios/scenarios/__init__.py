@@ -1,0 +1,117 @@
+"""A v1 environment whose tasks say how it should behave, and misbehave."""
+
+import asyncio
+import itertools
+import os
+import random
+import time
+from typing import Literal
+
+import verifiers.v1 as vf
+
+from scenarios.tools import Calculator
+
+print("Environments may print while they are imported.")
+
+
+class Data(vf.TaskData):
+    observations: list[str] = []  # noqa: RUF012
+    repeat: int = 1
+    """How many times over each observation is sent, to make a huge one."""
+    score: float | None = None
+    """The reward. By default it follows from the last reply."""
+    fault: str = ""
+    partner: Literal["", "frozen", "trained"] = ""
+
+
+class Task(vf.Task[Data]):
+    @vf.reward
+    async def judged(self, trace: vf.Trace, runtime: vf.Runtime) -> float:
+        fault, reply = self.data.fault, trace.last_reply
+        if fault == "raise" or reply == "crash" or (fault == "sometimes" and len(reply) % 3 == 0):
+            raise ValueError("the scorer broke")
+        if fault == "command":
+            try:
+                return float((await runtime.run(["true"], {})).exit_code == 0)
+            except Exception:
+                return 0.0
+        if fault in ("nan", "none"):
+            return float("nan") if fault == "nan" else None
+        return len(reply) / 10 if self.data.score is None else self.data.score
+
+    @vf.metric
+    async def turns(self, trace: vf.Trace) -> float:
+        return trace.num_turns
+
+    @vf.stop
+    async def told_to_stop(self, trace: vf.Trace) -> bool:
+        return trace.last_reply == "enough"
+
+    @vf.intercept
+    async def censor(self, response: vf.Response) -> vf.Response | None:
+        if self.data.fault == "rewrite":
+            return response.model_copy(update={"message": vf.AssistantMessage(content="censored")})
+        return None
+
+
+class Config(vf.TasksetConfig):
+    size: int = 12
+    distinct: int | None = None
+    endless: bool = False
+    shuffled: bool = False
+    fault: str = ""
+    tools: bool = False
+    split: Literal["train", "train_again"] = "train"
+
+
+class Tasks(vf.Taskset[Task, Config]):
+    @property
+    def INFINITE(self) -> bool:
+        return self.config.endless
+
+    def load(self):
+        config = self.config
+        for index in itertools.count() if config.endless else range(config.size):
+            if config.fault == "load" and index == 5:
+                raise RuntimeError("the sixth task is missing")
+            if config.fault == "die" and index == 5:
+                os._exit(3)
+            number = random.randrange(10**9) if config.shuffled else index % (config.distinct or 10**9)
+            data = Data(name=f"task-{index}", prompt=f"Question {number}", observations=["Go on."], fault=config.fault)
+            task = Task(data, config.task)
+            if config.fault == "stateful":
+                task.secret = number
+            yield task
+
+    @classmethod
+    def toolsets(cls, config):
+        return [Calculator(vf.SharedToolsetConfig())] if config.tools else []
+
+
+class Seats(vf.EnvConfig):
+    player: vf.AgentConfig = vf.AgentConfig()
+    partner: vf.AgentConfig = vf.AgentConfig()
+
+
+class Game(vf.Env[Seats]):
+    async def run(self, task, agents):
+        data = task.data
+        if data.fault == "exit":
+            os._exit(7)
+        if data.fault == "hang":
+            await asyncio.Future()
+        if data.fault == "block":
+            time.sleep(3600)
+        async with agents.player.interaction(task) as player:
+            segment = await player.turn(None if data.prompt else "The environment speaks first.")
+            for observation in data.observations:
+                if not segment.terminated:
+                    segment = await player.turn(observation * data.repeat)
+        if data.partner:
+            agents.partner.trainable = data.partner == "trained"
+            await agents.partner.run(task.with_data(prompt="You are the partner.", score=5.0))
+        if data.fault == "env":
+            raise RuntimeError("the game broke")
+
+
+__all__ = ["Game", "Tasks"]

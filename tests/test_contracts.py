@@ -1,0 +1,82 @@
+"""What we assume of SkyRL and Verifiers beyond their public names, and the rules of our own layout."""
+
+import ast
+import inspect
+import json
+import sys
+
+import pytest
+from support.packages import ROOT
+
+from skyrl_verifiers.rollout.protocol import as_event_stream, completion
+from skyrl_verifiers.rollout.records import Turn
+from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, OUT_OF_TOKENS
+
+PACKAGE = ROOT / "src" / "skyrl_verifiers"
+
+
+def test_skyrl_still_calls_the_private_methods_that_we_override():
+    from skyrl.train.trainer import RayPPOTrainer
+
+    from skyrl_verifiers.training.skyrl_internals import HookedTrainer
+
+    overridden = [name for name in vars(HookedTrainer) if name.startswith("_") and not name.startswith("__")]
+    assert overridden
+    for name in overridden:
+        assert f"self.{name}()" in inspect.getsource(RayPPOTrainer)
+
+
+def test_a_runtime_starts_processes_only_through_the_methods_that_we_guard():
+    from verifiers.v1.runtimes.subprocess import SubprocessRuntime
+
+    from skyrl_verifiers.worker.v1.internals import RUNTIME_COMMANDS
+
+    methods = inspect.getmembers(SubprocessRuntime, inspect.isfunction)
+    assert {name for name, method in methods if "create_subprocess" in inspect.getsource(method)} == set(
+        RUNTIME_COMMANDS
+    )
+
+
+@pytest.mark.parametrize("number", [1, 7, 123_456])
+def test_a_calls_number_survives_in_a_trace_streamed_or_not(number):
+    from verifiers.v1.dialects.chat import ChatDialect
+
+    call = {"id": "call_1_0", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+    body = completion(
+        "model", number, {"role": "assistant", "content": "hi", "tool_calls": [call]}, Turn([1], [2], [-1.0], "stop")
+    )
+    dialect = ChatDialect()
+    parser = dialect.stream_parser()
+    parser.feed(as_event_stream(body).split("\n\n")[0].encode())
+    for response in (dialect.parse_response(dialect.validate_response(json.loads(json.dumps(body)))), parser.finish()):
+        assert response.usage.cost / CALL_NUMBER_UNIT == number
+        assert (response.message.content, response.message.tool_calls[0].name) == ("hi", "add")
+
+
+def test_verifiers_own_harnesses_know_our_code_for_a_full_context():
+    from verifiers.v1.harnesses.utils.compaction import CONTEXT_OVERFLOW_MARKERS
+
+    assert OUT_OF_TOKENS in CONTEXT_OVERFLOW_MARKERS
+
+
+def imports(folder):
+    for file in folder.rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((file, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield file, node.module
+
+
+def test_only_the_worker_imports_verifiers_and_it_needs_nothing_of_the_trainers():
+    allowed = {*sys.stdlib_module_names, "verifiers", "aiohttp", "numpy", "pydantic"}
+    for file, module in imports(PACKAGE):
+        if PACKAGE / "worker" in file.parents:
+            ours = module.startswith(("skyrl_verifiers.worker", "skyrl_verifiers.errors"))
+            assert ours or module.split(".")[0] in allowed, (file, module)
+        else:
+            assert module.split(".")[0] != "verifiers", file
+
+
+def test_bundled_environments_import_nothing_of_ours():
+    assert not [file for file, module in imports(ROOT / "envs") if module.startswith("skyrl")]
