@@ -39,6 +39,12 @@ def test_layers_stack_in_order(resolved, home):
 def test_the_printed_config_can_be_given_back_with_another_run_folder(skyvf, resolved, home):
     (home / "saved.yaml").write_text(skyvf("train", "reverse-words", "--dry-run", "trainer.run_name=same").stdout)
     assert resolved("--config", "saved.yaml") == resolved("reverse-words", "trainer.run_name=same")
+    changes = [
+        "trainer.policy.model.path=other",
+        "generator.sampling_params.max_generate_length=9",
+        "trainer.train_batch_size=3",
+    ]
+    assert resolved("--config", "saved.yaml", *changes) == resolved("reverse-words", "trainer.run_name=same", *changes)
 
 
 @pytest.mark.parametrize(
@@ -127,6 +133,10 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(resolved, home, saved):
         ("trainer.logger=wandbb", "Did you mean 'wandb'"),
         ("trainer.resume_mode=latest", "--resume"),
         ("generator.sampling_params.top_p=2", "top_p must be"),
+        (
+            "trainer.algorithm.loss_reduction=token_mean_legacy trainer.micro_train_batch_size_per_gpu=2",
+            "Use token_mean",
+        ),
         ("rollout.max_turns=0", "rollout.max_turns is 0"),
         ("backend=tpu", "Choose from: local"),
         ("--config-name reverse_word", "Did you mean 'reverse_words'"),

@@ -84,6 +84,7 @@ def test_a_failed_export_leaves_the_earlier_one_whole(prepare, tmp_path):
         ([], {"fault": "stateful"}, "secret would be lost"),
         ([], {"size": 1}, "--num-eval 0"),
         ([], {"judge_api_key": "sk-123"}, "env:MY_KEY"),
+        ([], {"judges": [{"headers": {"X-Api-Key": "sk-123"}}]}, "env:MY_KEY"),
         (["--env-args", "{size: 3}"], {}, "line 1, column 2"),
         (["--env-args", "[3]"], {}, "must be a JSON object"),
         (["--num-train", 0], {}, "-1 for all"),

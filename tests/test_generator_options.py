@@ -7,6 +7,7 @@ import psutil
 import pytest
 from skyrl.train.config import ChatTemplateConfig, GeneratorConfig
 from support.engine import Say
+from support.packages import running
 from support.rollouts import rig_for
 
 from skyrl_verifiers.errors import UserError
@@ -16,7 +17,11 @@ MANY_TURNS = {"observations": ["Again?"] * 30, "score": 1}
 
 
 def workers():
-    return [child for child in psutil.Process().children(recursive=True) if "launch.py" in " ".join(child.cmdline())]
+    return [
+        child
+        for child in running(psutil.Process().children(recursive=True))
+        if "launch.py" in " ".join(child.cmdline())
+    ]
 
 
 async def test_turn_and_token_budgets_end_an_episode_which_is_then_scored(tokenizer, scenarios):
@@ -26,6 +31,13 @@ async def test_turn_and_token_budgets_end_an_episode_which_is_then_scored(tokeni
     assert (output["stop_reasons"], output["rewards"]) == (["max_turns", "length"], [1, 1])
     assert sum(call.session == "a_0" for call in rig.engine.calls) == 4
     assert len(output["prompt_token_ids"][1] + output["response_ids"][1]) == 120
+
+
+async def test_a_seats_own_limit_is_a_true_stop_reason(tokenizer, scenarios):
+    async with rig_for(tokenizer, scenarios) as rig:
+        args = {"player": {"max_turns": 4, "max_output_tokens": 20}}
+        output = await rig.generate({"a_0": MANY_TURNS, "a_1": MANY_TURNS}, {"a_1": ["word " * 30]}, args=args)
+    assert output["stop_reasons"] == ["max_turns", "length"]
 
 
 async def test_a_custom_template_an_input_limit_an_adapter_and_the_opt_in_are_honoured(tokenizer, scenarios, tmp_path):
@@ -61,15 +73,18 @@ async def test_without_append_only_the_template_may_rewrite_history(tokenizer, s
     assert "hmm" not in rig.text(output, 1)
 
 
-async def test_a_silent_stuck_or_dead_worker_costs_episodes_but_not_the_run(tokenizer, scenarios, monkeypatch):
-    monkeypatch.setattr("skyrl_verifiers.rollout.pool.GRACE_SECONDS", 2.0)
+async def test_a_silent_stuck_or_dead_worker_costs_episodes_but_not_the_run(tokenizer, scenarios):
     async with rig_for(tokenizer, scenarios, env_timeout=3, num_workers=1) as rig:
         # Time spent waiting for the engine is not the environment's.
         slow = {"b_0": [rig.engine.say("slow", delay=4)]}
         assert (await rig.generate({"a_0": {"fault": "hang"}, "b_0": {}}, slow))["stop_reasons"] == ["error", "stop"]
         for fault in ("exit", "block"):
             assert (await rig.generate({"a_0": {"fault": fault}}))["stop_reasons"] == ["error"]
-            await asyncio.sleep(2.5)
+            started = psutil.Process().children(recursive=True)
+            assert fault == "exit" or any(child.name() == "sleep" for child in started)
+            async with asyncio.timeout(60):
+                while running(started):
+                    await asyncio.sleep(0.1)
             assert (await rig.generate({"a_0": {"score": 2}}))["rewards"] == [2]
         assert len(workers()) == 1
     assert not workers()

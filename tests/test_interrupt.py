@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support.packages import run
+from support.packages import run, running
 from support.runs import episodes, metrics, quick
 
 SKYVF = Path(sys.executable).with_name("skyvf")
@@ -32,10 +32,6 @@ def training(scenarios, home, tiny_model):
     for process in started:
         process.kill()
         process.communicate()
-
-
-def running(processes):
-    return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
 
 
 def test_ctrl_c_saves_stops_everything_and_prints_a_command_that_resumes(training, skyvf, home):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pyarrow.parquet as pq
 import pytest
@@ -98,6 +99,21 @@ def test_a_package_that_cannot_be_built_or_resolved_is_refused(skyvf, home, empt
     )
     assert_refused(skyvf("install", folder), "gone.md")
     assert contents(empty_store) is None
+
+
+def test_a_folder_is_not_mistaken_for_the_bundled_environment_of_its_name(skyvf, home):
+    write_package(home / "reverse_words")
+    assert_refused(skyvf("install", "reverse_words"), "./reverse_words")
+
+
+def test_a_folders_fingerprint_follows_its_data_but_not_our_output(scenarios, home):
+    environment = replace(scenarios, id=str(write_package(home / "echo")))
+    prints = [environment.fingerprint()]
+    for name in ("runs/one/logs/trainer.log", "data/train.parquet"):
+        (home / "echo" / name).parent.mkdir(parents=True)
+        (home / "echo" / name).write_text("new")
+        prints.append(environment.fingerprint())
+    assert prints[0] == prints[1] != prints[2]
 
 
 def test_a_record_from_a_later_release_is_not_misread(skyvf, empty_store):

@@ -4,6 +4,7 @@ import json
 import shutil
 import statistics
 
+import pyarrow.parquet as pq
 import pytest
 import ray
 import yaml
@@ -27,7 +28,9 @@ def data(scenarios, tmp_path_factory):
 @pytest.fixture
 def train(skyvf, data, home, tiny_model):
     def run(*overrides, folder="run"):
-        return skyvf("train", "scenarios", f"run_dir={folder}", f"env.data_dir={data}", *quick(tiny_model), *overrides)
+        return skyvf(
+            "train", "env.id=scenarios", f"run_dir={folder}", f"env.data_dir={data}", *quick(tiny_model), *overrides
+        )
 
     return run
 
@@ -90,14 +93,15 @@ ALGORITHMS = {
 }
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
-def test_a_resumed_run_is_the_same_as_an_unbroken_one(train, skyvf, home, tiny_model, name):
+# Step 3 is in the middle of an epoch, and step 2 ends one.
+@pytest.mark.parametrize(("name", "stop"), list(zip(ALGORITHMS, [3, 2], strict=True)))
+def test_a_resumed_run_is_the_same_as_an_unbroken_one(train, skyvf, home, tiny_model, name, stop):
     overrides, keys = ALGORITHMS[name][0].split(), ["reward/avg_raw_reward", *ALGORITHMS[name][1]]
     assert train(*overrides, "trainer.max_training_steps=5", folder="whole").returncode == 0
-    assert train(*overrides, "trainer.max_training_steps=3", folder="first").returncode == 0
+    assert train(*overrides, f"trainer.max_training_steps={stop}", folder="first").returncode == 0
     (home / "first").rename(home / "moved")
     result = skyvf("train", "--resume", "moved", "trainer.max_training_steps=5")
-    assert "Resuming after step 3" in result.stderr
+    assert f"Resuming after step {stop}" in result.stderr
 
     whole, resumed = home / "whole", home / "moved"
     assert [row["task_id"] for row in episodes(resumed)] == [row["task_id"] for row in episodes(whole)]
@@ -174,6 +178,7 @@ def test_a_run_in_which_everything_fails_stops_and_says_why(train, home, evaluat
     assert result.returncode == 1
     assert "the scorer broke" in result.stderr.partition("error:")[2]
     assert json.loads((home / "run/summary.json").read_text())["status"] == "failed"
+    assert "in judged" in (home / "run/logs/environment.log").read_text()
     assert not any("reward/avg_raw_reward" in row for row in ([] if evaluate_first else metrics(home / "run")))
     assert not (home / "run/model").exists()
 
@@ -183,6 +188,32 @@ def test_a_history_that_is_rewritten_trains_in_step_wise_mode(train, home):
     assert not (home / "run").exists()
     assert train("env.args.fault=rewrite", "generator.step_wise_trajectories=true").returncode == 0
     assert metrics(home / "run")[-1]["generate/batch_num_seq"] == 2 * 4 * 3
+
+
+def test_state_that_json_would_change_survives_and_a_key_is_never_stored(train, home, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-not-a-real-key")
+    # The reward is the same for all, so dynamic sampling must give up rather than finish with no step taken.
+    sampling = [
+        "trainer.algorithm.dynamic_sampling.type=filter",
+        "trainer.algorithm.dynamic_sampling.max_sample_batches=3",
+    ]
+    result = train("env.args.fault=literals", "env.args.judge_api_key=env:MY_KEY", *sampling)
+    assert (result.returncode, metrics(home / "run")[0]["eval/all/avg_score"]) == (1, 4)
+    assert "too few tasks whose rewards differ" in result.stderr
+    assert "sk-not" not in str(pq.read_table(home / "run/data/train.parquet").to_pylist())
+    assert not any(data and b"sk-not" in data for data in contents(home / "run").values())
+
+
+def test_dynamic_sampling_fills_a_batch_across_the_end_of_an_epoch(train, home):
+    overrides = [
+        "trainer.algorithm.dynamic_sampling.type=filter",
+        "trainer.train_batch_size=10",
+        "generator.n_samples_per_prompt=2",
+    ]
+    assert train(*overrides, "generator.sampling_params.max_generate_length=1").returncode == 0
+    _, *steps = metrics(home / "run")
+    assert [step["generate/batch_num_seq"] for step in steps] == [20, 20]
+    assert max(step["rollout/num_episodes"] for step in steps) > 20
 
 
 def test_a_default_batch_shrinks_to_a_small_dataset_with_no_validation(skyvf, scenarios, home, tiny_model):
@@ -204,6 +235,7 @@ def test_a_default_batch_shrinks_to_a_small_dataset_with_no_validation(skyvf, sc
         ("data.train_data={data}/manifest.json", "not a readable Parquet file"),
         ("data.train_data={data}/train.parquet data.val_data={data}/train.parquet", "also training tasks"),
         ("data.train_data={data}/train.parquet env.args.size=5", "env.args cannot change them"),
+        ("env.id=reverse-words", "holds the tasks of"),
         ("env.args.sise=5", "Did you mean 'size'"),
         ("trainer.train_batch_size=64", "only 10 training tasks"),
         ("trainer.max_prompt_length=5", "Raise trainer.max_prompt_length"),

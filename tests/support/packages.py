@@ -1,7 +1,10 @@
 """Small environment packages, written into a test's own folder."""
 
 import subprocess
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parents[2]
 
@@ -70,3 +73,11 @@ def assert_refused(result, *phrases):
     assert "Traceback" not in result.stderr
     for phrase in phrases:
         assert phrase in result.stderr
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            alive += [process] if process.is_running() and process.status() != psutil.STATUS_ZOMBIE else []
+    return alive

@@ -38,8 +38,8 @@ def add_prepare_flags(parser: argparse.ArgumentParser) -> None:
         names = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
         parser.add_argument(*names, metavar=metavar, help=text, default=default, type=str if default is None else int)
 
-    flag("output-dir", "DIR", "where to write (default: ~/data/<name>)")
-    flag("num-train", "N", "training tasks (default: -1, all)", -1)
+    flag("output-dir", "DIR", "where to write (default: ~/data/<name>, or DATA_DIR in the scripts)")
+    flag("num-train", "N", "training tasks (default: -1, all of them, or 4096 of an endless taskset)", -1)
     flag("num-eval", "N", "validation tasks; 0 for none (default: -1, the whole split or a share held out)", -1)
     flag("env-args", "JSON", "the environment's arguments")
     flag("train-split", "NAME", "the split to train on")

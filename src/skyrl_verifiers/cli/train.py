@@ -1,10 +1,12 @@
 """`skyvf train`."""
 
+import logging
 import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from loguru import logger
@@ -21,6 +23,7 @@ EXCERPT = 100
 PROCESS_DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # A stray call must fail, not start Ray.
+    "TQDM_DISABLE": "1",  # SkyRL's own bars, which would draw over ours when they are collected.
     "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages for torch's tensors, which saves most of a CPU run's page faults.
 }
 
@@ -40,20 +43,18 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         raise UserError(f"A resumed run keeps its environment. Leave '{env_id}' out.")
     for name, value in PROCESS_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    # SkyRL logs to both streams as it is imported.
-    with Path(os.devnull).open("w") as nowhere, terminal.diverting_output(nowhere), terminal.progress("Loading SkyRL"):
+    with _silence(terminal), terminal.progress("Loading SkyRL"):
         from skyrl_verifiers.config import local
         from skyrl_verifiers.config.resolve import as_yaml, resolve, warnings_about
         from skyrl_verifiers.config.settings import compose_settings
         from skyrl_verifiers.training import launch, plan
 
-    if args.resume:
-        run = RunFolder(absolute(args.resume))
-        settings = plan.resumed_settings(run, run.read_start(), overrides)
-    else:
-        settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides)
-    logger.remove()  # Until a run has a folder to log to.
-    cfg = resolve(settings)
+        if args.resume:
+            run = RunFolder(absolute(args.resume))
+            settings = plan.resumed_settings(run, run.read_start(), overrides)
+        else:
+            settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides)
+        cfg = resolve(settings)
     terminal.note(f"Backend: {cfg.backend} (SkyRL's trainer on one device, without Ray).")
     if unused := local.unused_keys(settings):
         terminal.note(f"These keys mean nothing on the local backend: {', '.join(unused)}.")
@@ -67,13 +68,27 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     _print_summary(go(settings, RunFolder(absolute(cfg.run_dir)), terminal), terminal)
 
 
+@contextmanager
+def _silence(terminal: Terminal) -> Iterator[None]:
+    """SkyRL logs to both streams as it is imported, and imports more of itself to resolve a config."""
+    logger.remove()
+    logging.disable(logging.INFO)
+    try:
+        with Path(os.devnull).open("w") as nowhere, terminal.diverting_output(nowhere):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)
+
+
 def _print_summary(summary: Summary, terminal: Terminal) -> None:
     terminal.result("")
     for example in summary.examples:
         terminal.result(plain(_excerpt(example.prompt), "bold"))
         for label, attempt in (("before", example.before), ("after", example.after)):
             terminal.result(
-                Text.assemble((f"  {label:<6} {attempt.reward:6.2f}  ", "dim"), plain(_excerpt(attempt.reply)))
+                Text.assemble(
+                    (f"  {label:<6} {attempt.reward:6.2f}  ", "dim"), plain(_excerpt(" | ".join(attempt.replies)))
+                )
             )
     if summary.examples:
         terminal.result("")

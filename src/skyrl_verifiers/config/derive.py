@@ -49,14 +49,6 @@ def derive(settings: Settings) -> Values:
     return config.values
 
 
-def epochs_to_reach(steps: int, cfg: RunConfig, batches_an_epoch: int) -> int:
-    """SkyRL treats max_training_steps as a cap only, and stops sooner if the epochs run out."""
-    resampling = cfg.trainer.algorithm.dynamic_sampling
-    if resampling.type is not None:  # A step may use many batches, and is abandoned at the end of an epoch.
-        return steps * max(1, resampling.max_sample_batches)
-    return math.ceil(steps / batches_an_epoch)
-
-
 def _paths(config: Derivation) -> None:
     name = likely_name(config["env.id"]) if config["env.id"] else "run"
     label = config.values.get("trainer.run_name", name).replace("/", "-")

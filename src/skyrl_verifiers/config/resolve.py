@@ -14,8 +14,8 @@ from skyrl_verifiers.config.derive import derive
 from skyrl_verifiers.config.keys import nest
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
-from skyrl_verifiers.dataset.request import check_no_secrets
 from skyrl_verifiers.errors import UserError, did_you_mean
+from skyrl_verifiers.worker.keys import check_no_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
 GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
@@ -79,7 +79,7 @@ def warnings_about(cfg: RunConfig) -> list[str]:
 
 
 def _check_own_rules(cfg: RunConfig) -> None:
-    check_no_secrets(cfg.env.args)
+    check_no_keys(cfg.env.args)
     for name in logger_names(cfg):
         if name not in LOGGERS:
             raise UserError(
@@ -100,6 +100,11 @@ def _check_own_rules(cfg: RunConfig) -> None:
         raise UserError(
             f"trainer.algorithm.dynamic_sampling.type={resampling} cannot work here: SkyRL can train only with "
             "'filter', and only without generator.step_wise_trajectories."
+        )
+    if cfg.trainer.algorithm.loss_reduction == "token_mean_legacy" and cfg.trainer.micro_train_batch_size_per_gpu > 1:
+        raise UserError(
+            "trainer.algorithm.loss_reduction=token_mean_legacy gives no gradient to a micro-batch that a failed "
+            "episode has left short. Use token_mean, or set trainer.micro_train_batch_size_per_gpu=1."
         )
     if cfg.trainer.algorithm.kl_estimator_type not in ("k1", "k2", "k3", "abs"):
         raise UserError("trainer.algorithm.kl_estimator_type must be k1, k2, k3 or abs.")

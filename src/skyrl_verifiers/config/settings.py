@@ -22,6 +22,17 @@ LARGEST_FILE = 1 << 20
 RUN_LENGTH = frozenset({"trainer.epochs", "trainer.max_training_steps"})
 # These follow the run folder, so a saved config can start a new run when given another run_dir.
 IN_RUN_FOLDER = ("trainer.ckpt_path", "trainer.export_path", "trainer.log_path")
+# A saved config spells these out. While one still equals the key that it follows, it goes on following it.
+FOLLOWERS = {
+    "trainer.ref.model.path": "trainer.policy.model.path",
+    "trainer.critic.model.path": "trainer.policy.model.path",
+    "trainer.policy_mini_batch_size": "trainer.train_batch_size",
+    "trainer.critic_mini_batch_size": "trainer.train_batch_size",
+    "trainer.algorithm.temperature": "generator.sampling_params.temperature",
+    "generator.max_input_length": "trainer.max_prompt_length",
+    "generator.eval_sampling_params.max_generate_length": "generator.sampling_params.max_generate_length",
+    "generator.eval_sampling_params.stop": "generator.sampling_params.stop",
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,11 @@ class Settings:
         if "run_dir" in layer and (old := self.values.get("run_dir")):
             stale |= {key for key in IN_RUN_FOLDER if str(self.values.get(key)).startswith(f"{old}/")}
         kept = {key: value for key, value in self.values.items() if key not in stale}
+        kept |= {
+            key: layer[lead]
+            for key, lead in FOLLOWERS.items()
+            if lead in layer and key in kept and kept[key] == kept.get(lead)
+        }
         return Settings(overlay(kept, layer), (self.chosen - stale).union(layer if chosen else ()))
 
     def checked(self) -> "Settings":

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,7 +18,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, locked, making_folder, sha256
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.store.environment import Environment, SplitArgument
-from skyrl_verifiers.store.process import run_job
+from skyrl_verifiers.store.process import Inspection, inspecting
 
 # What "all" means for an endless taskset.
 ENDLESS_TRAIN = 4096
@@ -71,12 +71,12 @@ class _Export:
     def write(self) -> Manifest:
         environment, request = self._environment, self._request
         fingerprint = environment.fingerprint()
-        with run_job(environment, {"op": "describe"}) as answers:
-            argument = next(answers)["split"]
-        train, validation = plan_splits(argument and SplitArgument(**argument), request)
-        method = "separate" if validation else "hold_out" if request.num_eval else "train_only"
-        held_out = self._write_validation(validation) if validation else frozenset()
-        overlap = self._write_train(train, held_out, hold_out=method == "hold_out")
+        with inspecting(environment, seed=request.seed) as worker:
+            argument = worker.description["split"]
+            train, validation = plan_splits(argument and SplitArgument(**argument), request)
+            method = "separate" if validation else "hold_out" if request.num_eval else "train_only"
+            held_out = self._write_validation(validation) if validation else frozenset()
+            overlap = self._write_train(self._stream(worker, train), train, held_out, hold_out=method == "hold_out")
         if overlap:
             self._reporter.note(f"Left out {overlap} training task(s) with the same content as a validation task.")
         manifest = Manifest(
@@ -97,16 +97,17 @@ class _Export:
                 ids.add(task.task_id)
                 yield task
 
-        with self._stream(split) as stream:
+        with inspecting(self._environment, seed=self._request.seed) as worker:
+            stream = self._stream(worker, split)
             self._write(VALIDATION_FILE, noted(_first(stream.tasks, stream.limit(self._request.num_eval, CAP))), split)
         if not ids:
             raise UserError(f"The split '{split.name}' has no tasks. Choose another with --eval-split.")
         return frozenset(ids)
 
-    def _write_train(self, split: Split, held_out: frozenset[str], hold_out: bool) -> int:
+    def _write_train(self, stream: Stream, split: Split, held_out: frozenset[str], hold_out: bool) -> int:
         """Write the training file, and return how many tasks were left out for repeating a validation task."""
         request = self._request
-        with self._stream(split) as stream, ExitStack() as stack:
+        with ExitStack() as stack:
             num_train = stream.limit(request.num_train, ENDLESS_TRAIN)
             if num_train != request.num_train:
                 self._reporter.note(f"The taskset is endless. Taking {num_train} tasks; --num-train changes that.")
@@ -136,8 +137,7 @@ class _Export:
         self._files[name] = {"rows": count, "sha256": sha256(path)}
         return count
 
-    @contextmanager
-    def _stream(self, split: Split) -> Iterator[Stream]:
+    def _stream(self, worker: Inspection, split: Split) -> Stream:
         def tasks(answers: Iterator[dict[str, Any]]) -> Iterator[ExportedTask]:
             for count, answer in enumerate(answers):
                 if count == MOST_TASKS:
@@ -145,9 +145,8 @@ class _Export:
                 self._advance()
                 yield ExportedTask(**answer)
 
-        with run_job(self._environment, {"op": "tasks", "args": split.args, "seed": self._request.seed}) as answers:
-            endless = next(answers)["infinite"]
-            yield Stream(tasks(answers), endless)
+        endless, answers = worker.tasks(split.args)
+        return Stream(tasks(answers), endless)
 
 
 def _first(tasks: Iterable[ExportedTask], count: int) -> Iterator[ExportedTask]:

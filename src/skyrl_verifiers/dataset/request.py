@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.loading import SECRET_PREFIX, is_secret
+from skyrl_verifiers.worker.keys import check_no_keys
 
 ALL = -1
 
@@ -24,7 +24,7 @@ class ExportRequest:
             raise UserError(f"--num-train is {self.num_train}. Give a positive number, or -1 for all tasks.")
         if self.num_eval < ALL:
             raise UserError(f"--num-eval is {self.num_eval}. Give a positive number, 0 for none, or -1 for all.")
-        check_no_secrets(self.env_args)
+        check_no_keys(self.env_args)
 
 
 def parse_env_args(text: str) -> dict[str, Any]:
@@ -39,15 +39,3 @@ def parse_env_args(text: str) -> dict[str, Any]:
     if not isinstance(args, dict):
         raise UserError(f"--env-args must be a JSON object, {example}.")
     return args
-
-
-def check_no_secrets(args: dict[str, Any]) -> None:
-    """Arguments are stored in every row and in the run folder, so they may name a key but not hold one."""
-    for name, value in args.items():
-        if isinstance(value, dict):
-            check_no_secrets(value)
-        elif is_secret(name) and isinstance(value, str) and value and not value.startswith(SECRET_PREFIX):
-            raise UserError(
-                f"The argument '{name}' holds a key, which would be stored with the data. Export the key as a "
-                f'variable, and give its name instead: "{SECRET_PREFIX}MY_KEY".'
-            )

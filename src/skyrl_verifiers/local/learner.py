@@ -98,8 +98,7 @@ class Learner:
         self._optimizer.load_state_dict({"state": state["moments"], "param_groups": groups})
         self._scheduler = self._new_scheduler()
         self._scheduler.last_epoch = state["updates"]
-        for group, rate in zip(self._optimizer.param_groups, self._scheduler.get_lr(), strict=True):
-            group["lr"] = rate
+        self._optimizer.param_groups[0]["lr"] = self._config.lr * self._scheduler.lr_lambdas[0](self.num_updates)
 
     @property
     def num_updates(self) -> int:

@@ -31,7 +31,7 @@ def _trajectory(session: Session, seat: SeatOutcome) -> Trajectory:
         seat=seat.name,
         reward=seat.reward,
         rows=turns_to_rows(call.turn for call in calls),
-        stop_reason=session.cutoffs.get(last.conversation, last.turn.finish_reason),
+        stop_reason=session.cutoffs.get(last.conversation) or seat.cut_short or last.turn.finish_reason,
         num_turns=len(calls),
         metrics=seat.metrics,
         messages=last.messages,

@@ -57,9 +57,7 @@ class Worker:
             if number in self._waiting and not self.ended:
                 # A worker that cannot even acknowledge this is stuck, and would stall every later episode.
                 _send(process, {"id": number, "cancel": True})
-                self._kill_timers[number] = asyncio.get_running_loop().call_later(
-                    GRACE_SECONDS, kill_group, process.pid
-                )
+                self._kill_timers[number] = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.life.cancel)
             raise
         finally:
             self._waiting.pop(number, None)

@@ -8,10 +8,12 @@ import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from skyrl_verifiers.files import read_record, write_record
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import making_folder, read_record, write_record
 
 FORMAT_VERSION = 1
 MARKER = "progress.json"
+OWNER = "owner.json"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,19 @@ class Checkpoints:
     def steps(self) -> list[int]:
         numbers = (folder.name.removeprefix("global_step_") for folder in self.path.glob("global_step_*"))
         return sorted(int(number) for number in numbers if number.isdigit())
+
+    def check_owner(self, run_id: str) -> None:
+        """`trainer.ckpt_path` may lie outside the run folder, where two runs could be given the same one."""
+        owner = read_record(self.path / OWNER, FORMAT_VERSION)["run_id"] if (self.path / OWNER).exists() else None
+        if owner != run_id and (owner or self.steps()):
+            raise UserError(
+                f"{self.path} is for another run's checkpoints. Change trainer.ckpt_path, or delete that folder."
+            )
+
+    def claim(self, run_id: str) -> None:
+        with making_folder(self.path):
+            self.check_owner(run_id)
+            write_record(self.path / OWNER, FORMAT_VERSION, {"run_id": run_id})
 
     def latest(self) -> Progress | None:
         whole = self._whole_steps()

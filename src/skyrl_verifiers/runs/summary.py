@@ -21,8 +21,7 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Attempt:
-    reply: str
-    """The last thing that the policy said."""
+    replies: list[str]
     reward: float
 
 
@@ -75,7 +74,8 @@ def _examples(run: RunFolder, first: int, last: int) -> list[Example]:
         return {row["task_id"]: row for row in rows if row["sample"] == 0 and row["reward"] is not None}
 
     def attempt(row: dict[str, Any]) -> Attempt:
-        return Attempt(json.loads(row["messages"])[-1]["content"], row["reward"])
+        replies = [message["content"] for message in json.loads(row["messages"]) if message["role"] == "assistant"]
+        return Attempt(replies, row["reward"])
 
     def prompt(row: dict[str, Any]) -> str:
         return next((message["content"] for message in json.loads(row["messages"]) if message["role"] == "user"), "")

@@ -11,8 +11,8 @@ from skyrl_verifiers.store.ids import Kind, bundled_folders
 
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
 NOT_SOURCE = ("__pycache__", "build", "dist", "node_modules", "outputs", "wandb")
-# A folder that holds one of these is a virtualenv, a run or an export.
-OUTPUT_MARKERS = ("pyvenv.cfg", "run.json", "train.parquet")
+# A folder that holds all the files of one of these is a virtualenv, a run or an export.
+OUTPUT_MARKERS = (("pyvenv.cfg",), ("logs/trainer.log",), ("manifest.json", "train.parquet"))
 LARGEST_HASHED_FILE = 4 << 20
 
 
@@ -77,4 +77,4 @@ def _folder_fingerprint(folder: Path) -> str:
 def _holds_source(folder: Path) -> bool:
     if folder.name.startswith(".") or folder.name.endswith(".egg-info") or folder.name in NOT_SOURCE:
         return False
-    return not any((folder / marker).exists() for marker in OUTPUT_MARKERS)
+    return not any(all(os.path.lexists(folder / name) for name in names) for names in OUTPUT_MARKERS)

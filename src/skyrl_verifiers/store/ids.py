@@ -39,7 +39,12 @@ def parse_source(text: str) -> Source | None:
         raise UserError(f"{text[:80]!r} is not an environment id. {FORMS}")
     if text.startswith("git+"):
         return _git_source(text)
-    if normal_name(text) in bundled_folders():
+    if bundled := bundled_folders().get(normal_name(text)):
+        if is_project(absolute(text)) and absolute(text) != bundled.resolve():
+            raise UserError(
+                f"'{text}' is both a bundled environment and a folder here. Write ./{text} for the folder, or run this "
+                "from another folder for the bundled one."
+            )
         return Source("bundled", normal_name(text))
     if "://" in text:
         raise UserError(f"A repository's URL needs the prefix git+, as in git+https://host/owner/repo. {FORMS}")

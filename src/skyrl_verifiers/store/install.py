@@ -16,7 +16,7 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.store import virtualenv
 from skyrl_verifiers.store.environment import Environment, build_files_hash
 from skyrl_verifiers.store.ids import FORMS, Source, bundled_folders, is_project
-from skyrl_verifiers.store.process import run_job
+from skyrl_verifiers.store.process import inspecting
 from skyrl_verifiers.store.store import Store
 
 
@@ -54,10 +54,9 @@ def ensure_installed(store: Store, env_id: str, reporter: Reporter) -> Environme
 
 def find_installed(store: Store, env_id: str, reporter: Reporter) -> Environment:
     """The environment that a dataset's row names. A file's word is not enough to install and run new code."""
-    source = store.resolve(env_id)
-    if source.kind == "bundled":
-        return bundled(source.id)
-    if store.get(source) is None:
+    if env_id in bundled_folders():
+        return bundled(env_id)
+    if store.get(store.resolve(env_id)) is None:
         raise UserError(
             f"The data is for the environment {env_id}, which is not installed. Run `skyvf install "
             f"{shlex.quote(env_id)}`, or prepare the data again if the environment has moved."
@@ -133,8 +132,8 @@ def _install_package(store: Store, source: Source, reporter: Reporter, verifiers
 
 def _checked(environment: Environment, modules: list[str]) -> Environment:
     """Import the environment in its own process, and note what that finds."""
-    with run_job(environment, {"op": "describe", "modules": modules}) as answers:
-        found = next(answers)
+    with inspecting(environment, modules) as worker:
+        found = worker.description
     return replace(environment, module=found["module"], api=found["api"], verifiers=found["verifiers"])
 
 

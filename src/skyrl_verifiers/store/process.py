@@ -25,7 +25,6 @@ class JobError(UserError):
     def __init__(self, name: str, cause: str, error_type: str = "") -> None:
         advice = "" if error_type == "UserError" else " Fix that in the environment, or check its arguments."
         super().__init__(f"The environment '{name}' cannot be used. {cause.rstrip('.')}.{advice}")
-        self.cause, self.error_type = cause, error_type
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,26 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
+@dataclass(frozen=True)
+class Inspection:
+    """A worker that has imported an environment."""
+
+    description: dict[str, Any]
+    _input: IO[bytes]
+    _answers: Iterator[dict[str, Any]]
+
+    def tasks(self, args: dict[str, Any]) -> tuple[bool, Iterator[dict[str, Any]]]:
+        """Whether the tasks are endless, and the tasks. A worker loads them once."""
+        self._input.write(encode({"args": args}))
+        self._input.flush()
+        return next(self._answers)["infinite"], self._answers
+
+
 @contextmanager
-def run_job(environment: Environment, job: dict[str, Any]) -> Iterator[Iterator[dict[str, Any]]]:
-    """Yield a worker's answers to `job`. The worker ends with the block, so an endless job can be left early."""
+def inspecting(
+    environment: Environment, modules: list[str] | None = None, seed: int | None = None
+) -> Iterator[Inspection]:
+    """The worker ends with the block, so endless tasks can be left early."""
     command = worker_command(environment)
     with (
         in_use(environment),
@@ -82,9 +98,10 @@ def run_job(environment: Environment, job: dict[str, Any]) -> Iterator[Iterator[
     ):
         try:
             assert process.stdin is not None
-            process.stdin.write(encode({"modules": [environment.module], **job}))
+            process.stdin.write(encode({"op": "describe", "modules": modules or [environment.module], "seed": seed}))
             process.stdin.flush()
-            yield _answers(environment.name, process, log)
+            answers = _answers(environment.name, process, log)
+            yield Inspection(next(answers), process.stdin, answers)
         finally:
             kill_group(process.pid)
 

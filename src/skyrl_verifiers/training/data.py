@@ -64,6 +64,11 @@ def _prepared(environment: Environment, cfg: RunConfig, folder: Path, run: RunFo
         return folder
     request = manifest.request if manifest else ExportRequest()
     wanted = replace(request, env_args=overlay(request.env_args, cfg.env.args))
+    if manifest and manifest.environment["name"] != environment.name:
+        raise UserError(
+            f"{folder} holds the tasks of {manifest.environment['id']}, not of {environment.id}. Point DATA_DIR or "
+            "env.data_dir at another folder, or prepare this environment there."
+        )
     if manifest and manifest.environment["id"] != environment.id:
         reason, wanted = f"{folder} holds the tasks of {manifest.environment['id']}", ExportRequest(cfg.env.args)
     elif wanted != request:
@@ -71,6 +76,7 @@ def _prepared(environment: Environment, cfg: RunConfig, folder: Path, run: RunFo
     elif manifest and manifest.environment["fingerprint"] != environment.fingerprint():
         reason = f"The environment has changed since {folder} was prepared"
     elif manifest is None:
+        reporter.note(f"Nothing is prepared in {folder}, so exporting the tasks there.")
         export(environment, request, folder, reporter)
         return folder
     else:

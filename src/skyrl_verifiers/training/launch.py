@@ -3,7 +3,6 @@
 import asyncio
 import shlex
 import shutil
-import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -33,15 +32,16 @@ from skyrl_verifiers.training.resumable import ResumableTrainer
 def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.created(), _logging_to(run, reporter) as worker_log:
         plan = plan_new_run(settings, run, reporter)
-        if Checkpoints(Path(plan.cfg.trainer.ckpt_path)).steps():
-            raise UserError(f"{plan.cfg.trainer.ckpt_path} holds another run's checkpoints. Change trainer.ckpt_path.")
+        Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
         return _Launch(plan, run, Progress(), reporter, worker_log).finish()
 
 
 def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.held(), _logging_to(run, reporter) as worker_log:
         plan = plan_resumed_run(settings, run.read_start(), reporter)
-        start = Checkpoints(Path(plan.cfg.trainer.ckpt_path)).latest() or Progress()
+        checkpoints = Checkpoints(Path(plan.cfg.trainer.ckpt_path))
+        checkpoints.check_owner(plan.run_id)
+        start = checkpoints.latest() or Progress()
         if run.status() == "finished" and start.step < summarise(run, "finished").steps:
             raise UserError(
                 f"{run.path} has finished, and has no checkpoint of its last step. Start a new run from {run.model}."
@@ -88,11 +88,15 @@ class _Launch:
                 raise Interrupted(self._stop(self._trainer, "interrupted")) from None
             except RunError as error:
                 raise RunError(
-                    f"{error}\nThe tracebacks are in {self._run.rollouts}. {self._stop(self._trainer, 'failed')}"
+                    f"{error}\nAny tracebacks are in {self._run.logs / 'environment.log'}.\n"
+                    + self._stop(self._trainer, "failed")
                 ) from error
-            except Exception:
-                if self._trainer is not None:
-                    self._summarise("failed")
+            except Exception as error:
+                if self._trainer is None:
+                    raise
+                if isinstance(error, UserError) and self._trainer.logged.step:
+                    raise UserError(f"{error}\n{self._stop(self._trainer, 'failed')}") from error
+                self._summarise("failed")
                 raise
         return self._summarise("finished")
 
@@ -112,6 +116,10 @@ class _Launch:
                     loggers.listeners.append(lambda step, metrics: self._reporter.step(step, total, metrics))
                     loggers.listeners.append(lambda step, metrics: advance() if step else None)
                     await trainer.train()
+                if trainer.logged.step == self._start.step == 0:
+                    raise RunError(
+                        "The epochs ran out before dynamic sampling had filled one batch. Raise trainer.epochs."
+                    )
                 trainer.save_last_step()
         finally:
             await self._generator.aclose()
@@ -135,12 +143,15 @@ class _Launch:
         )
         # SkyRL has just set up a log with colours and a background queue.
         logger.remove()
-        logger.add(sys.stderr, level="INFO", colorize=False, diagnose=False)
+        logger.add(run.logs / "trainer.log", level="INFO", colorize=False, diagnose=False)
         trainer.trajectory_logger = TrajectoryLogger()
         with self._reporter.progress("Preparing to train"):
             self._backend.attach(trainer)
         loggers.listeners.append(trainer.step_logged)
-        Checkpoints(Path(cfg.trainer.ckpt_path)).delete_unfinished()
+        if cfg.trainer.ckpt_interval > 0:
+            checkpoints = Checkpoints(Path(cfg.trainer.ckpt_path))
+            checkpoints.claim(plan.run_id)
+            checkpoints.delete_unfinished()
         run.rewind(self._start.step or -1)
         write_text(run.config, config_text)
         run.write_start(plan.record())
@@ -171,7 +182,7 @@ class _Launch:
         """Save what can be saved, and say how to go on."""
         assert trainer is not None
         try:
-            with self._reporter.progress("Saving a checkpoint"):
+            with self._reporter.progress("Stopping"):
                 trainer.save_last_step()
         except KeyboardInterrupt:
             pass  # The user will not wait. The checkpoint before still stands.

@@ -65,7 +65,7 @@ def _open(name: str, cfg: RunConfig, run: RunFolder, run_id: str) -> Tracking:
     try:
         return Tracking(cfg.trainer.project_name, cfg.trainer.run_name, name, asdict(cfg), cfg.trainer.tags)
     except Exception as error:
-        fix = "Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline" if name == "wandb" else "Check its set-up"
+        fix = "You can also set WANDB_API_KEY, or WANDB_MODE=offline" if name == "wandb" else "Check its set-up"
         raise UserError(f"The logger {name} cannot start: {str(error).rstrip('.')}. {fix}.") from error
     finally:
         for key in added:

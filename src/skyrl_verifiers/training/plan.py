@@ -5,7 +5,7 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
-from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES, epochs_to_reach
+from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings, parse_overrides
@@ -130,7 +130,7 @@ def _fit_run_length(cfg: RunConfig, settings: Settings, batches_an_epoch: int, r
     steps = cfg.trainer.max_training_steps
     if steps is None:
         return
-    if "trainer.epochs" not in settings.values:
-        cfg.trainer.epochs = epochs_to_reach(steps, cfg, batches_an_epoch)
+    if "trainer.epochs" not in settings.values:  # To SkyRL the steps are only a cap, and the epochs may run out first.
+        cfg.trainer.epochs = math.ceil(steps / batches_an_epoch)
     elif (possible := cfg.trainer.epochs * batches_an_epoch) < steps:
         reporter.warn(f"trainer.epochs ends the run after {possible} steps. Leave it out to train for all {steps}.")

@@ -30,6 +30,8 @@ class ResumableTrainer(VerifiersTrainer):
     def load_checkpoints(self) -> tuple[int, str]:
         loaded = super().load_checkpoints()
         self.train_dataloader.batches_drawn = self._start.batches_drawn  # SkyRL only warns if its own copy is bad.
+        if self.cfg.trainer.update_ref_every_epoch and self.ref_model and loaded[0] % len(self.train_dataloader) == 0:
+            self.update_ref_with_policy()  # SkyRL does this after it has saved the epoch's last step.
         return loaded
 
     async def generate(self, input_batch: Any) -> Any:

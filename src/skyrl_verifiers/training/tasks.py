@@ -64,20 +64,29 @@ class TaskLoader:
     An epoch leaves out the tasks that do not fill a batch; they differ from one epoch to the next.
     """
 
-    def __init__(self, dataset: TaskDataset, batch_size: int, seed: int) -> None:
-        self._dataset, self._batch_size, self._seed = dataset, batch_size, seed
+    def __init__(self, dataset: TaskDataset, batch_size: int, seed: int, endless: bool = False) -> None:
+        """If `endless`, one iteration runs on through all the epochs."""
+        self._dataset, self._batch_size, self._seed, self._endless = dataset, batch_size, seed, endless
         self.batches_drawn = 0
 
     def __len__(self) -> int:
         return len(self._dataset) // self._batch_size
 
     def __iter__(self) -> Iterator[list[Item]]:
+        yield from self._rest_of_epoch()
+        while self._endless:
+            yield from self._rest_of_epoch()
+
+    def _rest_of_epoch(self) -> Iterator[list[Item]]:
         epoch, first = divmod(self.batches_drawn, len(self))
         # RandomState's stream is frozen across NumPy releases, so a resumed run keeps its order after an upgrade.
-        order = numpy.random.RandomState([self._seed % 2**32, epoch]).permutation(len(self._dataset))
+        order = numpy.random.RandomState([self._seed % 2**32, epoch]).permutation(len(self._dataset)).tolist()
         for start in range(first * self._batch_size, len(self) * self._batch_size, self._batch_size):
             self.batches_drawn += 1
-            yield [self._dataset[int(index)] for index in order[start : start + self._batch_size]]
+            # A task drawn again in a later epoch is a new group, even within one step.
+            yield [
+                self._dataset[index] | {"uid": f"{epoch}.{index}"} for index in order[start : start + self._batch_size]
+            ]
 
     def state_dict(self) -> dict[str, int]:
         return {"batches_drawn": self.batches_drawn}

@@ -1,6 +1,7 @@
 """SkyRL's trainer, with failed episodes left out and everything recorded in the run folder."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ class VerifiersTrainer(HookedTrainer):
     """`record` is given the step, the phase and the episodes of each batch that is trained on or evaluated."""
 
     all_metrics: dict[str, float]
+    dynamic_sampling_state: dict[str, Any] | None
 
     def __init__(self, *args: Any, record: Callable[[int, str, list[Episode]], None], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -36,9 +38,13 @@ class VerifiersTrainer(HookedTrainer):
 
     def build_task_loader(self) -> tuple[TaskLoader, int]:
         trainer = self.cfg.trainer
-        loader = TaskLoader(self.train_dataset, trainer.train_batch_size, trainer.seed)
+        # SkyRL abandons a step that is still resampling when an epoch ends, and might never finish one.
+        endless = trainer.algorithm.dynamic_sampling.type is not None and trainer.max_training_steps is not None
+        loader = TaskLoader(self.train_dataset, trainer.train_batch_size, trainer.seed, endless)
         available = len(loader) * trainer.epochs
-        return loader, min(available, trainer.max_training_steps or available)
+        return loader, trainer.max_training_steps if endless else min(
+            available, trainer.max_training_steps or available
+        )
 
     async def generate(self, input_batch: Any) -> Any:
         torch.manual_seed(self.cfg.trainer.seed + self.global_step)  # So that a checkpoint needs no random state.
@@ -46,6 +52,21 @@ class VerifiersTrainer(HookedTrainer):
         output = await super().generate(input_batch)
         self._step_episodes += self._episodes  # Dynamic sampling draws several batches for one step.
         return output
+
+    def handle_dynamic_sampling(self, generator_output: Any, uids: list[str]) -> tuple[Any, list[str], bool]:
+        all_alike = len(set(zip(uids, generator_output["rewards"], strict=True))) == len(set(uids)) < len(uids)
+        if not all_alike:
+            with suppress(RuntimeError):  # It has run out of attempts.
+                return super().handle_dynamic_sampling(generator_output, uids)
+        else:  # SkyRL fails an assertion on a batch of which it would keep nothing.
+            state = self.dynamic_sampling_state = self.dynamic_sampling_state or {"sample_batch_count": 0}
+            state["sample_batch_count"] += 1
+            if not 0 < self.cfg.trainer.algorithm.dynamic_sampling.max_sample_batches <= state["sample_batch_count"]:
+                return generator_output, uids, True
+        raise RunError(
+            "Dynamic sampling found too few tasks whose rewards differ within "
+            "trainer.algorithm.dynamic_sampling.max_sample_batches. Raise that, or use tasks of another difficulty."
+        )
 
     def postprocess_generator_output(self, generator_output: Any, uids: list[str]) -> tuple[Any, list[str]]:
         episodes, self._step_episodes = self._step_episodes, []

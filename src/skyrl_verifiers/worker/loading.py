@@ -2,13 +2,9 @@
 
 import importlib
 import importlib.util
-import os
-from typing import Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import Adapter
-
-SECRET_PREFIX = "env:"
 
 
 def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
@@ -33,21 +29,3 @@ def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
     raise UserError(
         f"{module.__file__ or name} is not a Verifiers environment. List its verifiers.v1 Taskset class in `__all__`."
     )
-
-
-def is_secret(name: str) -> bool:
-    return name.lower().endswith(("api_key", "apikey", "secret_key", "access_token", "auth_token", "hf_token"))
-
-
-def with_secrets(args: dict[str, Any]) -> dict[str, Any]:
-    """Fill in keys given as `env:NAME`. They are read here so that no stored file ever holds one."""
-    filled = dict(args)
-    for name, value in args.items():
-        if isinstance(value, dict):
-            filled[name] = with_secrets(value)
-        elif is_secret(name) and isinstance(value, str) and value.startswith(SECRET_PREFIX):
-            variable = value.removeprefix(SECRET_PREFIX)
-            if not os.environ.get(variable):
-                raise UserError(f"The argument '{name}' reads the variable {variable}, which is not set. Export it.")
-            filled[name] = os.environ[variable]
-    return filled

@@ -1,6 +1,7 @@
 """Read the job from the parent, do it, and exit."""
 
 import asyncio
+import atexit
 import hashlib
 import importlib.metadata
 import json
@@ -14,14 +15,17 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.worker.adapter import Adapter, Play
-from skyrl_verifiers.worker.loading import import_environment, with_secrets
+from skyrl_verifiers.worker.keys import Keys
+from skyrl_verifiers.worker.loading import import_environment
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Channel, Outcome
 
-SHUTDOWN_SECONDS = 5
+# Less than the parent waits, so that a stuck worker still gets to clean up.
+SHUTDOWN_SECONDS = 3
 
 Inbox = queue.SimpleQueue[dict[str, Any] | None]
 
@@ -40,8 +44,8 @@ def main() -> None:
     except BaseException as error:  # An environment may also call sys.exit().
         traceback.print_exc()
         with suppress(BrokenPipeError):
-            channel.send({"error": _explain(error), "type": type(error).__name__})
-    sys.stdout.flush()
+            channel.send({"error": _explain(error, job["modules"]), "type": type(error).__name__})
+    _clean_up()
     os._exit(0)  # Threads that the environment started must not keep the process alive.
 
 
@@ -51,43 +55,54 @@ def _listen(channel: Channel, inbox: Inbox) -> None:
         inbox.put(message)
     inbox.put(None)
     time.sleep(SHUTDOWN_SECONDS)
+    _clean_up()
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
-def _explain(error: BaseException) -> str:
+def _clean_up() -> None:
+    """Exit handlers are how Verifiers stops the containers and processes that it started outside our group."""
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+
+
+def _explain(error: BaseException, modules: list[str]) -> str:
+    """The error, and the last line of the environment's own code that led to it."""
     if isinstance(error, UserError):
         return str(error)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
-    return f"{describe(error)} ({frames[-1].filename}, line {frames[-1].lineno})"
+    own = [frame for frame in frames if set(modules) & set(Path(frame.filename).with_suffix("").parts)]
+    frame = (own or frames)[-1]
+    return f"{describe(error)} ({frame.filename}, line {frame.lineno})"
 
 
 def _do(job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
-    if job["op"] == "tasks":
-        _seed(job["seed"])
+    _seed(job.get("seed"))
     module, adapter = import_environment(job["modules"])
-    if job["op"] == "describe":
-        channel.send({"module": module, "verifiers": importlib.metadata.version("verifiers"), **adapter.describe()})
-    elif job["op"] == "tasks":
-        _send_tasks(adapter, job, channel)
-    else:
+    if job["op"] == "serve":
         os.environ[GATEWAY_KEY_VARIABLE] = job["secret"]
         asyncio.run(_serve(adapter, job, channel, inbox))
+        return
+    channel.send({"module": module, "verifiers": importlib.metadata.version("verifiers"), **adapter.describe()})
+    if request := inbox.get():
+        _send_tasks(adapter, Keys(request["args"]), channel)
 
 
-def _seed(seed: int) -> None:
+def _seed(seed: int | None) -> None:
     """Make environments that draw from the global generators repeat themselves."""
     import numpy
 
-    random.seed(seed)
-    numpy.random.seed(seed % 2**32)
+    if seed is not None:
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
 
 
-def _send_tasks(adapter: Adapter, job: dict[str, Any], channel: Channel) -> None:
-    source = adapter.tasks(with_secrets(job["args"]))
+def _send_tasks(adapter: Adapter, keys: Keys, channel: Channel) -> None:
+    source = adapter.tasks(keys.args)
     channel.send({"infinite": source.infinite})
     for task in source.tasks:
-        task_id = hashlib.sha256(json.dumps(task.content, sort_keys=True).encode()).hexdigest()
-        channel.send({"prompt": task.prompt, "task_id": task_id, "payload": json.dumps(task.payload)})
+        task_id = hashlib.sha256(keys.hide(json.dumps(task.content, sort_keys=True)).encode()).hexdigest()
+        prompt = json.loads(keys.hide(json.dumps(task.prompt)))
+        channel.send({"prompt": prompt, "task_id": task_id, "payload": keys.hide(json.dumps(task.payload))})
     channel.send({"end": True})
 
 
@@ -99,13 +114,14 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         while not loop.is_closed():
             loop.call_soon_threadsafe(messages.put_nowait, inbox.get())
 
+    keys = Keys(job["args"])
     running: dict[int, asyncio.Task[None]] = {}
 
     def start(play: Play, request: dict[str, Any]) -> None:
-        running[request["id"]] = task = asyncio.create_task(_answer(play, request, channel))
+        running[request["id"]] = task = asyncio.create_task(_answer(play, request, keys, channel))
         task.add_done_callback(lambda _: running.pop(request["id"]))
 
-    async with adapter.serving(with_secrets(job["args"]), job["base_url"], job["allow_code"]) as play:
+    async with adapter.serving(keys.args, job["base_url"], job["allow_code"]) as play:
         threading.Thread(target=relay, daemon=True).start()
         channel.send({"ready": True})
         while (message := await messages.get()) is not None:
@@ -120,11 +136,15 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         await asyncio.gather(*running.values(), return_exceptions=True)
 
 
-async def _answer(play: Play, request: dict[str, Any], channel: Channel) -> None:
+async def _answer(play: Play, request: dict[str, Any], keys: Keys, channel: Channel) -> None:
     try:
-        outcomes = await play(request["payload"], request["episodes"])
+        outcomes = await play(keys.reveal(request["payload"]), request["episodes"])
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         failure = Outcome(error=describe(error), traceback=traceback.format_exc())
         outcomes = [failure] * len(request["episodes"])
+    for outcome in outcomes:
+        if outcome.traceback:
+            print(keys.hide(outcome.traceback), file=sys.stderr)
     with suppress(BrokenPipeError):
-        channel.send({"id": request["id"], "outcomes": [asdict(outcome) for outcome in outcomes]})
+        answer = {"id": request["id"], "outcomes": [asdict(outcome) for outcome in outcomes]}
+        channel.send(json.loads(keys.hide(json.dumps(answer))))  # An error's text may quote a key.

@@ -2,8 +2,8 @@
 
 The parent's first line is the job, and `op` names it:
 
-- `describe` answers with one line about the environment.
-- `tasks` answers with a header, a line for each task, and `{"end": true}`.
+- `describe` answers with one line about the environment. If `{"args"}` follows, that is answered by a header, a line
+  for each task, and `{"end": true}`.
 - `serve` answers `{"ready": true}`. Then `{"id", "payload", "episodes"}` plays a task once for each episode id, and is
   answered by `{"id", "outcomes"}`. `{"id", "cancel": true}` ends that work early.
 
@@ -36,6 +36,8 @@ class SeatOutcome:
     calls: list[int]
     """The numbers of the model calls that the environment kept."""
     metrics: dict[str, float] = field(default_factory=dict)
+    cut_short: str | None = None
+    """The stop reason, if a limit of the seat's own ended its play."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ import verifiers.v1 as vf
 from skyrl_verifiers.worker.v1.chat_harness import COMMAND_REFUSED, REFUSED_KEY
 from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, Outcome, SeatOutcome
 
+# The stop conditions of a seat's limits, as our stop reasons.
+LIMITS = {"max_turns": "max_turns", **{f"max_{kind}_tokens": "length" for kind in ("input", "output", "total")}}
+
 
 def outcome_of(episode: vf.Episode, complete: bool, base_url: str) -> Outcome:
     if any(trace.info.get(REFUSED_KEY) for trace in episode.traces):
@@ -44,4 +47,4 @@ def _seat(trace: vf.Trace) -> SeatOutcome:
     }
     values = {**trace.metrics, **{name: reward.score for name, reward in trace.rewards.items()}}
     metrics = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
-    return SeatOutcome(trace.agent.name, trace.reward, sorted(calls), metrics)
+    return SeatOutcome(trace.agent.name, trace.reward, sorted(calls), metrics, LIMITS.get(trace.stop_condition))

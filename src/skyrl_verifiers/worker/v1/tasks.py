@@ -1,7 +1,9 @@
 """Turn a v1 task into a payload and back. As in Verifiers' own server, playing a task never calls `load()`."""
 
+import ast
 import json
 import pkgutil
+from contextlib import suppress
 from typing import Any
 
 import verifiers.v1 as vf
@@ -15,6 +17,10 @@ LABELS = ("idx", "id", "name")
 # Present only if a task's class or config is not the one that its taskset declares.
 CLASS_KEY = "__class__"
 CONFIG_KEY = "__config__"
+# Python literals for what JSON would change or lose: a tuple, a dict with numbers for keys, a task's own attribute.
+STATE_KEY = "__state__"
+
+MISSING = object()
 
 
 def export_task(task: vf.Task, taskset: vf.Taskset) -> Task:
@@ -24,7 +30,8 @@ def export_task(task: vf.Task, taskset: vf.Taskset) -> Task:
         payload[CLASS_KEY] = f"{task_class.__module__}:{task_class.__qualname__}"
     if task.config != _usual_config(task_class, taskset):
         payload[CONFIG_KEY] = task.config.model_dump(mode="json", by_alias=True)
-    _check_survives(task, rebuild_task(json.loads(json.dumps(payload)), taskset))
+    if state := _lost_state(task, rebuild_task(json.loads(json.dumps(payload)), taskset)):
+        payload[STATE_KEY] = state
     content = {key: value for key, value in payload.items() if key not in LABELS}
     return Task(_opening_messages(task.data), payload, content)
 
@@ -36,7 +43,11 @@ def rebuild_task(payload: dict[str, Any], taskset: vf.Taskset) -> vf.Task:
     config = _usual_config(task_class, taskset)
     if CONFIG_KEY in payload:
         config = task_class.config_type().model_validate(payload.pop(CONFIG_KEY))
-    return task_class(task_class.data_type().model_validate(payload), config)
+    state = payload.pop(STATE_KEY, {})
+    task = task_class(task_class.data_type().model_validate(payload), config)
+    for place, values in state.items():
+        _places(task)[place].update({name: ast.literal_eval(text) for name, text in values.items()})
+    return task
 
 
 def _usual_config(task_class: type[vf.Task], taskset: vf.Taskset) -> vf.TaskConfig | None:
@@ -44,16 +55,41 @@ def _usual_config(task_class: type[vf.Task], taskset: vf.Taskset) -> vf.TaskConf
     return config if isinstance(config, task_class.config_type()) else None
 
 
-def _check_survives(task: vf.Task, rebuilt: vf.Task) -> None:
-    """Refuse a task that would be played without a part of itself, and so be scored wrongly."""
-    fields = type(task.data).model_fields
-    lost = [name for name, field in fields.items() if field.exclude or not hasattr(rebuilt.data, name)]
-    lost += sorted(vars(task).keys() - vars(rebuilt).keys())
-    if lost:
-        raise UserError(
-            f"{type(task).__name__} cannot be rebuilt from its data: {', '.join(lost)} would be lost. Keep a task's "
-            "state in serialisable fields of the TaskData class that it declares, as in `vf.Task[MyData]`."
-        )
+def _places(task: vf.Task) -> dict[str, dict[str, Any]]:
+    return {"data": vars(task.data), "private": task.data.__pydantic_private__ or {}, "task": vars(task)}
+
+
+def _lost_state(task: vf.Task, rebuilt: vf.Task) -> dict[str, dict[str, str]]:
+    """What differs after the trip. A task played without a part of itself would be scored wrongly, and look fine."""
+    state: dict[str, dict[str, str]] = {}
+    copies = _places(rebuilt)
+    for place, values in _places(task).items():
+        for name, value in values.items():
+            if value is task.data or value is task.config or _same(value, copies[place].get(name, MISSING)):
+                continue
+            if not _is_literal(value):
+                raise UserError(
+                    f"{type(task).__name__} cannot be rebuilt from its data: {name} would be lost or changed. Keep a "
+                    "task's state in typed fields of the TaskData class that it declares, as in `vf.Task[MyData]`."
+                )
+            state.setdefault(place, {})[name] = repr(value)
+    return state
+
+
+def _same(value: Any, copy: Any) -> bool:
+    if type(value) is type(copy) and type(value).__eq__ is object.__eq__:
+        return True  # A client or a lock, which the task has made again for itself.
+    with suppress(ValueError):  # An array has no one truth value.
+        if value == copy:
+            return True
+    return repr(value) == repr(copy)  # NaN is not equal to itself.
+
+
+def _is_literal(value: Any) -> bool:
+    try:
+        return ast.literal_eval(repr(value)) == value
+    except (ValueError, SyntaxError):
+        return False
 
 
 def _opening_messages(data: vf.TaskData) -> list[dict[str, str]]:

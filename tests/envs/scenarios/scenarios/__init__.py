@@ -21,10 +21,18 @@ class Data(vf.TaskData):
     score: float | None = None
     """The reward. By default it follows from the last reply."""
     fault: str = ""
+    info: dict = {}  # noqa: RUF012
     partner: Literal["", "frozen", "trained"] = ""
 
 
 class Task(vf.Task[Data]):
+    bonus = 0
+
+    async def setup(self, runtime: vf.Runtime) -> None:
+        if self.data.fault == "block":
+            await runtime.run_background(["sleep", "3599"], {}, "sleep.log")
+            time.sleep(3600)
+
     @vf.reward
     async def judged(self, trace: vf.Trace, runtime: vf.Runtime) -> float:
         fault, reply = self.data.fault, trace.last_reply
@@ -35,6 +43,8 @@ class Task(vf.Task[Data]):
                 return float((await runtime.run(["true"], {})).exit_code == 0)
             except Exception:
                 return 0.0
+        if fault == "literals":
+            return self.bonus * (self.data.info == {1: (2, 3), "key": os.environ["MY_KEY"]})
         if fault in ("nan", "none"):
             return float("nan") if fault == "nan" else None
         return len(reply) / 10 if self.data.score is None else self.data.score
@@ -61,6 +71,7 @@ class Config(vf.TasksetConfig):
     shuffled: bool = False
     fault: str = ""
     tools: bool = False
+    judge_api_key: str = ""
     split: Literal["train", "train_again"] = "train"
 
 
@@ -80,7 +91,10 @@ class Tasks(vf.Taskset[Task, Config]):
             data = Data(name=f"task-{index}", prompt=f"Question {number}", observations=["Go on."], fault=config.fault)
             task = Task(data, config.task)
             if config.fault == "stateful":
-                task.secret = number
+                task.secret = object()
+            if config.fault == "literals":
+                task = task.with_data(info={1: (2, 3), "key": config.judge_api_key})
+                task.bonus = 4
             yield task
 
     @classmethod
@@ -100,8 +114,6 @@ class Game(vf.Env[Seats]):
             os._exit(7)
         if data.fault == "hang":
             await asyncio.Future()
-        if data.fault == "block":
-            time.sleep(3600)
         async with agents.player.interaction(task) as player:
             segment = await player.turn(None if data.prompt else "The environment speaks first.")
             for observation in data.observations:
