@@ -20,8 +20,6 @@ CONFIG_KEY = "__config__"
 # Python literals for what JSON would change or lose: a tuple, a dict with numbers for keys, a task's own attribute.
 STATE_KEY = "__state__"
 
-MISSING = object()
-
 
 def export_task(task: vf.Task, taskset: vf.Taskset) -> Task:
     payload = task.data.model_dump(mode="json", by_alias=True)
@@ -65,7 +63,9 @@ def _lost_state(task: vf.Task, rebuilt: vf.Task) -> dict[str, dict[str, str]]:
     copies = _places(rebuilt)
     for place, values in _places(task).items():
         for name, value in values.items():
-            if value is task.data or value is task.config or _same(value, copies[place].get(name, MISSING)):
+            if value is task.data or value is task.config:
+                continue
+            if name in copies[place] and _same(value, copies[place][name]):
                 continue
             if not _is_literal(value):
                 raise UserError(
