@@ -210,7 +210,7 @@ def test_dynamic_sampling_fills_a_batch_across_the_end_of_an_epoch(train, home):
         "trainer.train_batch_size=10",
         "generator.n_samples_per_prompt=2",
     ]
-    assert train(*overrides, "generator.sampling_params.max_generate_length=1").returncode == 0
+    assert train(*overrides, "env.args.fault=coarse").returncode == 0
     _, *steps = metrics(home / "run")
     assert [step["generate/batch_num_seq"] for step in steps] == [20, 20]
     assert max(step["rollout/num_episodes"] for step in steps) > 20

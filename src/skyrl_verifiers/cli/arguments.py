@@ -3,7 +3,7 @@
 import argparse
 from importlib.metadata import version
 
-ENV_HELP = "a bundled or installed name, a folder, a wheel or a git+ URL"
+ENV_HELP = "owner/name[@version] on the Hub, a bundled or installed name, a folder, a wheel or a git+ URL"
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -30,6 +30,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def add_install_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--verifiers", metavar="VERSION", help="the Verifiers release to install beside it")
+    parser.add_argument(
+        "--env-args", "--env_args", metavar="JSON", help="arguments for the episode that checks the install"
+    )
 
 
 def add_prepare_flags(parser: argparse.ArgumentParser) -> None:

@@ -10,12 +10,15 @@ from skyrl_verifiers.files import absolute
 from skyrl_verifiers.store import install as installer
 from skyrl_verifiers.store.ids import bundled_folders
 from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.worker.keys import check_no_keys
 
 LISTED = ("name", "version", "api", "verifiers", "kind", "id")
 
 
 def install(args: Namespace, terminal: Terminal) -> None:
-    environment = installer.install(Store(), args.env_id, terminal, args.verifiers)
+    env_args = parse_env_args(args.env_args or "")
+    check_no_keys(env_args)
+    environment = installer.install(Store(), args.env_id, terminal, args.verifiers, env_args)
     terminal.result(f"Installed {environment.name} {environment.version} with verifiers {environment.verifiers}.")
 
 
@@ -35,8 +38,8 @@ def envs(args: Namespace, terminal: Terminal) -> None:
 def prepare(args: Namespace, terminal: Terminal) -> None:
     env_args = parse_env_args(args.env_args or "")
     request = ExportRequest(env_args, args.num_train, args.num_eval, args.train_split, args.eval_split, args.seed)
-    environment = installer.ensure_installed(Store(), args.env_id, terminal)
-    folder = absolute(args.output_dir) if args.output_dir else default_data_dir(environment.name)
+    environment = installer.ensure_installed(Store(), args.env_id, terminal, env_args)
+    folder = absolute(args.output_dir) if args.output_dir else default_data_dir(environment.id, environment.name)
     manifest = export(environment, request, folder, terminal)
     for name, entry in sorted(manifest.files.items()):
         terminal.result(f"{entry['rows']:>7} tasks in {folder / name}")

@@ -54,7 +54,7 @@ def _paths(config: Derivation) -> None:
     label = config.values.get("trainer.run_name", name).replace("/", "-")
     config.fill("run_dir", f"runs/{label}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
     run_dir = absolute(config["run_dir"])
-    config.fill("env.data_dir", str(default_data_dir(name)))
+    config.fill("env.data_dir", str(default_data_dir(config["env.id"] or name, name)))
     config.fill("trainer.run_name", run_dir.name)
     config.fill("environment.env_class", name)
     for key, folder in (("ckpt_path", "checkpoints"), ("export_path", "exports"), ("log_path", "logs")):

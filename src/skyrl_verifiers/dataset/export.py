@@ -13,11 +13,12 @@ from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut
 from skyrl_verifiers.dataset.manifest import MANIFEST_FILE, Manifest, write_manifest
 from skyrl_verifiers.dataset.request import ALL, ExportRequest
 from skyrl_verifiers.dataset.schema import TRAIN_FILE, VALIDATION_FILE, ExportedTask, write_tasks
-from skyrl_verifiers.dataset.splits import Split, plan_splits
+from skyrl_verifiers.dataset.splits import Split, own_evaluation_split, plan_splits
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, locked, making_folder, sha256
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.store.environment import Environment, SplitArgument
+from skyrl_verifiers.store.ids import data_name
 from skyrl_verifiers.store.process import Inspection, inspecting
 
 # What "all" means for an endless taskset.
@@ -31,13 +32,15 @@ STAGING = ".export"
 class Stream:
     tasks: Iterator[ExportedTask]
     endless: bool
+    part: str | None
+    parts: list[str]
 
     def limit(self, wanted: int, if_endless: int) -> int:
         return if_endless if wanted == ALL and self.endless else wanted
 
 
-def default_data_dir(name: str) -> Path:
-    return absolute("~/data") / name
+def default_data_dir(env_id: str, name: str) -> Path:
+    return absolute("~/data") / data_name(env_id, name)
 
 
 def export(environment: Environment, request: ExportRequest, folder: Path, reporter: Reporter) -> Manifest:
@@ -71,12 +74,15 @@ class _Export:
     def write(self) -> Manifest:
         environment, request = self._environment, self._request
         fingerprint = environment.fingerprint()
-        with inspecting(environment, seed=request.seed) as worker:
+        with inspecting(environment) as worker:
             argument = worker.description["split"]
             train, validation = plan_splits(argument and SplitArgument(**argument), request)
+            stream = self._stream(worker, train)
+            own = own_evaluation_split(train, stream.part, stream.parts, request)
+            validation = validation or own
             method = "separate" if validation else "hold_out" if request.num_eval else "train_only"
             held_out = self._write_validation(validation) if validation else frozenset()
-            overlap = self._write_train(self._stream(worker, train), train, held_out, hold_out=method == "hold_out")
+            overlap = self._write_train(stream, train, held_out, hold_out=method == "hold_out")
         if overlap:
             self._reporter.note(f"Left out {overlap} training task(s) with the same content as a validation task.")
         manifest = Manifest(
@@ -97,7 +103,7 @@ class _Export:
                 ids.add(task.task_id)
                 yield task
 
-        with inspecting(self._environment, seed=self._request.seed) as worker:
+        with inspecting(self._environment) as worker:
             stream = self._stream(worker, split)
             self._write(VALIDATION_FILE, noted(_first(stream.tasks, stream.limit(self._request.num_eval, CAP))), split)
         if not ids:
@@ -122,7 +128,7 @@ class _Export:
         if count == 0:
             if remaining.left_out:
                 raise UserError(
-                    "Every training task is also a validation task. Give --eval-split the training split's name to "
+                    f"Every training task is also a validation task. Pass --eval-split {split.name or 'train'} to "
                     "hold tasks out of it instead, or pass --num-eval 0."
                 )
             raise UserError("The environment has no training tasks. Check its arguments.")
@@ -145,8 +151,8 @@ class _Export:
                 self._advance()
                 yield ExportedTask(**answer)
 
-        endless, answers = worker.tasks(split.args)
-        return Stream(tasks(answers), endless)
+        header, answers = worker.tasks(split.args, list(split.parts))
+        return Stream(tasks(answers), **header)
 
 
 def _first(tasks: Iterable[ExportedTask], count: int) -> Iterator[ExportedTask]:

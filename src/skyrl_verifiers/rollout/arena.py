@@ -4,6 +4,7 @@ import asyncio
 import json
 import resource
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Arena:
         self._gateway = Gateway(policy.limits.max_total)
         self._pools: dict[tuple[str, str], WorkerPool] = {}
         self._slots = asyncio.Semaphore(options.max_concurrent)
+        self._admitting = asyncio.Lock()
         self._serving = asyncio.Event()
         self.life = asyncio.create_task(self._live())
         _allow_open_files(1024 + OPEN_FILES_AN_EPISODE * options.max_concurrent)
@@ -83,15 +85,27 @@ class Arena:
     async def play(self, entries: list[Entry], sampling: Sampling, advance: Callable[[], None]) -> list[Episode]:
         """The episodes, in the order of the entries."""
 
-        async def play_one(entry: Entry) -> Episode:
-            async with self._slots:
-                (episode,) = await self._play_together([entry], sampling)
-            advance()
-            return episode
+        # A classic rubric scores a group together. A v1 episode stands alone.
+        groups: dict[object, list[int]] = defaultdict(list)
+        for index, entry in enumerate(entries):
+            together = (await self.pool(entry.task)).classic
+            groups[(entry.group, entry.task) if together else index].append(index)
+        episodes: dict[int, Episode] = {}
 
-        running = [asyncio.create_task(play_one(entry)) for entry in entries]
+        async def play_group(indices: list[int]) -> None:
+            async with AsyncExitStack() as slots:
+                async with self._admitting:  # Two groups that each held half of their slots would wait for ever.
+                    for _ in indices[: self._options.max_concurrent]:
+                        await slots.enter_async_context(self._slots)
+                played = await self._play_together([entries[index] for index in indices], sampling)
+            for index, episode in zip(indices, played, strict=True):
+                episodes[index] = episode
+                advance()
+
+        running = [asyncio.create_task(play_group(indices)) for indices in groups.values()]
         try:
-            return await asyncio.gather(*running)
+            await asyncio.gather(*running)
+            return [episodes[index] for index in range(len(entries))]
         finally:
             for task in running:
                 task.cancel()
@@ -100,7 +114,7 @@ class Arena:
     async def _play_together(self, entries: list[Entry], sampling: Sampling) -> list[Episode]:
         task = entries[0].task
         pool = await self.pool(task)
-        sessions = [Session(self._policy, sampling, f"{entry.group}_{entry.sample}") for entry in entries]
+        sessions = [Session(self._policy, sampling, f"{entry.group}_{entry.sample}", pool.classic) for entry in entries]
         start = time.monotonic()
         try:
             with ExitStack() as stack:

@@ -136,6 +136,7 @@ class WorkerPool:
     """Workers stay warm between batches, and one that has died is replaced when it is next needed."""
 
     def __init__(self, environment: Environment, job: dict[str, Any], size: int, log: IO[str] | None) -> None:
+        self.classic = environment.api == "classic"
         self._start = lambda: Worker(environment, job, log)
         self._workers = [self._start() for _ in range(size)]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from skyrl_verifiers.rollout.chat_format import Reply, Tools
 from skyrl_verifiers.rollout.records import Message, Turn
-from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT
+from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, CALL_PREFIX
 
 
 class BadRequest(Exception):
@@ -67,7 +67,7 @@ def assistant_message(reply: Reply, number: int) -> Message:
 def completion(model: str, number: int, message: Message, turn: Turn) -> dict[str, Any]:
     reason = "tool_calls" if "tool_calls" in message and turn.finish_reason == "stop" else turn.finish_reason
     return {
-        "id": f"call-{number}",
+        "id": f"{CALL_PREFIX}{number}",
         "object": "chat.completion",
         "created": 0,
         "model": model,

@@ -50,14 +50,14 @@ class OutOfBudget(Exception):
 
 
 class Session:
-    def __init__(self, policy: Policy, sampling: Sampling, engine_session: str) -> None:
+    def __init__(self, policy: Policy, sampling: Sampling, engine_session: str, classic: bool) -> None:
         self.id = secrets.token_hex(12)
         self.engine_session = engine_session
         self.calls: dict[int, Call] = {}
         self.cutoffs: dict[str, str] = {}
         """The stop reason of each conversation whose last request was out of budget."""
         self.failure: str | None = None
-        self._policy, self._sampling = policy, sampling
+        self._policy, self._sampling, self._classic = policy, sampling, classic
         self._started = self._in_flight = 0
         self._last_active = time.monotonic()
 
@@ -86,6 +86,8 @@ class Session:
             self._in_flight -= 1
             self.touch()
         message = assistant_message(self._reply(turn, request), number)
+        if self._classic and not message["content"]:  # Classic Verifiers takes an empty reply for an outage.
+            message["content"] = " "
         self.calls[number] = Call(number, conversation, request.tools, [*request.messages, message], turn)
         self.cutoffs.pop(conversation, None)
         return self.calls[number]

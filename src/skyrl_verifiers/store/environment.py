@@ -39,6 +39,8 @@ class Environment:
     build: Path | None
     """The folder with the virtualenv and its lock. A bundled environment has none."""
     installed_at: str
+    url: str | None = None
+    """Where the Hub's file came from. `revision` is that file's sha256."""
 
     @property
     def python(self) -> Path:

@@ -1,5 +1,6 @@
 """What an ENV_ID can be, and the one spelling of each under which the store and the Parquet rows know it."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +10,17 @@ from urllib.parse import urlsplit
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
 
-Kind = Literal["bundled", "folder", "wheel", "git"]
+Kind = Literal["bundled", "folder", "wheel", "git", "hub"]
 
-FORMS = "ENV_ID is a bundled or installed name, a folder with a pyproject.toml, a wheel or a git+ URL."
+FORMS = "ENV_ID is owner/name on the Hub, a bundled or installed name, a package's folder, a wheel or a git+ URL."
+HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w.+!-]+))?", re.ASCII)
 
 
 @dataclass(frozen=True)
 class Source:
     kind: Kind
     id: str
-    """A bundled name, an absolute path or a URL."""
+    """A bundled name, an absolute path, a URL, or `owner/name` with any `@version`."""
 
 
 def normal_name(name: str) -> str:
@@ -51,6 +53,8 @@ def parse_source(text: str) -> Source | None:
     path = absolute(text)
     if text.endswith(".whl"):
         return Source("wheel", str(path))
+    if HUB_ID.fullmatch(text) and not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a very long name
+        return Source("hub", text.removesuffix("@latest"))
     if is_project(path) or "/" in text or text.startswith((".", "~")):
         return Source("folder", str(path))
     return None
@@ -83,3 +87,9 @@ def likely_name(env_id: str) -> str:
         text = text.partition("subdirectory=")[2] or re.sub(r"(\.git)?/*(@[^/]*)?(#.*)?$", "", text, count=1)
     last = absolute(text).name
     return normal_name(last.partition("-")[0] if last.endswith(".whl") else last.partition("@")[0]) or "run"
+
+
+def data_name(env_id: str, name: str) -> str:
+    """What an environment's data folder is called: `owner/name` on the Hub, and otherwise its package's name."""
+    on_hub = HUB_ID.fullmatch(env_id) if not env_id.endswith(".whl") and not is_project(absolute(env_id)) else None
+    return on_hub[1] if on_hub else name

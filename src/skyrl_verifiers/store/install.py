@@ -1,12 +1,13 @@
 """Install an environment into the store, and keep an installed one in step with its source."""
 
-import re
 import shlex
+import tempfile
 import tomllib
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version as installed_version
 from pathlib import Path
+from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
@@ -15,15 +16,21 @@ from skyrl_verifiers.files import read_text, sha256
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.store import virtualenv
 from skyrl_verifiers.store.environment import Environment, build_files_hash
+from skyrl_verifiers.store.fitting import checked, fit
+from skyrl_verifiers.store.hub import Download, Hub
 from skyrl_verifiers.store.ids import FORMS, Source, bundled_folders, is_project
-from skyrl_verifiers.store.process import inspecting
+from skyrl_verifiers.store.releases import candidates, is_classic
 from skyrl_verifiers.store.store import Store
 
+Args = dict[str, Any] | None
 
-def install(store: Store, env_id: str, reporter: Reporter, verifiers: str | None = None) -> Environment:
-    """Build the environment afresh. If that fails, the store stays as it was."""
+
+def install(
+    store: Store, env_id: str, reporter: Reporter, verifiers: str | None = None, args: Args = None
+) -> Environment:
+    """Build the environment afresh. If that fails, the store stays as it was. `args` serve the probe episode."""
     source = store.resolve(env_id)
-    _check_exists(source, env_id)
+    _check_exists(source)
     try:
         verifiers = verifiers and str(Version(verifiers))
     except InvalidVersion as error:
@@ -31,12 +38,12 @@ def install(store: Store, env_id: str, reporter: Reporter, verifiers: str | None
     if source.kind == "bundled":
         environment = _install_bundled(store, source, reporter, verifiers)
     else:
-        environment = _install_package(store, source, reporter, verifiers or installed_version("verifiers"))
+        environment = _install_package(store, source, reporter, verifiers, args or {})
     store.delete_unused_builds()
     return environment
 
 
-def ensure_installed(store: Store, env_id: str, reporter: Reporter) -> Environment:
+def ensure_installed(store: Store, env_id: str, reporter: Reporter, args: Args = None) -> Environment:
     """The environment, installed first if it is missing or its build is out of date."""
     source = store.resolve(env_id)
     environment = store.get(source)
@@ -45,11 +52,11 @@ def ensure_installed(store: Store, env_id: str, reporter: Reporter) -> Environme
             store.add(bundled(source.id))
         return bundled(source.id)
     if environment is None:
-        return install(store, env_id, reporter)
+        return install(store, env_id, reporter, None, args)
     if _is_current(environment):
         return environment
     reporter.note(f"{environment.name} has changed since it was installed. Installing it again.")
-    return install(store, env_id, reporter, environment.verifiers)
+    return install(store, environment.id, reporter, environment.verifiers, args)
 
 
 def find_installed(store: Store, env_id: str, reporter: Reporter) -> Environment:
@@ -72,13 +79,11 @@ def bundled(name: str) -> Environment:
     )
 
 
-def _check_exists(source: Source, env_id: str) -> None:
+def _check_exists(source: Source) -> None:
     path = Path(source.id)
     if source.kind == "wheel" and not path.is_file():
         raise UserError(f"There is no wheel at {path}. Check the path.")
     if source.kind == "folder" and not is_project(path):
-        if not path.exists() and re.fullmatch(r"\w[\w.-]*/[\w.-]+(@\S+)?", env_id):
-            raise UserError(f"There is no folder {path}, and installing by Hub id is not supported. {FORMS}")
         problem = "has no pyproject.toml" if path.is_dir() else "is not a folder"
         raise UserError(f"{path} {problem}. {FORMS}")
 
@@ -102,39 +107,47 @@ def _install_bundled(store: Store, source: Source, reporter: Reporter, verifiers
             f"install the folder {environment.folder}."
         )
     with reporter.progress(f"Checking {environment.name}"):
-        environment = _checked(environment, [environment.module])
+        environment, _ = checked(environment, [environment.module], {})
     store.add(environment)
     return environment
 
 
-def _install_package(store: Store, source: Source, reporter: Reporter, verifiers: str) -> Environment:
-    with store.new_build() as build, reporter.progress(f"Installing {source.id}", total=4) as advance:
-        try:
-            package = virtualenv.create(build, source)
-            advance()
-            virtualenv.lock(build, [package.requirement, f"verifiers=={verifiers}"])
-            advance()
-            virtualenv.sync(build)
-            advance()
-        except virtualenv.UvError as error:
-            raise UserError(
-                f"Cannot install {source.id} with verifiers {verifiers}. uv says:\n{error}\n"
-                "Check the address and the package's dependencies, or choose another release with --verifiers."
-            ) from error
+def _install_package(
+    store: Store, source: Source, reporter: Reporter, verifiers: str | None, args: dict[str, Any]
+) -> Environment:
+    with store.new_build() as build:
+        with reporter.progress(f"Installing {source.id}"):
+            try:
+                package, download = _fetch(source, build)
+            except virtualenv.UvError as error:
+                raise UserError(
+                    f"Cannot install {source.id}. uv says:\n{error}\nCheck the address and the package."
+                ) from error
         environment = Environment(
-            source.id, source.kind, package.name, package.version, "", "", verifiers, package.revision, build, _now()
+            source.id, source.kind, package.name, package.version, "", "", "", package.revision, build, ""
         )
-        environment = _checked(environment, package.modules)
-        advance()
+        requirements = [package.requirement]
+        if download:
+            env_id = source.id if "@" in source.id else f"{source.id}@{package.version}"
+            environment = replace(environment, id=env_id, revision=download.sha256, url=download.url)
+            requirements += download.url_dependencies
+        releases = (
+            [f"verifiers=={verifiers}"] if verifiers else candidates(package.requires, is_classic(package.sources))
+        )
+        environment = replace(
+            fit(environment, requirements, package.modules, releases, args, reporter), installed_at=_now()
+        )
         store.add(environment)
     return environment
 
 
-def _checked(environment: Environment, modules: list[str]) -> Environment:
-    """Import the environment in its own process, and note what that finds."""
-    with inspecting(environment, modules) as worker:
-        found = worker.description
-    return replace(environment, module=found["module"], api=found["api"], verifiers=found["verifiers"])
+def _fetch(source: Source, build: Path) -> tuple[virtualenv.Package, Download | None]:
+    if source.kind != "hub":
+        return virtualenv.create(build, source), None
+    with tempfile.TemporaryDirectory(dir=build) as scratch:
+        download = Hub().download(source.id, Path(scratch))
+        wheel = virtualenv.build_wheel(download.path) if download.path.is_dir() else download.path
+        return virtualenv.create(build, Source("wheel", str(wheel))), download
 
 
 def _now() -> str:

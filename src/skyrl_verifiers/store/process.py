@@ -25,6 +25,9 @@ class JobError(UserError):
     def __init__(self, name: str, cause: str, error_type: str = "") -> None:
         advice = "" if error_type == "UserError" else " Fix that in the environment, or check its arguments."
         super().__init__(f"The environment '{name}' cannot be used. {cause.rstrip('.')}.{advice}")
+        self.cause = cause
+        self.is_final = error_type == "UserError"
+        """Whether the cause is one that we recognise, and that another Verifiers release would not cure."""
 
 
 @dataclass(frozen=True)
@@ -71,17 +74,21 @@ class Inspection:
     _input: IO[bytes]
     _answers: Iterator[dict[str, Any]]
 
-    def tasks(self, args: dict[str, Any]) -> tuple[bool, Iterator[dict[str, Any]]]:
-        """Whether the tasks are endless, and the tasks. A worker loads them once."""
-        self._input.write(encode({"args": args}))
+    def tasks(self, args: dict[str, Any], parts: list[str]) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
+        """A header, and the tasks of the first of `parts` that exists. A worker takes one request."""
+        return self._ask({"args": args, "parts": parts}), self._answers
+
+    def probe(self, args: dict[str, Any]) -> str | None:
+        return self._ask({"args": args, "probe": True})["problem"]
+
+    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._input.write(encode(request))
         self._input.flush()
-        return next(self._answers)["infinite"], self._answers
+        return next(self._answers)
 
 
 @contextmanager
-def inspecting(
-    environment: Environment, modules: list[str] | None = None, seed: int | None = None
-) -> Iterator[Inspection]:
+def inspecting(environment: Environment, modules: list[str] | None = None) -> Iterator[Inspection]:
     """The worker ends with the block, so endless tasks can be left early."""
     command = worker_command(environment)
     with (
@@ -98,7 +105,7 @@ def inspecting(
     ):
         try:
             assert process.stdin is not None
-            process.stdin.write(encode({"op": "describe", "modules": modules or [environment.module], "seed": seed}))
+            process.stdin.write(encode({"op": "describe", "modules": modules or [environment.module]}))
             process.stdin.flush()
             answers = _answers(environment.name, process, log)
             yield Inspection(next(answers), process.stdin, answers)

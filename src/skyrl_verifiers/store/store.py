@@ -38,6 +38,8 @@ class Store:
         return sorted(map(self._read, self._records.glob("*.json")), key=lambda env: env.installed_at)
 
     def get(self, source: Source) -> Environment | None:
+        if source.kind == "hub" and "@" not in source.id:  # The version installed last, so that no network is needed.
+            return next((env for env in reversed(self.environments()) if env.id.startswith(f"{source.id}@")), None)
         path = self._record_path(source.id)
         return self._read(path) if path.is_file() else None
 

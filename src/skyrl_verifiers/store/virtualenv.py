@@ -35,6 +35,9 @@ class Package:
     """A line of a requirements file that installs exactly this revision."""
     modules: list[str]
     """What to try importing, likeliest first."""
+    requires: list[str]
+    sources: list[Path]
+    """Its Python files."""
 
 
 def create(build: Path, source: Source) -> Package:
@@ -55,8 +58,19 @@ def create(build: Path, source: Source) -> Package:
         revision = origin["vcs_info"]["commit_id"]
         subdirectory = f"#subdirectory={origin['subdirectory']}" if origin.get("subdirectory") else ""
         requirement = f"{distribution.name} @ git+{origin['url']}@{revision}{subdirectory}"
-    modules = _modules(distribution, Path(source.id) if source.kind == "folder" else None)
-    return Package(normal_name(distribution.name), distribution.version, revision, requirement, modules)
+    folder = Path(source.id) if source.kind == "folder" else None
+    modules = _modules(distribution, folder)
+    roots = [folder, folder / "src"] if folder else list(build.glob("venv/lib/*/site-packages"))
+    sources = [
+        file for root in roots for name in modules for file in (*root.glob(f"{name}.py"), *root.glob(f"{name}/**/*.py"))
+    ]
+    name = normal_name(distribution.name)
+    return Package(name, distribution.version, revision, requirement, modules, distribution.requires or [], sources)
+
+
+def build_wheel(folder: Path) -> Path:
+    _uv("build", "--quiet", "--wheel", "--python", sys.executable, "--out-dir", str(folder / ".wheel"), str(folder))
+    return next((folder / ".wheel").glob("*.whl"))
 
 
 def lock(build: Path, requirements: list[str]) -> None:

@@ -45,10 +45,14 @@ def with_data_paths(settings: Settings, cfg: RunConfig, run: RunFolder, reporter
         raise UserError(
             "No environment was given. Name one, as in `skyvf train reverse-words`; `skyvf envs` lists them."
         )
-    environment = ensure_installed(Store(), cfg.env.id, reporter)
+    environment = ensure_installed(Store(), cfg.env.id, reporter, cfg.env.args)
     given = settings.values.get("env.data_dir")
     folder = _prepared(
-        environment, cfg, absolute(given) if given else default_data_dir(environment.name), run, reporter
+        environment,
+        cfg,
+        absolute(given) if given else default_data_dir(environment.id, environment.name),
+        run,
+        reporter,
     )
     paths["data.train_data"] = [str(folder / TRAIN_FILE)]
     if "data.val_data" not in settings.values:
@@ -96,7 +100,7 @@ def _check_given_files(paths: list[str], env: EnvConfig, reporter: Reporter) -> 
     """Rows name their own environment and arguments, so those on the command line must not say otherwise."""
     tasks = TaskDataset.read(paths).one_of_each_environment()
     if env.id and tasks:
-        wanted = ensure_installed(Store(), env.id, reporter).id
+        wanted = ensure_installed(Store(), env.id, reporter, env.args).id
         tasks = [task for task in tasks if task.environment == wanted]
         if not tasks:
             raise UserError(

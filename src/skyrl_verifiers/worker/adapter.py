@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from skyrl_verifiers.worker.wire import Outcome
 
+SPLIT_ARGUMENTS = ("split", "dataset_split")
+
 # Plays the task in a payload once for each episode id.
 Play = Callable[[str, list[str]], Awaitable[list[Outcome]]]
 
@@ -23,6 +25,10 @@ class Task:
 @dataclass(frozen=True)
 class Tasks:
     tasks: Iterator[Task]
+    part: str | None
+    """Which dataset they are from: "train" or "eval". None if the environment has none that was asked for."""
+    parts: list[str]
+    """The datasets that it has."""
     infinite: bool = False
 
 
@@ -30,6 +36,7 @@ class Adapter(Protocol):
     def describe(self) -> dict[str, Any]:
         """The API's name and the environment's split argument, found without loading any data."""
 
-    def tasks(self, args: dict[str, Any]) -> Tasks: ...
+    def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
+        """The tasks of the first of the wanted datasets that exists."""
 
     def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AbstractAsyncContextManager[Play]: ...

@@ -2,6 +2,9 @@
 
 import importlib
 import importlib.util
+import re
+from importlib.metadata import version
+from types import ModuleType
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import Adapter
@@ -17,15 +20,24 @@ def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
         )
     module = importlib.import_module(name)
 
-    from skyrl_verifiers.worker.v1.adapter import V1Adapter, exports_taskset
+    if hasattr(module, "load_environment") and not _is_current_v1(module):
+        from skyrl_verifiers.worker.classic.adapter import ClassicAdapter
 
-    if exports_taskset(module):
-        return name, V1Adapter(name)
-    if hasattr(module, "load_environment"):
+        return name, ClassicAdapter(module.load_environment)
+    if not _is_current_v1(module):
         raise UserError(
-            f"{module.__file__} is written for the classic Verifiers API (load_environment), which is not supported. "
-            "Use a version that exports a verifiers.v1 Taskset."
+            f"{module.__file__ or name} is not an environment for verifiers {version('verifiers')}. It needs "
+            "load_environment and a release up to 0.3.1, or a verifiers.v1 Taskset in `__all__` and release 0.4.0."
         )
-    raise UserError(
-        f"{module.__file__ or name} is not a Verifiers environment. List its verifiers.v1 Taskset class in `__all__`."
-    )
+    from skyrl_verifiers.worker.v1.adapter import V1Adapter
+
+    return name, V1Adapter(name)
+
+
+def _is_current_v1(module: ModuleType) -> bool:
+    if tuple(map(int, re.findall(r"\d+", version("verifiers"))[:2])) < (0, 4):
+        return False
+    from verifiers.v1 import Taskset
+
+    exported = (getattr(module, name, None) for name in getattr(module, "__all__", ()))
+    return any(isinstance(value, type) and issubclass(value, Taskset) for value in exported)

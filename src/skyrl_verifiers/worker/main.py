@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_verifiers.errors import UserError, describe
-from skyrl_verifiers.worker.adapter import Adapter, Play
+from skyrl_verifiers.worker.adapter import Adapter, Play, Tasks
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import import_environment
+from skyrl_verifiers.worker.probe import probe
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Channel, Outcome
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
@@ -76,7 +77,8 @@ def _explain(error: BaseException, modules: list[str]) -> str:
 
 
 def _do(job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
-    _seed(job.get("seed"))
+    # An environment may shuffle as it loads and store only an index in each row, so it must always load alike.
+    _seed(0)
     module, adapter = import_environment(job["modules"])
     if job["op"] == "serve":
         os.environ[GATEWAY_KEY_VARIABLE] = job["secret"]
@@ -84,21 +86,22 @@ def _do(job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
         return
     channel.send({"module": module, "verifiers": importlib.metadata.version("verifiers"), **adapter.describe()})
     if request := inbox.get():
-        _send_tasks(adapter, Keys(request["args"]), channel)
+        keys = Keys(request["args"])
+        if request.get("probe"):
+            channel.send(json.loads(keys.hide(json.dumps({"problem": probe(adapter, keys.args)}))))
+        else:
+            _send_tasks(adapter.tasks(keys.args, request["parts"]), keys, channel)
 
 
 def _seed(seed: int | None) -> None:
-    """Make environments that draw from the global generators repeat themselves."""
     import numpy
 
-    if seed is not None:
-        random.seed(seed)
-        numpy.random.seed(seed % 2**32)
+    random.seed(seed)
+    numpy.random.seed(seed)
 
 
-def _send_tasks(adapter: Adapter, keys: Keys, channel: Channel) -> None:
-    source = adapter.tasks(keys.args)
-    channel.send({"infinite": source.infinite})
+def _send_tasks(source: Tasks, keys: Keys, channel: Channel) -> None:
+    channel.send({"endless": source.infinite, "part": source.part, "parts": source.parts})
     for task in source.tasks:
         task_id = hashlib.sha256(keys.hide(json.dumps(task.content, sort_keys=True)).encode()).hexdigest()
         prompt = json.loads(keys.hide(json.dumps(task.prompt)))
@@ -122,6 +125,7 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         task.add_done_callback(lambda _: running.pop(request["id"]))
 
     async with adapter.serving(keys.args, job["base_url"], job["allow_code"]) as play:
+        _seed(None)  # Workers must not all play the same "random" moves.
         threading.Thread(target=relay, daemon=True).start()
         channel.send({"ready": True})
         while (message := await messages.get()) is not None:

@@ -2,8 +2,8 @@
 
 The parent's first line is the job, and `op` names it:
 
-- `describe` answers with one line about the environment. If `{"args"}` follows, that is answered by a header, a line
-  for each task, and `{"end": true}`.
+- `describe` answers with one line about the environment. If `{"args", "parts"}` follows, that is answered by a header,
+  a line for each task, and `{"end": true}`. If `{"args", "probe": true}` follows, the answer is `{"problem"}`.
 - `serve` answers `{"ready": true}`. Then `{"id", "payload", "episodes"}` plays a task once for each episode id, and is
   answered by `{"id", "outcomes"}`. `{"id", "cancel": true}` ends that work early.
 
@@ -24,6 +24,10 @@ OUT_OF_TOKENS = "context_length_exceeded"
 # is a power of two, which makes the trip exact, and so small that an environment which reads the cost sees none.
 CALL_NUMBER_UNIT = 2.0**-60
 
+# Classic Verifiers keeps a reply's id, which is this and the number.
+CALL_PREFIX = "call-"
+
+SCORER_FAILED = "The reward function"
 GATEWAY_KEY_VARIABLE = "SKYVF_GATEWAY_API_KEY"
 
 

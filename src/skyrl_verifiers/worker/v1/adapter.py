@@ -5,24 +5,16 @@ import json
 import typing
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from types import ModuleType
 from typing import Any
 
 import verifiers.v1 as vf
 
-from skyrl_verifiers.worker.adapter import Play, Tasks
+from skyrl_verifiers.worker.adapter import SPLIT_ARGUMENTS, Play, Tasks
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.config import env_config, with_safe_seats
 from skyrl_verifiers.worker.v1.outcomes import outcome_of
 from skyrl_verifiers.worker.v1.tasks import export_task, rebuild_task
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Outcome
-
-SPLIT_ARGUMENTS = ("split", "dataset_split")
-
-
-def exports_taskset(module: ModuleType) -> bool:
-    exported = (getattr(module, name, None) for name in getattr(module, "__all__", ()))
-    return any(isinstance(value, type) and issubclass(value, vf.Taskset) for value in exported)
 
 
 class V1Adapter:
@@ -42,9 +34,9 @@ class V1Adapter:
         }
         return {"api": "v1", "split": split}
 
-    def tasks(self, args: dict[str, Any]) -> Tasks:
+    def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
         taskset = vf.load_taskset(env_config(self._module, args).taskset)
-        return Tasks((export_task(task, taskset) for task in taskset), infinite=taskset.INFINITE)
+        return Tasks((export_task(task, taskset) for task in taskset), "train", ["train"], infinite=taskset.INFINITE)
 
     @asynccontextmanager
     async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AsyncIterator[Play]:

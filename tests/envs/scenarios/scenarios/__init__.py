@@ -43,6 +43,8 @@ class Task(vf.Task[Data]):
                 return float((await runtime.run(["true"], {})).exit_code == 0)
             except Exception:
                 return 0.0
+        if fault == "coarse":
+            return len(reply) % 2
         if fault == "literals":
             return self.bonus * (self.data.info == {1: (2, 3), "key": os.environ["MY_KEY"]})
         if fault in ("nan", "none"):

@@ -1,0 +1,78 @@
+"""Make a reward function's exception visible. Classic Verifiers scores it 0, like a wrong answer."""
+
+import functools
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+from skyrl_verifiers.errors import describe
+from skyrl_verifiers.worker.wire import SCORER_FAILED, Outcome
+
+GROUP_PARAMETERS = frozenset({"states", "prompts", "completions", "answers", "tasks", "infos"})
+
+
+@dataclass
+class Scoring:
+    """The scoring of one group."""
+
+    size: int
+    errors: list[Outcome] = field(default_factory=list)
+
+
+SCORING: ContextVar[Scoring] = ContextVar("scoring")
+
+
+def guard_rewards(env: Any) -> bool:
+    """Make a function that raises score NaN, for just the episodes concerned. True if any scores a whole group."""
+    compares = False
+    for rubric in _rubrics(env):
+        functions, weights = (
+            getattr(rubric, name, None) or getattr(rubric, f"reward_{name}", []) for name in ("funcs", "weights")
+        )
+        for index, (function, weight) in enumerate(zip(functions, weights, strict=False)):
+            if weight:  # The others are only metrics.
+                compares |= _scores_a_group(function)
+                functions[index] = _guarded(function)
+    return compares
+
+
+def _rubrics(holder: Any) -> Iterator[Any]:
+    """Rubrics nest, and so do environments."""
+    if rubric := getattr(holder, "rubric", None):
+        yield rubric
+        yield from _rubrics(rubric)
+    for rubric in getattr(holder, "rubrics", ()):
+        yield rubric
+        yield from _rubrics(rubric)
+    for env in getattr(holder, "env_map", {}).values():
+        yield from _rubrics(env)
+
+
+def _scores_a_group(function: Callable[..., Any]) -> bool:
+    return bool(GROUP_PARAMETERS & inspect.signature(function).parameters.keys())
+
+
+def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    if getattr(function, "skyvf_guarded", False):
+        return function
+    for_group = _scores_a_group(function)
+
+    @functools.wraps(function)
+    async def guarded(*args: Any, **kwargs: Any) -> Any:
+        try:
+            result = function(*args, **kwargs)
+            result = await result if inspect.isawaitable(result) else result
+            return result if for_group or isinstance(result, list) else float(result)
+        except Exception as error:
+            if (scoring := SCORING.get(None)) is None:  # The environment called it in mid-episode.
+                raise
+            cause = f"{SCORER_FAILED} '{guarded.__name__}' raised {describe(error)}"
+            scoring.errors.append(Outcome(error=cause, traceback=traceback.format_exc()))
+            return [math.nan] * scoring.size if for_group else math.nan
+
+    guarded.skyvf_guarded = True  # type: ignore[attr-defined]
+    return guarded

@@ -1,0 +1,54 @@
+"""A classic environment for any release. A test appends a line that only some releases can run."""
+
+import verifiers as vf
+from datasets import Dataset
+
+OLD = not hasattr(vf.Environment, "run_group")
+
+
+def rows(numbers):
+    prompts = [[{"role": "user", "content": f"Question {number}"}] for number in numbers]
+    return Dataset.from_dict({"prompt": prompts, "answer": list(numbers), "info": [{"tag": "kept"}] * len(numbers)})
+
+
+def replies(completion):
+    return [message["content"] for message in completion if message["role"] == "assistant"]
+
+
+def exact(completion, answer, info, **kwargs):
+    if replies(completion)[-1] == "crash":
+        raise ValueError("the scorer broke")
+    return answer + len(replies(completion)[-1].strip()) / 10 if info["tag"] == "kept" else -1
+
+
+def longest(completions, **kwargs):
+    lengths = [len(replies(completion)[-1]) for completion in completions]
+    return [100.0 * (length == max(lengths)) for length in lengths]
+
+
+def add(a: int, b: int) -> str:
+    """Add two numbers."""
+    return f"sum={a + b}"
+
+
+class Game(vf.MultiTurnEnv):
+    async def env_response(self, messages, state, **kwargs):
+        reply = messages[-1]["content"]
+        if reply == "break":
+            raise RuntimeError("the game broke")
+        observation = [{"role": "user", "content": "huge " * 1000 if reply == "flood" else "Go on."}]
+        return (observation, state) if OLD else observation
+
+    if OLD:
+
+        async def is_completed(self, messages, state, **kwargs):
+            return len(replies(messages)) >= 2
+
+
+def load_environment(train: int = 6, evaluation: int = 2, compare: bool = False, tools: bool = False):
+    datasets = {"dataset": rows(range(train)) if train else None}
+    datasets["eval_dataset"] = rows(range(train - 1, train - 1 + evaluation)) if evaluation else None
+    rubric = vf.Rubric(funcs=[exact, longest] if compare else [exact])
+    if tools:
+        return vf.ToolEnv(tools=[add], rubric=rubric, max_turns=3, **datasets)
+    return Game(rubric=rubric, max_turns=2, **datasets)
