@@ -42,6 +42,7 @@ def test_a_dedicated_renderer_keeps_earlier_thinking_however_it_ended(qwen3, tex
     turn = turn_saying(chat, qwen3, text)
     reply = chat.parse(turn, None)
     assert "hmm" in reply.reasoning
+    assert "".join(reply.for_classic().content.split()) == "".join(text.removesuffix("<|im_end|>").split())
     ids = chat.extend(turn, [HELLO, {"role": "assistant", "content": reply.content}], [NEXT], None)
     earlier = turn.prompt_ids + turn.token_ids
     assert ids[: len(earlier)] == earlier

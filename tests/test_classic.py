@@ -75,6 +75,16 @@ async def test_a_group_is_scored_together_and_fails_together(game, tokenizer):
 
 
 @pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
+async def test_a_fault_in_disguise_is_not_a_reward(game, tokenizer):
+    call = '<tool_call>{"name": "add", "arguments": {"a": %s, "b": 1}}</tool_call>'
+    # A dead sandbox, a scorer's error that the rubric clamps away, and a mistake of the policy's own.
+    scripts = {"1_0": [call % "-1"], "2_0": ["crash"], "3_0": [call % "null"]}
+    async with rig_for(tokenizer, game) as rig:
+        output = await rig.generate(rows_for(game, scripts), scripts, args={"stops": True})
+    assert output["stop_reasons"] == ["error", "error", "stop"]
+
+
+@pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
 def test_only_datasets_that_really_exist_are_used(game, skyvf, tmp_path):
     def prepare(*flags, **args):
         return skyvf("prepare", game.id, "--output-dir", tmp_path, "--env-args", json.dumps(args), *flags)

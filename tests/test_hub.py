@@ -9,7 +9,7 @@ from support.hub import KEY, archive_of, local_hub, wheel
 from support.packages import ECHO, assert_refused, contents, write_package
 
 from skyrl_verifiers.store.hub import Hub
-from skyrl_verifiers.store.releases import CLASSIC, candidates
+from skyrl_verifiers.store.releases import CLASSIC, V1, candidates
 from skyrl_verifiers.store.store import Store
 
 
@@ -90,8 +90,18 @@ def test_each_wrong_answer_is_explained_and_leaves_no_store(hub, skyvf, empty_st
     assert not list(tmp_path.rglob("escaped"))
 
 
-def test_an_environments_own_pins_bound_the_releases_that_are_tried():
-    assert candidates(["verifiers"], classic=True) == [f"verifiers=={version}" for version in CLASSIC]
-    assert candidates(["verifiers>=0.1.9,<0.1.12"], classic=True) == ["verifiers==0.1.11", "verifiers==0.1.9.post3"]
-    assert candidates(["verifiers==0.2.0"], classic=True) == ["verifiers<0.4"]
-    assert candidates(["verifiers>=0.1.3"], classic=False) == ["verifiers==0.4.0"]
+@pytest.mark.parametrize(
+    ("requirement", "known", "preferred", "expected"),
+    [
+        ("verifiers", CLASSIC, None, CLASSIC),
+        ("verifiers>=0.1.9,<0.1.12", CLASSIC, None, ["0.1.11", "0.1.9.post3"]),
+        ("verifiers>=0.1.14", CLASSIC, "0.1.14", ["0.1.14", "0.3.1"]),
+        ("verifiers>=0.1.3", V1, "0.3.1", ["0.4.0"]),
+    ],
+)
+def test_an_environments_own_pins_bound_the_releases_that_are_tried(requirement, known, preferred, expected):
+    assert candidates([requirement], known, preferred) == [f"verifiers=={version}" for version in expected]
+
+
+def test_a_pin_on_a_release_that_we_do_not_list_is_left_to_choose():
+    assert candidates(["verifiers==0.2.0"], CLASSIC) == ["verifiers"]

@@ -1,4 +1,4 @@
-"""A classic environment for any release. A test appends a line that only some releases can run."""
+"""A classic environment for any release."""
 
 import verifiers as vf
 from datasets import Dataset
@@ -28,7 +28,16 @@ def longest(completions, **kwargs):
 
 def add(a: int, b: int) -> str:
     """Add two numbers."""
+    if a < 0:
+        raise vf.SandboxError("the sandbox died")
     return f"sum={a + b}"
+
+
+class Clamped(vf.Rubric):
+    async def score_group(self, states):
+        await super().score_group(states)
+        for state in states:
+            state["reward"] = min(1.0, state["reward"])
 
 
 class Game(vf.MultiTurnEnv):
@@ -45,10 +54,14 @@ class Game(vf.MultiTurnEnv):
             return len(replies(messages)) >= 2
 
 
-def load_environment(train: int = 6, evaluation: int = 2, compare: bool = False, tools: bool = False):
+def load_environment(
+    train: int = 6, evaluation: int = 2, compare: bool = False, tools: bool = False, stops: bool = False
+):
     datasets = {"dataset": rows(range(train)) if train else None}
     datasets["eval_dataset"] = rows(range(train - 1, train - 1 + evaluation)) if evaluation else None
     rubric = vf.Rubric(funcs=[exact, longest] if compare else [exact])
+    if stops:
+        return vf.ToolEnv(tools=[add], rubric=Clamped(funcs=[exact]), stop_errors=[Exception], **datasets)
     if tools:
         return vf.ToolEnv(tools=[add], rubric=rubric, max_turns=3, **datasets)
     return Game(rubric=rubric, max_turns=2, **datasets)

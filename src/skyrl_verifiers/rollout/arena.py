@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
@@ -72,13 +72,13 @@ class Arena:
             self.life.result()
         key = (task.environment, task.env_args)
         if key not in self._pools:
-            job = {
+            job: dict[str, Any] = {
                 "args": json.loads(task.env_args or "{}"),
                 "base_url": self._gateway.base_url,
                 "secret": self._gateway.secret,
                 "allow_code": self._options.allow_code_execution,
             }
-            environment = find_installed(Store(), task.environment, self._reporter)
+            environment = find_installed(Store(), task.environment, self._reporter, job["args"])
             self._pools[key] = WorkerPool(environment, job, self._options.num_workers or default_size(), self._log)
         return self._pools[key]
 

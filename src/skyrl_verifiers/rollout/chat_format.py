@@ -22,6 +22,14 @@ class Reply:
     content: str
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning: str | None = None
+    reasoning_ended: bool = True
+
+    def for_classic(self) -> "Reply":
+        """Classic parsers look for the think tags in the text, and classic clients take no text for an outage."""
+        content = self.content
+        if self.reasoning is not None:
+            content = f"<think>{self.reasoning}{'</think>' if self.reasoning_ended else ''}{content}"
+        return Reply(content or " ", self.tool_calls)
 
 
 class ChatFormat(Protocol):
@@ -161,4 +169,6 @@ class RendererFormat:
             else tool_calls.MALFORMED
             for call in parsed.tool_calls
         ]
-        return Reply(parsed.content, calls if tools else [], parsed.reasoning_content)
+        return Reply(
+            parsed.content, calls if tools else [], parsed.reasoning_content, parsed.reasoning_complete is not False
+        )

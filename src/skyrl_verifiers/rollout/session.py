@@ -85,9 +85,8 @@ class Session:
         finally:
             self._in_flight -= 1
             self.touch()
-        message = assistant_message(self._reply(turn, request), number)
-        if self._classic and not message["content"]:  # Classic Verifiers takes an empty reply for an outage.
-            message["content"] = " "
+        reply = self._reply(turn, request)
+        message = assistant_message(reply.for_classic() if self._classic else reply, number)
         self.calls[number] = Call(number, conversation, request.tools, [*request.messages, message], turn)
         self.cutoffs.pop(conversation, None)
         return self.calls[number]

@@ -19,7 +19,7 @@ from skyrl_verifiers.store.environment import Environment, build_files_hash
 from skyrl_verifiers.store.fitting import checked, fit
 from skyrl_verifiers.store.hub import Download, Hub
 from skyrl_verifiers.store.ids import FORMS, Source, bundled_folders, is_project
-from skyrl_verifiers.store.releases import candidates, is_classic
+from skyrl_verifiers.store.releases import candidates, plausible_releases
 from skyrl_verifiers.store.store import Store
 
 Args = dict[str, Any] | None
@@ -51,15 +51,15 @@ def ensure_installed(store: Store, env_id: str, reporter: Reporter, args: Args =
         if environment is None:
             store.add(bundled(source.id))
         return bundled(source.id)
-    if environment is None:
+    if environment is None or (source.kind == "hub" and env_id.strip().endswith("@latest")):
         return install(store, env_id, reporter, None, args)
     if _is_current(environment):
         return environment
     reporter.note(f"{environment.name} has changed since it was installed. Installing it again.")
-    return install(store, environment.id, reporter, environment.verifiers, args)
+    return install(store, environment.id, reporter, None, args)
 
 
-def find_installed(store: Store, env_id: str, reporter: Reporter) -> Environment:
+def find_installed(store: Store, env_id: str, reporter: Reporter, args: Args = None) -> Environment:
     """The environment that a dataset's row names. A file's word is not enough to install and run new code."""
     if env_id in bundled_folders():
         return bundled(env_id)
@@ -68,7 +68,7 @@ def find_installed(store: Store, env_id: str, reporter: Reporter) -> Environment
             f"The data is for the environment {env_id}, which is not installed. Run `skyvf install "
             f"{shlex.quote(env_id)}`, or prepare the data again if the environment has moved."
         )
-    return ensure_installed(store, env_id, reporter)
+    return ensure_installed(store, env_id, reporter, args)
 
 
 def bundled(name: str) -> Environment:
@@ -126,13 +126,17 @@ def _install_package(
         environment = Environment(
             source.id, source.kind, package.name, package.version, "", "", "", package.revision, build, ""
         )
-        requirements = [package.requirement]
+        requirements, earlier = [package.requirement], store.get(source) if source.kind != "hub" else None
         if download:
             env_id = source.id if "@" in source.id else f"{source.id}@{package.version}"
             environment = replace(environment, id=env_id, revision=download.sha256, url=download.url)
             requirements += download.url_dependencies
         releases = (
-            [f"verifiers=={verifiers}"] if verifiers else candidates(package.requires, is_classic(package.sources))
+            [f"verifiers=={verifiers}"]
+            if verifiers
+            else candidates(
+                package.requires, plausible_releases(package.sources), earlier.verifiers if earlier else None
+            )
         )
         environment = replace(
             fit(environment, requirements, package.modules, releases, args, reporter), installed_at=_now()

@@ -17,22 +17,23 @@ NOT_A_MISMATCH = re.compile(
 )
 
 
-def is_classic(sources: Iterable[Path]) -> bool:
+def plausible_releases(sources: Iterable[Path]) -> tuple[str, ...]:
     """Told from the text, since importing the environment already needs the right release."""
-    texts = [path.read_text(errors="replace") for path in sources]
-    if any(re.search(r"^def load_environment\b|^load_environment\s*=", text, re.MULTILINE) for text in texts):
-        return True
-    return any("load_environment" in text for text in texts) and not any("verifiers.v1" in text for text in texts)
+    text = "\n".join(path.read_text(errors="replace") for path in sources)
+    if "load_environment" not in text:
+        return V1
+    return V1 + CLASSIC if "verifiers.v1" in text and "__all__" in text else CLASSIC
 
 
-def candidates(requires: list[str], classic: bool) -> list[str]:
-    """Requirements to try in turn, each within the environment's own pins."""
-    known: tuple[str, ...] = CLASSIC if classic else V1
+def candidates(requires: list[str], known: tuple[str, ...], preferred: str | None = None) -> list[str]:
+    """Requirements to try in turn, each within the environment's own pins. `preferred` worked before."""
+    allowed = [preferred, *known] if preferred and (preferred in V1) == (known[0] in V1) else list(known)
     for requirement in _on_verifiers(requires):
         if requirement.url:
             return [str(requirement)]
-        known = tuple(version for version in known if requirement.specifier.contains(version, prereleases=True))
-    return [f"verifiers=={version}" for version in known] or ["verifiers<0.4" if classic else "verifiers"]
+        allowed = [version for version in allowed if requirement.specifier.contains(version, prereleases=True)]
+    # If the pins allow none that we know, they choose.
+    return [f"verifiers=={version}" for version in dict.fromkeys(allowed)] or ["verifiers"]
 
 
 def _on_verifiers(requires: list[str]) -> Iterable[Requirement]:

@@ -1,5 +1,6 @@
 """Settle what a run will do: its tokenizer, its tasks and its final config. No weights are loaded here."""
 
+import json
 import math
 import secrets
 from dataclasses import dataclass
@@ -111,8 +112,11 @@ def _plan(run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter) -
     _fit_run_length(cfg, settings, len(data.train) // cfg.trainer.train_batch_size, reporter)
     if not data.validation:
         cfg.trainer.eval_interval = -1
-    ids = {task.environment for part in (data.train, data.validation) for task in part.one_of_each_environment()}
-    environments = {name: find_installed(Store(), name, reporter).fingerprint() for name in sorted(ids)}
+    environments = {
+        task.environment: find_installed(Store(), task.environment, reporter, json.loads(task.env_args)).fingerprint()
+        for part in (data.train, data.validation)
+        for task in part.one_of_each_environment()
+    }
     return Plan(run_id, settings, cfg, tokenizer, data, environments)
 
 

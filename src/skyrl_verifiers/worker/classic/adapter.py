@@ -113,6 +113,8 @@ async def _play(form: Form, compares: bool, payload: str, episode_ids: list[str]
     outcomes = [
         result if isinstance(result, Outcome) else _outcome(result, next(scores), scoring) for result in results
     ]
+    if scoring.errors and not any(outcome in scoring.errors for outcome in outcomes):
+        return [scoring.errors[0]] * len(outcomes)  # The rubric has clamped the NaN away, so any reward may be false.
     # The others' rewards would be relative to a group that is not the one trained on.
     failure = next((outcome for outcome in outcomes if outcome.error), None)
     return [failure] * len(outcomes) if compares and failure else outcomes

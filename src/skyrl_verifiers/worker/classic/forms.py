@@ -57,6 +57,15 @@ def _call(function: Callable[..., Any], **offered: Any) -> Any:
     return function(**{name: value for name, value in offered.items() if name in names})
 
 
+def _is_bad_tool_call(error: Any) -> bool:
+    """That is the policy's mistake, and is scored. But a dead sandbox is reported as a tool's error too."""
+    tool_error = getattr(vf, "ToolError", ())
+    if not isinstance(error, tool_error):
+        return False
+    cause = getattr(error, "__cause__", None)
+    return not isinstance(cause, vf.Error) or _is_bad_tool_call(cause)
+
+
 class StateForm:
     """0.1.8 and later: a rollout takes a row and returns a state, into which the rubric writes."""
 
@@ -66,8 +75,7 @@ class StateForm:
     async def roll_out(self, row: Row, model: str) -> Rollout:
         state = await self._env.rollout(row, self._client, model, copy.deepcopy(self._env.sampling_args))
         error = state.get("error")
-        # A bad tool call is the policy's mistake, and is scored.
-        if error is not None and not isinstance(error, getattr(vf, "ToolError", ())):
+        if error is not None and not _is_bad_tool_call(error):
             raise error if isinstance(error, Exception) else RuntimeError(error)
         if state.get("timed_out"):
             raise TimeoutError("the episode reached the environment's own time limit")

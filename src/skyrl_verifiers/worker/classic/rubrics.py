@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_origin
 
 from skyrl_verifiers.errors import describe
 from skyrl_verifiers.worker.wire import SCORER_FAILED, Outcome
@@ -30,6 +30,7 @@ def guard_rewards(env: Any) -> bool:
     """Make a function that raises score NaN, for just the episodes concerned. True if any scores a whole group."""
     compares = False
     for rubric in _rubrics(env):
+        compares |= _overrides_group_scoring(rubric)
         functions, weights = (
             getattr(rubric, name, None) or getattr(rubric, f"reward_{name}", []) for name in ("funcs", "weights")
         )
@@ -52,8 +53,14 @@ def _rubrics(holder: Any) -> Iterator[Any]:
         yield from _rubrics(env)
 
 
+def _overrides_group_scoring(rubric: Any) -> bool:
+    methods = (getattr(rubric, name, None) for name in ("score_group", "score_rollouts"))
+    return any(method is not None and method.__module__.partition(".")[0] != "verifiers" for method in methods)
+
+
 def _scores_a_group(function: Callable[..., Any]) -> bool:
-    return bool(GROUP_PARAMETERS & inspect.signature(function).parameters.keys())
+    signature = inspect.signature(function)
+    return bool(GROUP_PARAMETERS & signature.parameters.keys()) or get_origin(signature.return_annotation) is list
 
 
 def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
