@@ -1,30 +1,74 @@
 """Classic environments under real Verifiers releases, through the same gateway as v1 ones."""
 
+import functools
 import json
+import os
 import random
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support.engine import Say, sampled_tokens, trained_tokens
 from support.hub import local_hub
-from support.packages import ROOT, assert_refused, contents, write_package
+from support.packages import ECHO, ROOT, assert_refused, contents, write_package
 from support.rollouts import rig_for
+from support.runs import episodes, quick
 
+from skyrl_verifiers.dataset.export import export
+from skyrl_verifiers.dataset.request import ExportRequest
+from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.store.install import install
 from skyrl_verifiers.store.store import Store
 
 GAME = (ROOT / "tests/envs/classic_game.py").read_text()
-RELEASES = [
-    "0.3.1",
-    *(pytest.param(v, marks=pytest.mark.slow) for v in ("0.1.14", "0.1.9.post3", "0.1.7.post0", "0.1.3.post0")),
-]
+# What ties the game to a release, by a real change in Verifiers, and the day on which it is published.
+TIES = {
+    "0.3.1": ("", "2026-09-01"),
+    # Gone by 0.3.1, with the rest of the old v1.
+    "0.1.14": ("from verifiers.v1.toolset import Toolset", "2026-06-01"),
+    # A task's name as plain text loads under any release, and fails in an episode from 0.1.14 on.
+    "0.1.9.post3": (
+        "plain_rows = rows\ndef rows(numbers): return plain_rows(numbers).add_column('task', ['quiz'] * len(numbers))",
+        "2026-01-20",
+    ),
+    # So does this signature, from 0.1.8 on.
+    "0.1.7.post0": (
+        "async def done(self, messages, state, **kwargs): return len(replies(messages)) >= 2\nGame.is_completed = done",
+        "2025-11-10",
+    ),
+    # This never fails, but from the day that messages became objects it would see no reply.
+    "0.1.3.post0": (
+        "seen = replies\ndef replies(messages): return seen([m for m in messages if isinstance(m, dict)]) or ['']",
+        "2025-09-08",
+    ),
+}
+RELEASES = ["0.3.1", *(pytest.param(release, marks=pytest.mark.slow) for release in list(TIES)[1:])]
 
 
-@pytest.fixture(scope="module", params=RELEASES)
-def game(request, tmp_path_factory):
-    folder = write_package(tmp_path_factory.mktemp("classic"), "classic-game", GAME)
-    return install(Store(), str(folder), Reporter(), request.param)
+@pytest.fixture(scope="module")
+def game_for(shared_store):
+    """Installs from a local Hub, with no pin, the game that was written for a release."""
+    store = os.environ["SKYVF_HOME"]
+
+    @functools.cache
+    def installed(release):
+        tie, day = TIES[release]
+        env_id = f"era-{release.replace('.', '-')}/classic-game"
+        with local_hub() as hub, pytest.MonkeyPatch.context() as patch:
+            patch.setenv("PRIME_API_BASE_URL", hub.url)
+            patch.setenv("SKYVF_HOME", store)
+            hub.publish(env_id, f"{GAME}\n{tie}\n", day=day)
+            environment = install(Store(), env_id, Reporter())
+        assert environment.verifiers == release
+        return environment
+
+    return installed
+
+
+@pytest.fixture(params=RELEASES)
+def game(request, game_for):
+    return game_for(request.param)
 
 
 def row(answer):
@@ -32,9 +76,14 @@ def row(answer):
     return {"prompt": prompt, "answer": answer, "info": {"tag": "kept"}, "example_id": 0}
 
 
-def rows_for(environment, scripts):
-    task = {"task": "default"} if environment.verifiers.startswith("0.1.") and environment.verifiers != "0.1.14" else {}
-    return {name: row(int(name[0])) | task for name in scripts}
+def rows_for(scripts):
+    return {name: row(int(name[0])) for name in scripts}
+
+
+def exported(environment, folder, **args):
+    """The payloads of all of an environment's tasks."""
+    export(environment, ExportRequest(args, num_eval=0), folder, Reporter())
+    return [json.loads(row["payload"]) for row in pq.read_table(folder / "train.parquet")["verifiers"].to_pylist()]
 
 
 async def test_a_shuffled_batch_is_exact_and_a_fault_costs_only_its_own_episode(game, tokenizer):
@@ -48,18 +97,20 @@ async def test_a_shuffled_batch_is_exact_and_a_fault_costs_only_its_own_episode(
         "2_3": ["fine", Say([], status=500)],
     }
     async with rig_for(tokenizer, game) as rig:
-        output = await rig.generate(rows_for(game, scripts), scripts)
+        output = await rig.generate(rows_for(scripts), scripts)
     assert output["stop_reasons"] == ["stop", "error", "stop", "length", "error", "error"]
     assert output["rewards"] == pytest.approx([9.3, 2.5, 9.0, 2.5, 2.5, 2.5])
     assert trained_tokens(output) == sampled_tokens(c for c in rig.engine.calls if c.session in ("9_0", "9_1", "2_1"))
     assert output["rollout_metrics"]["environment/exact/mean"] == pytest.approx((9.3 + 9 + 2.5) / 3)
+    # A metric that raises, as on the empty reply, costs no episode and is not recorded as 0.
+    assert output["rollout_metrics"]["environment/fragile_metric/mean"] == pytest.approx(1 / 5)
 
 
 async def test_tools_are_called_and_a_bad_call_is_scored(game, tokenizer):
     good = '<tool_call>{"name": "add", "arguments": {"b":3,  "a":2}}</tool_call>'
     scripts = {"1_0": [good, "Done"], "1_1": ['<tool_call>{"name": "add", "argum', "Oops!"]}
     async with rig_for(tokenizer, game) as rig:
-        output = await rig.generate(rows_for(game, scripts), scripts, args={"tools": True})
+        output = await rig.generate(rows_for(scripts), scripts, args={"tools": True})
     rig.assert_exact(output)
     assert "sum=5" in rig.text(output, 0)
     assert output["rewards"] == pytest.approx([1.4, 1.5])
@@ -69,7 +120,7 @@ async def test_tools_are_called_and_a_bad_call_is_scored(game, tokenizer):
 async def test_a_group_is_scored_together_and_fails_together(game, tokenizer):
     scripts = {"1_0": ["x", "a"], "2_0": ["x", "abcd"], "1_1": ["x", "ab"], "3_0": ["break"], "3_1": ["x", "a"]}
     async with rig_for(tokenizer, game, max_concurrent=1) as rig:
-        output = await rig.generate(rows_for(game, scripts), scripts, args={"compare": True})
+        output = await rig.generate(rows_for(scripts), scripts, args={"compare": True})
     assert output["rewards"][:3] == pytest.approx([1.1, 102.4, 101.2])
     assert output["stop_reasons"][3:] == ["error", "error"]
 
@@ -80,7 +131,7 @@ async def test_a_fault_in_disguise_is_not_a_reward(game, tokenizer):
     # A dead sandbox, a scorer's error that the rubric clamps away, and a mistake of the policy's own.
     scripts = {"1_0": [call % "-1"], "2_0": ["crash"], "3_0": [call % "null"]}
     async with rig_for(tokenizer, game) as rig:
-        output = await rig.generate(rows_for(game, scripts), scripts, args={"stops": True})
+        output = await rig.generate(rows_for(scripts), scripts, args={"stops": True})
     assert output["stop_reasons"] == ["error", "error", "stop"]
 
 
@@ -99,6 +150,11 @@ def test_only_datasets_that_really_exist_are_used(game, skyvf, tmp_path):
     assert_refused(prepare(train=0), "only an evaluation dataset", "--train-split eval")
     assert prepare("--train-split", "eval", train=0, evaluation=5).returncode == 0
     assert (len(answers("train.parquet")), len(answers("validation.parquet"))) == (4, 1)
+    assert_refused(prepare("--eval-split", "eval", evaluation=0), "has no 'eval' dataset")
+
+    # As one of env.validation, it needs no training tasks.
+    manifest = export(game, ExportRequest({"train": 0}), tmp_path, Reporter(), validation_only=True)
+    assert (list(manifest.files), answers("validation.parquet")) == (["validation.parquet"], [-1, 0])
 
 
 @pytest.mark.slow
@@ -116,24 +172,89 @@ def test_what_no_release_would_fix_ends_the_search_at_once(skyvf, home, empty_st
     assert contents(empty_store) is None
 
 
-@pytest.mark.slow
-async def test_unpinned_hub_environments_find_their_releases_and_share_a_batch(tokenizer, scenarios, monkeypatch):
-    # As with the real change of 0.1.8, this one loads under later releases and fails only in an episode.
-    only_when_old = "if not OLD: Game.env_response = lambda *args, **kwargs: 1 / 0"
+async def test_unpinned_hub_environments_of_five_releases_share_a_batch(game_for, tokenizer, tmp_path, monkeypatch):
+    homes = [game_for(release) for release in ("0.1.7.post0", "0.1.9.post3", "0.1.14", "0.3.1")]
     with local_hub() as hub:
         monkeypatch.setenv("PRIME_API_BASE_URL", hub.url)
-        hub.publish("ann/old-game", f"{GAME}\n{only_when_old}\n")
-        hub.publish("ann/new-game", GAME)
-        old, new = (install(Store(), f"ann/{age}-game", Reporter()) for age in ("old", "new"))
-    assert (old.verifiers, new.verifiers) == ("0.1.7.post0", "0.3.1")
+        hub.publish("ann/echo", ECHO.format(fields="pass", words="range(6)"))
+        homes.append(install(Store(), "ann/echo", Reporter()))
+    assert homes[-1].verifiers == "0.4.0"
 
-    homes = {"1": old, "2": new, "3": scenarios}
-    names = [f"{uid}_{sample}" for uid in homes for sample in range(3)]
+    names = [f"{number}_{sample}" for number in range(5) for sample in range(3)]
     random.Random(0).shuffle(names)
-    async with rig_for(tokenizer, scenarios) as rig:
-        batch = rig.batch({name: {"score": 3.2} if name[0] == "3" else row(int(name[0])) for name in names})
+    # Each episode has its own reward, and spells its replies letter by letter, as the tokenizer would not.
+    lengths = {name: 2 + index for index, name in enumerate(names)}
+    scripts = {name: [Say([*tokenizer.encode("a") * lengths[name], 2])] * 2 for name in names}
+    tasks = [exported(home, tmp_path / str(number))[number] for number, home in enumerate(homes)]
+    async with rig_for(tokenizer, homes[0]) as rig:
+        rig.engine.play(scripts)
+        batch = rig.batch({name: tasks[int(name[0])] for name in names})
         for name, extras in zip(names, batch["env_extras"], strict=True):
-            extras["verifiers"]["environment"] = homes[name[0]].id
+            extras["verifiers"]["environment"] = homes[int(name[0])].id
         output = await rig.generator.generate(batch)
     rig.assert_exact(output)
-    assert output["rewards"] == pytest.approx([int(name[0]) + 0.2 for name in names])
+    assert len(rig.engine.calls) == 4 * 3 * 2 + 3
+    expected = [lengths[name] / 100 if name[0] == "4" else int(name[0]) + lengths[name] / 10 for name in names]
+    assert output["rewards"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("kind", "rewards"), [("odd", [1, 1]), pytest.param("group", [1, 2], marks=pytest.mark.slow)])
+async def test_rows_reach_the_environment_as_it_made_them(game, tokenizer, tmp_path, kind, rewards):
+    tasks = {f"{number}_0": task for number, task in enumerate(exported(game, tmp_path, kind=kind))}
+    async with rig_for(tokenizer, game) as rig:
+        output = await rig.generate(tasks, args={"kind": kind})
+    assert (output["stop_reasons"], output["rewards"]) == (["stop", "stop"], rewards)
+
+
+@pytest.mark.parametrize(
+    ("release", "kind", "phrase"),
+    [
+        ("0.1.14", "old v1", "old v1 API"),
+        ("0.3.1", "strings", "completions API"),
+        ("0.3.1", "images", "hold images"),
+        ("0.3.1", "batches", "replaces Verifiers' `_run_group_states`"),
+    ],
+)
+def test_what_cannot_be_trained_on_is_refused_by_name(game_for, skyvf, home, release, kind, phrase):
+    assert_refused(skyvf("prepare", game_for(release).id, "--env-args", json.dumps({"kind": kind})), phrase)
+
+
+def original_rows(answers):
+    """As SkyRL's own integration wrote them, under a release that filled in the task."""
+    added = {"task": "default", "environment": "classic-game", "info": {"tag": "kept"}}
+    rows = [{**row(n), "task": "default", "verifiers": {"answer": n, **added}} for n in answers]
+    return [{"data_source": "verifiers/classic-game", **{k: v for k, v in r.items() if k != "info"}} for r in rows]
+
+
+@pytest.mark.parametrize(
+    ("validation", "held_out"), [(range(4), []), pytest.param(range(3, 6), [4, 5], marks=pytest.mark.slow)]
+)
+def test_parquet_from_skyrls_own_integration_trains(game_for, skyvf, home, tiny_model, validation, held_out):
+    for name, answers in (("train", range(4)), ("validation", validation)):
+        pq.write_table(pa.Table.from_pylist(original_rows(answers)), home / f"{name}.parquet")
+    before = contents(home)
+    result = skyvf("train", game_for("0.3.1").id, f"env.data_dir={home}", "run_dir=run", *quick(tiny_model))
+    assert result.returncode == 0, result.stderr
+    assert "The validation file repeats the training file" in result.stderr
+    assert before.items() <= contents(home).items()
+
+    def answers(phase):
+        found = set()
+        for episode in episodes(home / "run", phase):
+            question, *_, reply = (message["content"] for message in json.loads(episode["messages"]))
+            found.add(answer := int(question.removeprefix("Question ")))
+            assert episode["reward"] == pytest.approx(answer + len(reply.strip()) / 10)
+        return sorted(found)
+
+    assert (answers("train"), answers("eval")) == ([0, 1, 2, 3], held_out)
+
+
+async def test_such_rows_play_in_a_stock_trainer_and_need_their_environment(game_for, tokenizer, empty_store):
+    (extras,) = original_rows([7])
+    batch = {"prompts": [extras.pop("prompt")], "env_extras": [extras]}
+    async with rig_for(tokenizer, None) as rig:
+        with pytest.raises(UserError, match="skyvf install OWNER/classic-game"):
+            await rig.generator.generate(batch)
+        Store().add(game := game_for("0.3.1"))
+        (empty_store / "builds").symlink_to(game.build.parent)
+        assert (await rig.generator.generate(batch))["rewards"] == pytest.approx([7.2])

@@ -32,7 +32,7 @@ def prompts(path):
 def test_a_dozen_tasks_export_as_rows_that_skyrls_own_dataset_loads(prepare, scenarios, tmp_path, tokenizer):
     from skyrl.train.dataset import PromptDataset
 
-    assert prepare().returncode == 0
+    assert "warning" not in prepare().stderr
     train, validation = (tmp_path / "data" / name for name in ("train.parquet", "validation.parquet"))
     assert (len(prompts(train)), len(prompts(validation))) == (10, 2)
     assert sorted(prompts(train) + prompts(validation)) == sorted(f"Question {number}" for number in range(12))
@@ -66,6 +66,15 @@ def test_tasks_of_the_validation_split_are_taken_out_of_training(prepare, tmp_pa
     result = prepare("--eval-split", "train_again", "--num-eval", 4)
     assert "Left out 4 training task(s)" in result.stderr
     assert prompts(tmp_path / "data/train.parquet") == [f"Question {number}" for number in range(4, 12)]
+
+
+def test_tasks_that_differ_only_by_a_seed_get_a_warning(prepare):
+    assert "10 training task(s) differ from a validation task only by a random seed" in prepare(fault="seeded").stderr
+
+
+def test_a_loaders_error_does_not_show_a_key(prepare, monkeypatch):
+    monkeypatch.setenv("MY_KEY", "sk-not-a-real-key")
+    assert_refused(prepare(fault="leak", judge_api_key="env:MY_KEY"), "the service refused <env:MY_KEY>")
 
 
 def test_a_failed_export_leaves_the_earlier_one_whole(prepare, tmp_path):

@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import subprocess
+import sys
+from datetime import date
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -39,6 +43,37 @@ def test_the_named_wheel_is_installed_with_its_url_dependencies_and_then_works_o
     assert skyvf("prepare", "will/wordle").returncode == 0
     assert pq.read_metadata(home / "data/will/wordle/train.parquet").num_rows == 4
     assert not hub.requests
+
+    # @latest asks the Hub, and builds nothing if the answer is what is installed.
+    assert "Trying" not in skyvf("prepare", "will/wordle@latest").stderr
+    assert hub.requests
+    assert list(environment.build.parent.iterdir()) == [Store().environments()[0].build] == [environment.build]
+
+
+@pytest.mark.slow
+def test_installs_at_once_leave_a_whole_store(hub, skyvf, empty_store):
+    hub.publish("will/wordle", echo("'abc'"))
+    command = [Path(sys.executable).with_name("skyvf"), "install"]
+    installs = [subprocess.Popen([*command, name]) for name in ("will/wordle", "will/wordle", "reverse-words")]
+    assert [process.wait() for process in installs] == [0, 0, 0]
+    (wordle,) = (environment for environment in Store().environments() if environment.kind == "hub")
+    assert len(Store().environments()) == 2
+    assert "3 tasks" in skyvf("prepare", "will/wordle", "--num-eval", 0).stdout
+    Store().delete_unused_builds()
+    assert list((empty_store / "builds").iterdir()) == [wordle.build]
+
+
+@pytest.mark.slow
+def test_a_v1_environment_pinned_to_an_early_release_is_refused_until_overruled(hub, skyvf, home):
+    folder = write_package(home / "early", dependencies=["verifiers==0.3.1"])
+    result = skyvf("install", folder)
+    assert_refused(result, "v1 environment that asks for verifiers==0.3.1", "--verifiers 0.4.0")
+    assert "Trying" not in result.stderr
+    assert "overrules it" in skyvf("install", folder, "--verifiers", "0.4.0").stderr
+
+    write_package(folder, dependencies=["verifiers==0.3.1", "iniconfig"])
+    result = skyvf("prepare", folder)
+    assert (result.returncode, "Installing it again" in result.stderr) == (0, True)
 
 
 @pytest.mark.slow
@@ -101,6 +136,12 @@ def test_each_wrong_answer_is_explained_and_leaves_no_store(hub, skyvf, empty_st
 )
 def test_an_environments_own_pins_bound_the_releases_that_are_tried(requirement, known, preferred, expected):
     assert candidates([requirement], known, preferred) == [f"verifiers=={version}" for version in expected]
+
+
+def test_the_release_of_an_environments_own_day_comes_second():
+    order = candidates(["verifiers"], CLASSIC, published=date(2025, 12, 1))
+    assert order[:3] == ["verifiers==0.3.1", "verifiers==0.1.8.post2", "verifiers==0.1.14"]
+    assert len(order) == len(CLASSIC)
 
 
 def test_a_pin_on_a_release_that_we_do_not_list_is_left_to_choose():

@@ -190,6 +190,27 @@ def test_a_history_that_is_rewritten_trains_in_step_wise_mode(train, home):
     assert metrics(home / "run")[-1]["generate/batch_num_seq"] == 2 * 4 * 3
 
 
+def test_each_seat_is_compared_only_with_the_same_seat(train, home, monkeypatch):
+    advantages, update = [], VerifiersTrainer.train_critic_and_policy
+
+    def noting(self, batch):
+        advantages.extend(batch["advantages"][:, -1].tolist())
+        return update(self, batch)
+
+    monkeypatch.setattr(VerifiersTrainer, "train_critic_and_policy", noting)
+    overrides = ["generator.step_wise_trajectories=true", "trainer.algorithm.grpo_norm_by_std=false"]
+    assert train("env.args.fault=partners", "trainer.max_training_steps=1", *overrides).returncode == 0
+    rows = episodes(home / "run")
+    assert [row["seat"] for row in rows] == ["player", "partner"] * 12
+
+    def baseline(row):
+        return statistics.mean(r["reward"] for r in rows if (r["group"], r["seat"]) == (row["group"], row["seat"]))
+
+    # The partner always gets 5, far above the player. Under one baseline its advantage would not be 0.
+    assert advantages == pytest.approx([row["reward"] - baseline(row) for row in rows], abs=1e-5)
+    assert any(advantages)
+
+
 def test_state_that_json_would_change_survives_and_a_key_is_never_stored(train, home, monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-not-a-real-key")
     # The reward is the same for all, so dynamic sampling must give up rather than finish with no step taken.
@@ -214,6 +235,11 @@ def test_dynamic_sampling_fills_a_batch_across_the_end_of_an_epoch(train, home):
     _, *steps = metrics(home / "run")
     assert [step["generate/batch_num_seq"] for step in steps] == [20, 20]
     assert max(step["rollout/num_episodes"] for step in steps) > 20
+
+    # Resampling uses up the epochs too.
+    limits = ["trainer.epochs=4", "trainer.max_training_steps=4"]
+    assert train(*overrides, "env.args.fault=coarse", *limits, folder="short").returncode == 0
+    assert sum(step.get("rollout/num_episodes", 0) for step in metrics(home / "short")) <= 4 * 20
 
 
 def test_a_default_batch_shrinks_to_a_small_dataset_with_no_validation(skyvf, scenarios, home, tiny_model):

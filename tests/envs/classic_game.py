@@ -54,12 +54,56 @@ class Game(vf.MultiTurnEnv):
             return len(replies(messages)) >= 2
 
 
+def fragile_metric(completion, **kwargs):
+    return 1 / len(replies(completion)[-1].strip())
+
+
+def shape(answer, info, state, **kwargs):
+    """1 if the row has come as `odd_rows` made it, but for the padding that its own Dataset adds."""
+    extra = state["input"]["level"] == [1, 2] if "input" in state else True
+    return float(not answer and info in ({"a": 1, "b": None}, {"a": None, "b": [2]}) and extra)
+
+
+def odd_rows():
+    rows = [{"question": f"Odd {info}", "info": info, "level": [1, 2]} for info in ({"a": 1}, {"b": [2]})]
+    return Dataset.from_list(rows)
+
+
+class OwnBatches(Game):
+    async def _run_group_states(self, *args, **kwargs): ...
+
+
 def load_environment(
-    train: int = 6, evaluation: int = 2, compare: bool = False, tools: bool = False, stops: bool = False
+    train: int = 6,
+    evaluation: int = 2,
+    compare: bool = False,
+    tools: bool = False,
+    stops: bool = False,
+    kind: str = "",
 ):
+    if kind == "odd":
+        return vf.SingleTurnEnv(dataset=odd_rows(), rubric=vf.Rubric(funcs=[shape]))
+    if kind == "group":
+        quizzes = [
+            vf.SingleTurnEnv(dataset=Dataset.from_list([{"question": name}]), rubric=vf.Rubric(funcs=[reward]))
+            for name, reward in (("one", lambda **kwargs: 1.0), ("two", lambda **kwargs: 2.0))
+        ]
+        return vf.EnvGroup(quizzes, env_names=["one", "two"])
+    if kind == "strings":
+        return vf.SingleTurnEnv(dataset=Dataset.from_list([{"prompt": "Once"}]), message_type="completion")
+    if kind == "images":
+        picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
+        return vf.SingleTurnEnv(dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": [picture]}]}]))
+    if kind == "batches":
+        return OwnBatches(dataset=rows([1]))
+    if kind == "old v1":
+        import verifiers.v1 as old
+
+        return old.Env(old.Taskset(source=lambda: rows([1]).to_list()))
     datasets = {"dataset": rows(range(train)) if train else None}
     datasets["eval_dataset"] = rows(range(train - 1, train - 1 + evaluation)) if evaluation else None
     rubric = vf.Rubric(funcs=[exact, longest] if compare else [exact])
+    rubric.add_reward_func(fragile_metric, weight=0.0)
     if stops:
         return vf.ToolEnv(tools=[add], rubric=Clamped(funcs=[exact]), stop_errors=[Exception], **datasets)
     if tools:

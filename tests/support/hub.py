@@ -67,10 +67,11 @@ class LocalHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.files, self.private, self.requests = {}, set(), []
+        self.versions, self.private, self.requests = {}, set(), []
+        self.files = {}
         """`files` maps a path to its bytes, or to the address that it redirects to."""
 
-    def publish(self, env_id, source, version="0.1.0", requires=("verifiers",), url_dependencies=()):
+    def publish(self, env_id, source, version="0.1.0", requires=("verifiers",), url_dependencies=(), day="2026-09-01"):
         """Returns the wheel's path."""
         name = env_id.split("/")[1]
         module = name.replace("-", "_")
@@ -86,6 +87,9 @@ class LocalHub(ThreadingHTTPServer):
             "url_dependencies": list(url_dependencies),
         }
         self._describe(env_id, version, {"visibility": "PUBLIC", **urls})
+        versions = self.versions.setdefault(env_id, [])
+        versions.append({"version": version, "created_at": f"{day}T12:00:00Z", "sha256": digest, "size": len(data)})
+        self.files[f"/api/v1/environmentshub/{env_id}/versions"] = json.dumps({"data": {"versions": versions}}).encode()
         return path
 
     def publish_private(self, env_id, package_url):

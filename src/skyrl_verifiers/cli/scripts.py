@@ -58,7 +58,7 @@ def run(argv: list[str]) -> int:
         from skyrl_verifiers.cli.train import split_words, train
 
         env_id, overrides = split_words(args.words)
-        named = env_id or args.resume or any(word.startswith("env.id=") for word in overrides)
+        named = env_id or args.resume or any(word.startswith(("env.id=", "env.mix=")) for word in overrides)
         if not named and os.environ.get("ENV_ID"):
             args.words = [os.environ["ENV_ID"], *overrides]
         defaults = _run_defaults()

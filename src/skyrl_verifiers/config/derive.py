@@ -50,7 +50,7 @@ def derive(settings: Settings) -> Values:
 
 
 def _paths(config: Derivation) -> None:
-    name = likely_name(config["env.id"]) if config["env.id"] else "run"
+    name = likely_name(config["env.id"]) if config["env.id"] else "mix" if config["env.mix"] else "run"
     label = config.values.get("trainer.run_name", name).replace("/", "-")
     config.fill("run_dir", f"runs/{label}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
     run_dir = absolute(config["run_dir"])
@@ -61,9 +61,9 @@ def _paths(config: Derivation) -> None:
         config.fill(f"trainer.{key}", str(run_dir / folder))
     for key in ("run_dir", "env.data_dir", "trainer.ckpt_path", "trainer.export_path", "trainer.log_path"):
         config.values[key] = str(absolute(config[key]))
-    if "data.train_data" not in config.values:
+    if "data.train_data" not in config.values and not (config["env.mix"] or config["env.validation"]):
         config.fill("data.val_data", [f"{config['env.data_dir']}/{VALIDATION_FILE}"])
-    config.fill("data.train_data", [f"{config['env.data_dir']}/{TRAIN_FILE}"])
+    config.fill("data.train_data", [] if config["env.mix"] else [f"{config['env.data_dir']}/{TRAIN_FILE}"])
     config.fill("data.val_data", [])
     for key in ("data.train_data", "data.val_data"):
         config.values[key] = [str(absolute(path)) for path in config[key]]

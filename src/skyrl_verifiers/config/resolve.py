@@ -12,6 +12,7 @@ from skyrl.train.utils.utils import validate_cfg
 from skyrl_verifiers.config import local
 from skyrl_verifiers.config.derive import derive
 from skyrl_verifiers.config.keys import nest
+from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError, did_you_mean
@@ -80,6 +81,12 @@ def warnings_about(cfg: RunConfig) -> list[str]:
 
 def _check_own_rules(cfg: RunConfig) -> None:
     check_no_keys(cfg.env.args)
+    members(VALIDATION, cfg.env.validation)
+    if members(MIX, cfg.env.mix) and (cfg.env.id or cfg.env.args):
+        raise UserError(
+            "env.mix names the environments and their arguments itself. Leave ENV_ID, env.id and env.args out, or "
+            "set env.mix=[]."
+        )
     for name in logger_names(cfg):
         if name not in LOGGERS:
             raise UserError(

@@ -19,6 +19,10 @@ class EnvConfig:
     """The environment's arguments."""
     data_dir: str | None = None
     """Where `skyvf prepare` put the tasks."""
+    mix: list[str | dict[str, Any]] = field(default_factory=list)
+    """Several environments to train on, in place of `id`."""
+    validation: list[str | dict[str, Any]] = field(default_factory=list)
+    """The environments to validate on, if not those that are trained on."""
 
 
 @dataclass

@@ -45,6 +45,8 @@ class Settings:
 
     def updated(self, layer: Values, chosen: bool = True) -> "Settings":
         stale = set(RUN_LENGTH - layer.keys()) if RUN_LENGTH & layer.keys() else set()
+        if layer.get("env.mix"):  # It takes the place of a recipe's or a script's environment.
+            stale |= {"env.id", "env.args"}
         if "run_dir" in layer and (old := self.values.get("run_dir")):
             stale |= {key for key in IN_RUN_FOLDER if str(self.values.get(key)).startswith(f"{old}/")}
         kept = {key: value for key, value in self.values.items() if key not in stale}
@@ -78,7 +80,8 @@ def compose_settings(
     if env_id:
         parsed.append(({}, {"env.id": env_id}))
     groups = {name: option for selected, _ in parsed for name, option in selected.items()}
-    env_id = next((values["env.id"] for _, values in reversed(parsed) if values.get("env.id")), None)
+    naming = [values for _, values in parsed if values.get("env.id") or values.get("env.mix")]
+    env_id = naming[-1].get("env.id") if naming else None
     if recipe:
         groups[RECIPE] = recipe
     elif RECIPE not in groups and (own := _own_recipe(str(env_id))):

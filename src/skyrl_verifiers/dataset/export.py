@@ -13,7 +13,7 @@ from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut
 from skyrl_verifiers.dataset.manifest import MANIFEST_FILE, Manifest, write_manifest
 from skyrl_verifiers.dataset.request import ALL, ExportRequest
 from skyrl_verifiers.dataset.schema import TRAIN_FILE, VALIDATION_FILE, ExportedTask, write_tasks
-from skyrl_verifiers.dataset.splits import Split, own_evaluation_split, plan_splits
+from skyrl_verifiers.dataset.splits import EvaluationOnly, Split, check_trainable, evaluation_dataset, plan_splits
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, locked, making_folder, sha256
 from skyrl_verifiers.reporter import Reporter
@@ -43,15 +43,20 @@ def default_data_dir(env_id: str, name: str) -> Path:
     return absolute("~/data") / data_name(env_id, name)
 
 
-def export(environment: Environment, request: ExportRequest, folder: Path, reporter: Reporter) -> Manifest:
-    """Everything is written aside first, so a failure leaves `folder` as it was."""
+def export(
+    environment: Environment, request: ExportRequest, folder: Path, reporter: Reporter, validation_only: bool = False
+) -> Manifest:
+    """Everything is written aside first, so a failure leaves `folder` as it was.
+
+    With `validation_only`, the environment need not have training tasks, and none may be written.
+    """
     with making_folder(folder), locked(folder):
         staging = folder / STAGING
         shutil.rmtree(staging, ignore_errors=True)  # Left by an export that was killed.
         staging.mkdir()
         try:
             with reporter.progress(f"Exporting {environment.name}") as advance:
-                manifest = _Export(environment, request, staging, reporter, advance).write()
+                manifest = _Export(environment, request, staging, reporter, advance).write(validation_only)
             # The manifest moves last. Training checks the files against it, so it would notice a torn export.
             for name in (VALIDATION_FILE, TRAIN_FILE, MANIFEST_FILE):
                 if (staging / name).exists():
@@ -70,47 +75,65 @@ class _Export:
         self._environment, self._request, self._folder = environment, request, folder
         self._reporter, self._advance = reporter, advance
         self._files: dict[str, dict[str, Any]] = {}
+        self._held_out: set[str] = set()
+        self._held_out_unseeded: set[str] = set()
+        self._lookalikes = 0
 
-    def write(self) -> Manifest:
-        environment, request = self._environment, self._request
+    def write(self, validation_only: bool) -> Manifest:
+        environment = self._environment
         fingerprint = environment.fingerprint()
-        with inspecting(environment) as worker:
-            argument = worker.description["split"]
-            train, validation = plan_splits(argument and SplitArgument(**argument), request)
-            stream = self._stream(worker, train)
-            own = own_evaluation_split(train, stream.part, stream.parts, request)
-            validation = validation or own
-            method = "separate" if validation else "hold_out" if request.num_eval else "train_only"
-            held_out = self._write_validation(validation) if validation else frozenset()
-            overlap = self._write_train(stream, train, held_out, hold_out=method == "hold_out")
-        if overlap:
-            self._reporter.note(f"Left out {overlap} training task(s) with the same content as a validation task.")
-        manifest = Manifest(
-            {key: getattr(environment, key) for key in ("id", "name", "version", "api", "verifiers")}
-            | {"fingerprint": fingerprint},
-            request,
-            {"method": method, "train": train.name, "validation": validation and validation.name, "overlap": overlap},
-            self._files,
-        )
+        try:
+            splits = self._write_splits(validation_only)
+        except EvaluationOnly as error:
+            if not validation_only:
+                raise
+            self._write_validation(error.split)
+            splits = {"method": "separate", "train": None, "validation": error.split.name, "overlap": 0}
+        described = {key: getattr(environment, key) for key in ("id", "name", "version", "api", "verifiers")}
+        manifest = Manifest(described | {"fingerprint": fingerprint}, self._request, splits, self._files)
         write_manifest(self._folder, manifest)
         return manifest
 
-    def _write_validation(self, split: Split) -> frozenset[str]:
-        ids: set[str] = set()
+    def _write_splits(self, validation_only: bool) -> dict[str, Any]:
+        request, overlap = self._request, 0
+        with inspecting(self._environment) as worker:
+            argument = worker.description["split"]
+            train, validation = plan_splits(argument and SplitArgument(**argument), request)
+            stream = self._stream(worker, train)
+            check_trainable(train, stream.part, stream.parts)
+            validation = validation or evaluation_dataset(train, stream.part, stream.parts, request)
+            method = "separate" if validation else "hold_out" if request.num_eval else "train_only"
+            if validation:
+                self._write_validation(validation)
+            if not (validation and validation_only):
+                overlap = self._write_train(stream, train, hold_out=method == "hold_out")
+        if overlap:
+            self._reporter.note(f"Left out {overlap} training task(s) with the same content as a validation task.")
+        if self._lookalikes:
+            self._reporter.warn(
+                f"{self._lookalikes} training task(s) differ from a validation task only by a random seed. Different "
+                "seeds can give the same puzzle, so the held-out reward may count puzzles that were trained on."
+            )
+        return {"method": method, "train": train.name, "validation": validation and validation.name, "overlap": overlap}
 
-        def noted(tasks: Iterable[ExportedTask]) -> Iterator[ExportedTask]:
-            for task in tasks:
-                ids.add(task.task_id)
-                yield task
-
+    def _write_validation(self, split: Split) -> None:
         with inspecting(self._environment) as worker:
             stream = self._stream(worker, split)
-            self._write(VALIDATION_FILE, noted(_first(stream.tasks, stream.limit(self._request.num_eval, CAP))), split)
-        if not ids:
+            tasks = _first(stream.tasks, stream.limit(self._request.num_eval, CAP))
+            count = self._write(VALIDATION_FILE, map(self._hold_out, tasks), split)
+        if count == 0:
             raise UserError(f"The split '{split.name}' has no tasks. Choose another with --eval-split.")
-        return frozenset(ids)
 
-    def _write_train(self, stream: Stream, split: Split, held_out: frozenset[str], hold_out: bool) -> int:
+    def _hold_out(self, task: ExportedTask) -> ExportedTask:
+        self._held_out.add(task.task_id)
+        self._held_out_unseeded.add(task.unseeded_id)
+        return task
+
+    def _count_lookalike(self, task: ExportedTask) -> ExportedTask:
+        self._lookalikes += task.unseeded_id in self._held_out_unseeded
+        return task
+
+    def _write_train(self, stream: Stream, split: Split, hold_out: bool) -> int:
         """Write the training file, and return how many tasks were left out for repeating a validation task."""
         request = self._request
         with ExitStack() as stack:
@@ -121,10 +144,10 @@ class _Export:
             if hold_out:
                 spool = stack.enter_context(tempfile.TemporaryFile("w+", dir=self._folder, encoding="utf-8"))
                 chosen = HoldOut(tasks, spool, num_train, request.num_eval, request.seed)
-                self._write(VALIDATION_FILE, chosen.validation(), split)
-                tasks, held_out = chosen.candidates(), chosen.held_out
-            remaining = Excluding(tasks, held_out, stream.endless)
-            count = self._write(TRAIN_FILE, _first(remaining, num_train), split)
+                self._write(VALIDATION_FILE, map(self._hold_out, chosen.validation()), split)
+                tasks = chosen.candidates()
+            remaining = Excluding(tasks, self._held_out, stream.endless)
+            count = self._write(TRAIN_FILE, map(self._count_lookalike, _first(remaining, num_train)), split)
         if count == 0:
             if remaining.left_out:
                 raise UserError(
@@ -135,7 +158,7 @@ class _Export:
         if count < request.num_train:
             self._reporter.note(f"There are only {count} training tasks, not the {request.num_train} asked for.")
         # Each held-out task passes by once, which is no overlap.
-        return max(0, remaining.left_out - (len(held_out) if hold_out else 0))
+        return max(0, remaining.left_out - (len(self._held_out) if hold_out else 0))
 
     def _write(self, name: str, tasks: Iterable[ExportedTask], split: Split) -> int:
         path = self._folder / name

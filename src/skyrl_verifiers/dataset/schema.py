@@ -26,6 +26,7 @@ SCHEMA = pa.schema(
     metadata={VERSION_KEY: str(FORMAT_VERSION)},
 )
 
+FIX = "Make it with `skyvf prepare ENV_ID`."
 ROW_GROUP_ROWS, ROW_GROUP_CHARACTERS = 4096, 16 << 20
 
 
@@ -34,6 +35,8 @@ class ExportedTask:
     prompt: list[dict[str, str]]
     task_id: str
     payload: str
+    unseeded_id: str = ""
+    """The id that it would have without its random seeds. This is not stored."""
 
 
 def args_text(args: dict[str, Any]) -> str:
@@ -65,18 +68,21 @@ def write_tasks(path: Path, tasks: Iterable[ExportedTask], env_id: str, name: st
     return count
 
 
-def read_tasks(path: Path) -> pa.Table:
-    """A file of tasks, also if another tool has rewritten it with more columns or wider types."""
-    fix = "Make it with `skyvf prepare ENV_ID`."
+def read_table(path: Path) -> pa.Table:
     if not path.is_file():
         problem = "is a folder, not a Parquet file" if path.is_dir() else "does not exist"
         raise UserError(f"The data file {path} {problem}. Check the path, or make it with `skyvf prepare ENV_ID`.")
     try:
         table = pq.ParquetFile(path).read()
     except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{path} is not a readable Parquet file ({error}). {fix}") from error
+        raise UserError(f"{path} is not a readable Parquet file ({error}). {FIX}") from error
     if int((table.schema.metadata or {}).get(VERSION_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
         raise UserError(f"{path} was written by a later release of skyrl-verifiers. Upgrade to read it.")
+    return table
+
+
+def as_tasks(table: pa.Table, path: Path) -> pa.Table:
+    """The table in our schema, also if another tool has rewritten its file with more columns or wider types."""
     try:
         table = table.select(SCHEMA.names).cast(SCHEMA)
         whole = all(column.null_count == 0 for column in table.flatten().columns)
@@ -85,6 +91,6 @@ def read_tasks(path: Path) -> pa.Table:
     if not whole:
         raise UserError(
             f"{path} does not hold Verifiers tasks: each row needs {', '.join(SCHEMA.names)}, and the last needs "
-            f"{', '.join(TASK_FIELDS)}. {fix}"
+            f"{', '.join(TASK_FIELDS)}. {FIX}"
         )
     return table

@@ -8,6 +8,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.store.environment import SplitArgument
 
 EVAL_NAMES = ("validation", "val", "valid", "dev", "eval", "test")
+EITHER_PART = ("train", "eval")
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,18 @@ class Split:
     """A classic environment may have two datasets. The split is in the first of these that it has."""
 
 
+class EvaluationOnly(UserError):
+    """The environment offers nothing to train on. `split` holds what it does offer."""
+
+    def __init__(self, message: str, split: Split) -> None:
+        super().__init__(message)
+        self.split = split
+
+
 def plan_splits(argument: SplitArgument | None, request: ExportRequest) -> tuple[Split, Split | None]:
-    """The training split, and the validation split if the environment has one of its own."""
+    """Before the environment is loaded: the training split, and a validation split if its argument offers one."""
     if argument is None:
-        if not {request.train_split, request.eval_split} <= {None, "train", "eval"}:
+        if not {request.train_split, request.eval_split} <= {None, *EITHER_PART}:
             raise UserError(
                 "The environment has no `split` or `dataset_split` argument, so --train-split and --eval-split can "
                 "only be 'train' or 'eval', for a classic environment's two datasets."
@@ -34,34 +43,48 @@ def plan_splits(argument: SplitArgument | None, request: ExportRequest) -> tuple
             raise UserError(f"The environment has no split '{name}'. Choose from: {', '.join(argument.choices)}.")
         args = {**request.env_args, argument.name: name} if name else request.env_args
         # A split that the user asked for is taken from whichever dataset the loader puts it in.
-        return Split(
-            name, args, ("train", "eval") if (name and name != argument.default) or request.train_split else ("train",)
-        )
+        asked_for = (name and name != argument.default) or request.train_split
+        return Split(name, args, EITHER_PART if asked_for else ("train",))
+
+    def evaluation_split(name: str | None) -> Split:
+        return replace(split(name), parts=EITHER_PART)
 
     train = request.train_split or request.env_args.get(argument.name)
     if train is None:
         train = "train" if "train" in argument.choices else argument.default
         if train in EVAL_NAMES:
-            raise UserError(
-                f"The environment's default split is '{train}', which is meant for evaluation. Name its training split "
-                f"with `skyvf prepare --train-split NAME`, or pass --train-split {train} to train on part of it anyway."
+            raise EvaluationOnly(
+                f"The environment's default split is '{train}', which is meant for evaluation. Name its training "
+                f"split with `skyvf prepare --train-split NAME`, or pass --train-split {train} to train on part of it "
+                "anyway.",
+                evaluation_split(request.eval_split or train),
             )
     evaluation = request.eval_split or next((name for name in EVAL_NAMES if name in argument.choices), None)
     if request.num_eval == 0 or evaluation in (None, train):
         return split(train), None
-    return split(train), replace(split(evaluation), parts=("train", "eval"))
+    return split(train), evaluation_split(evaluation)
 
 
-def own_evaluation_split(train: Split, part: str | None, parts: list[str], request: ExportRequest) -> Split | None:
-    """Once the environment is loaded: its evaluation dataset, if it has one besides the `part` that is trained on."""
-    if part is None:
-        name = train.name or "eval"
-        raise UserError(
-            f"The environment has only an evaluation dataset. To train on part of it anyway, pass --train-split {name} "
-            "to `skyvf prepare`."
-            if "eval" in parts
-            else "The environment has no such dataset. Check its arguments and --train-split."
+def check_trainable(train: Split, part: str | None, parts: list[str]) -> None:
+    """Once the environment is loaded. It has the datasets `parts`, and `part` is the one that holds `train`."""
+    if part is None and "eval" in parts:
+        raise EvaluationOnly(
+            "The environment has only an evaluation dataset. To train on part of it anyway, pass --train-split "
+            f"{train.name or 'eval'} to `skyvf prepare`.",
+            Split("eval", train.args, ("eval",)),
         )
-    if request.num_eval == 0 or request.eval_split not in (None, "eval") or part == "eval" or "eval" not in parts:
+    if part is None:
+        raise UserError("The environment has no such dataset. Check its arguments and --train-split.")
+
+
+def evaluation_dataset(train: Split, part: str | None, parts: list[str], request: ExportRequest) -> Split | None:
+    """The environment's other dataset, if it has two. None means that validation tasks must be held out."""
+    if request.num_eval == 0 or request.eval_split == (train.name or part):
         return None
-    return Split("eval", train.args, ("eval",))
+    wanted = request.eval_split or "eval"
+    if request.eval_split and wanted not in parts:
+        raise UserError(
+            f"The environment has no '{wanted}' dataset. Leave --eval-split out, to hold tasks out instead."
+        )
+    other = wanted in parts and wanted != part
+    return Split(wanted, train.args, (wanted,)) if other else None

@@ -12,7 +12,7 @@ from skyrl_verifiers.errors import describe
 from skyrl_verifiers.rollout import protocol
 from skyrl_verifiers.rollout.engine import EngineError
 from skyrl_verifiers.rollout.session import OutOfBudget, Session
-from skyrl_verifiers.worker.wire import OUT_OF_TOKENS
+from skyrl_verifiers.worker import replies
 
 LARGEST_REQUEST = 256 << 20
 # Verifiers v1 sends the id of the trace, which tells the seats of an episode apart.
@@ -79,8 +79,7 @@ class Gateway:
         try:
             call = await session.complete(protocol.parse_request(body), request.headers.get(CONVERSATION_HEADER, ""))
         except OutOfBudget:
-            # Classic Verifiers goes by these words, and v1 by the code.
-            return _error(400, f"This model's maximum context length is {self._window} tokens.", OUT_OF_TOKENS)
+            return web.json_response(replies.out_of_tokens(self._window), status=400)
         except Exception as error:
             # Kept on the session, since an environment may swallow the error and score the episode anyway.
             known = isinstance(error, EngineError | protocol.BadRequest)
@@ -88,11 +87,12 @@ class Gateway:
             return _error(502 if isinstance(error, EngineError) else 400, session.failure, "call_failed")
         finally:
             handlers.discard(handler)
-        reply = protocol.completion(model, call.number, call.messages[-1], call.turn)
+        tokens = len(call.turn.prompt_ids), len(call.turn.token_ids)
+        reply = replies.completion(model, call.number, call.messages[-1], call.turn.finish_reason, tokens)
         if body.get("stream"):
-            return web.Response(text=protocol.as_event_stream(reply), content_type="text/event-stream")
+            return web.Response(text=replies.as_event_stream(reply), content_type="text/event-stream")
         return web.Response(body=orjson.dumps(reply), content_type="application/json")
 
 
 def _error(status: int, message: str, code: str) -> web.Response:
-    return web.json_response(protocol.error_body(message, code), status=status)
+    return web.json_response(replies.error_body(message, code), status=status)

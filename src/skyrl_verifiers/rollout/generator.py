@@ -9,6 +9,7 @@ from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampli
 from skyrl.train.generators.base import GeneratorInput, GeneratorInterface, GeneratorOutput
 from skyrl.train.generators.utils import get_custom_chat_template
 
+from skyrl_verifiers.dataset.original import OriginalRows, is_original
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.arena import Arena, Entry
@@ -18,6 +19,7 @@ from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.rollout.output import commonest_failure, generator_output
 from skyrl_verifiers.rollout.records import Episode, Task
 from skyrl_verifiers.rollout.session import Limits, Policy
+from skyrl_verifiers.store.store import Store
 
 UNSUPPORTED_ENGINE_KEYS = ("enable_return_routed_experts", "enable_return_sample_support_set")
 
@@ -133,9 +135,11 @@ def _entries(input_batch: GeneratorInput) -> list[Entry]:
         raise ValueError(
             f"A batch of {count} prompts came with {len(extras)} env_extras and {len(ids)} trajectory_ids."
         )
-    entries = []
+    entries, original = [], OriginalRows(Store())
     for index, (extra, trajectory) in enumerate(zip(extras, ids, strict=True)):
         try:
+            if is_original(extra["verifiers"]):
+                extra = original.convert({**extra, "prompt": input_batch["prompts"][index]})
             task = Task(*(extra["verifiers"][field.name] for field in fields(Task)))
         except (KeyError, TypeError) as error:
             raise UserError(

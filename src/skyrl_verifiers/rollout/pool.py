@@ -97,7 +97,7 @@ class Worker:
                 self._ready.set_result(process)
             elif "error" in message:
                 if not self._ready.done():
-                    self._ready.set_exception(JobError(self._name, message["error"], message["type"]))
+                    self._ready.set_exception(JobError(self._name, message["error"], message["known"]))
                 return
             elif "cancelled" in message:
                 self._kill_timers.pop(message["id"]).cancel()

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.rollout.chat_format import Reply, Tools
-from skyrl_verifiers.rollout.records import Message, Turn
-from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, CALL_PREFIX
+from skyrl_verifiers.rollout.records import Message
 
 
 class BadRequest(Exception):
@@ -62,34 +61,3 @@ def assistant_message(reply: Reply, number: int) -> Message:
             for index, call in enumerate(reply.tool_calls)
         ]
     return message
-
-
-def completion(model: str, number: int, message: Message, turn: Turn) -> dict[str, Any]:
-    reason = "tool_calls" if "tool_calls" in message and turn.finish_reason == "stop" else turn.finish_reason
-    return {
-        "id": f"{CALL_PREFIX}{number}",
-        "object": "chat.completion",
-        "created": 0,
-        "model": model,
-        "choices": [{"index": 0, "message": message, "finish_reason": reason}],
-        "usage": {
-            "prompt_tokens": len(turn.prompt_ids),
-            "completion_tokens": len(turn.token_ids),
-            "total_tokens": len(turn.prompt_ids) + len(turn.token_ids),
-            "cost": number * CALL_NUMBER_UNIT,
-        },
-    }
-
-
-def as_event_stream(body: dict[str, Any]) -> str:
-    """A whole completion as one server-sent event."""
-    (choice,) = body["choices"]
-    delta = dict(choice["message"])
-    if "tool_calls" in delta:
-        delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(delta["tool_calls"])]
-    choices = [{"index": 0, "delta": delta, "finish_reason": choice["finish_reason"]}]
-    return f"data: {json.dumps({**body, 'object': 'chat.completion.chunk', 'choices': choices})}\n\ndata: [DONE]\n\n"
-
-
-def error_body(message: str, code: str) -> dict[str, Any]:
-    return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}

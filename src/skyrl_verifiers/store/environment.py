@@ -41,6 +41,8 @@ class Environment:
     installed_at: str
     url: str | None = None
     """Where the Hub's file came from. `revision` is that file's sha256."""
+    user_chose_verifiers: bool = False
+    """If so, that release is kept when the environment is built again."""
 
     @property
     def python(self) -> Path:

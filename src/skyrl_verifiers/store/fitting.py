@@ -1,6 +1,6 @@
 """Complete a virtualenv with the newest Verifiers release under which its environment really plays."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from skyrl_verifiers.errors import UserError
@@ -9,63 +9,82 @@ from skyrl_verifiers.store import virtualenv
 from skyrl_verifiers.store.environment import Environment
 from skyrl_verifiers.store.process import JobError, inspecting
 from skyrl_verifiers.store.releases import NOT_A_MISMATCH
-from skyrl_verifiers.worker.wire import SCORER_FAILED
 
 
-def fit(
-    environment: Environment,
-    requirements: list[str],
-    modules: list[str],
-    releases: list[str],
-    args: dict[str, Any],
-    reporter: Reporter,
-) -> Environment:
+@dataclass(frozen=True)
+class Needs:
+    """What an environment's virtualenv must hold beside Verifiers, and how to try it."""
+
+    requirements: list[str]
+    modules: list[str]
+    args: dict[str, Any]
+    override: str | None = None
+
+
+@dataclass(frozen=True)
+class Trial:
+    environment: Environment
+    problem: str | None = None
+    tolerable: bool = False
+    """Whether the release would still do, if no other is without a problem."""
+
+
+def fit(environment: Environment, needs: Needs, releases: list[str], reporter: Reporter) -> Environment:
     """Try each of `releases` in turn. A missing key or download ends the search, as no release would supply it."""
-    problems: dict[str, str] = {}
-
-    def attempt(release: str) -> tuple[Environment, str | None]:
-        assert environment.build is not None
-        with reporter.progress(f"Trying {release}", total=3) as advance:
-            virtualenv.lock(environment.build, [*requirements, release])
-            advance()
-            virtualenv.sync(environment.build)
-            advance()
-            return checked(environment, modules, args)
-
+    trials: dict[str, Trial] = {}
     for release in releases:
         try:
-            fitted, problem = attempt(release)
+            with reporter.progress(f"Trying {release}"):
+                _build(environment, needs, release)
+                trial = _try(environment, needs)
         except virtualenv.UvError as error:
-            problems[release] = f"It cannot be installed. uv says: {' '.join(str(error).split())}"
+            trials[release] = Trial(environment, f"It cannot be installed. uv says: {' '.join(str(error).split())}")
             continue
         except JobError as error:
-            if error.is_final or len(releases) == 1:
+            if error.is_final or (len(releases) == 1 and not NOT_A_MISMATCH.search(error.cause)):
                 raise
-            problem = error.cause
-        if problem is None:
-            return fitted
-        if NOT_A_MISMATCH.search(problem):
+            trial = Trial(environment, error.cause)
+        trials[release] = trial
+        if trial.problem is None:
+            return trial.environment
+        if trial.environment.api == "v1":  # Only one release runs it.
+            break
+        if NOT_A_MISMATCH.search(trial.problem):
             raise UserError(
                 f"The environment '{environment.name}' lacks a key or a download, which no Verifiers release "
-                f"would fix. Supply it and install again. {problem}"
+                f"would fix. Supply it and install again. {trial.problem}"
             )
-        problems[release] = problem
-    # A reward may raise on the scripted reply under every release. Training counts such episodes as failed.
-    for release in (release for release, problem in problems.items() if problem.startswith(SCORER_FAILED)):
-        reporter.warn(
-            f"{environment.name} plays with {release}, but could not score a scripted reply. {problems[release]}"
+    best = next((release for release, trial in trials.items() if trial.tolerable), None)
+    if best is None:
+        tried = "".join(f"\n  {release}: {trial.problem}" for release, trial in trials.items())
+        raise UserError(
+            f"No Verifiers release that was tried runs {environment.id}:{tried}\n"
+            "Fix the environment or its dependencies, or name another release with --verifiers."
         )
-        return attempt(release)[0]
-    tried = "".join(f"\n  {release}: {problem}" for release, problem in problems.items())
-    raise UserError(
-        f"No Verifiers release that was tried runs {environment.id}:{tried}\n"
-        "Fix the environment or its dependencies, or name another release with --verifiers."
-    )
+    if best != release:
+        _build(environment, needs, best)
+    reporter.warn(f"{environment.name} loads with {best}, but a trial episode did not go well. {trials[best].problem}")
+    return trials[best].environment
 
 
-def checked(environment: Environment, modules: list[str], args: dict[str, Any]) -> tuple[Environment, str | None]:
-    """Import the environment in its own process and, if it is a classic one, play a task. Also returns what failed."""
-    with inspecting(environment, modules) as worker:
-        found = worker.description
-        problem = worker.probe(args) if found["api"] == "classic" else None
-    return replace(environment, module=found["module"], api=found["api"], verifiers=found["verifiers"]), problem
+def described(environment: Environment, found: dict[str, Any]) -> Environment:
+    return replace(environment, module=found["module"], api=found["api"], verifiers=found["verifiers"])
+
+
+def _build(environment: Environment, needs: Needs, release: str) -> None:
+    assert environment.build is not None
+    virtualenv.lock(environment.build, [*needs.requirements, release], needs.override)
+    virtualenv.sync(environment.build)
+
+
+def _try(environment: Environment, needs: Needs) -> Trial:
+    """Import the environment in its own process, and play a task."""
+    with inspecting(environment, needs.modules) as worker:
+        environment = described(environment, worker.description)
+        try:
+            return Trial(environment, **worker.probe(needs.args))
+        except JobError as error:
+            if environment.api != "v1" or error.is_final:
+                raise
+            # What a v1 episode needs, such as a container or a judge's key, may come only with the run's config.
+            return Trial(environment, error.cause, tolerable=True)

@@ -11,8 +11,9 @@ import tarfile
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import date
 from html.parser import HTMLParser
 from http.client import HTTPException
 from pathlib import Path
@@ -76,6 +77,16 @@ class Hub:
         # A query may be a signature, which is a key of sorts.
         recorded = parts._replace(query="", fragment="").geturl()
         return Download(path, recorded, digest, list(details.get("url_dependencies") or []))
+
+    def published(self, env_id: str, version: str) -> date | None:
+        """When a version was published. It only orders guesses, so it may be unknown."""
+        address = f"{self._url}/api/v1/environmentshub/{env_id.partition('@')[0]}/versions"
+        with suppress(UserError, ValueError, LookupError, TypeError, AttributeError):
+            with self._open(address, env_id) as response:
+                body = json.load(response)
+            dates = {entry["version"]: entry["created_at"] for entry in body.get("data", body)["versions"]}
+            return date.fromisoformat(dates[version][:10])
+        return None
 
     def _wheel_url(self, details: dict[str, Any], version: str, env_id: str) -> str | None:
         """The wheel, with its hash if the environment's index states one."""

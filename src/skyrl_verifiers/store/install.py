@@ -3,8 +3,10 @@
 import shlex
 import tempfile
 import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
@@ -16,10 +18,11 @@ from skyrl_verifiers.files import read_text, sha256
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.store import virtualenv
 from skyrl_verifiers.store.environment import Environment, build_files_hash
-from skyrl_verifiers.store.fitting import checked, fit
-from skyrl_verifiers.store.hub import Download, Hub
+from skyrl_verifiers.store.fitting import Needs, described, fit
+from skyrl_verifiers.store.hub import Hub
 from skyrl_verifiers.store.ids import FORMS, Source, bundled_folders, is_project
-from skyrl_verifiers.store.releases import candidates, plausible_releases
+from skyrl_verifiers.store.process import inspecting
+from skyrl_verifiers.store.releases import V1, candidates, override_for, pins, plausible_releases, wants_early_v1
 from skyrl_verifiers.store.store import Store
 
 Args = dict[str, Any] | None
@@ -37,6 +40,8 @@ def install(
         raise UserError(f"--verifiers {verifiers} is not a version. Give one such as 0.4.0.") from error
     if source.kind == "bundled":
         environment = _install_bundled(store, source, reporter, verifiers)
+    elif source.kind == "hub":
+        environment = _install_from_hub(store, source, reporter, verifiers, args or {})
     else:
         environment = _install_package(store, source, reporter, verifiers, args or {})
     store.delete_unused_builds()
@@ -51,12 +56,16 @@ def ensure_installed(store: Store, env_id: str, reporter: Reporter, args: Args =
         if environment is None:
             store.add(bundled(source.id))
         return bundled(source.id)
-    if environment is None or (source.kind == "hub" and env_id.strip().endswith("@latest")):
+    if environment is None:
         return install(store, env_id, reporter, None, args)
+    if source.kind == "hub" and env_id.strip().endswith("@latest"):
+        environment = _install_from_hub(store, source, reporter, None, args or {}, reuse=True)
+        store.delete_unused_builds()
+        return environment
     if _is_current(environment):
         return environment
     reporter.note(f"{environment.name} has changed since it was installed. Installing it again.")
-    return install(store, environment.id, reporter, None, args)
+    return install(store, environment.id, reporter, _chosen_release(environment), args)
 
 
 def find_installed(store: Store, env_id: str, reporter: Reporter, args: Args = None) -> Environment:
@@ -106,8 +115,8 @@ def _install_bundled(store: Store, source: Source, reporter: Reporter, verifiers
             f"Bundled environments run on this package's verifiers {environment.verifiers}. To use another release, "
             f"install the folder {environment.folder}."
         )
-    with reporter.progress(f"Checking {environment.name}"):
-        environment, _ = checked(environment, [environment.module], {})
+    with reporter.progress(f"Checking {environment.name}"), inspecting(environment) as worker:
+        environment = described(environment, worker.description)
     store.add(environment)
     return environment
 
@@ -116,42 +125,79 @@ def _install_package(
     store: Store, source: Source, reporter: Reporter, verifiers: str | None, args: dict[str, Any]
 ) -> Environment:
     with store.new_build() as build:
+        with _fetching(source, reporter):
+            package = virtualenv.create(build, source)
+        unfitted = _unfitted(source, package, build)
+        return _complete(store, unfitted, package, reporter, verifiers, args)
+
+
+def _install_from_hub(
+    store: Store, source: Source, reporter: Reporter, verifiers: str | None, args: dict[str, Any], reuse: bool = False
+) -> Environment:
+    """With `reuse`, a file that is installed already is not built again."""
+    hub = Hub()
+    with store.new_build() as build:
+        with _fetching(source, reporter), tempfile.TemporaryDirectory(dir=build) as scratch:
+            download = hub.download(source.id, Path(scratch))
+            same = [env for env in store.environments() if (env.url, env.revision) == (download.url, download.sha256)]
+            if reuse and same and _is_current(same[-1]):
+                store.add(replace(same[-1], installed_at=_now()))
+                return same[-1]
+            wheel = virtualenv.build_wheel(download.path) if download.path.is_dir() else download.path
+            package = virtualenv.create(build, Source("wheel", str(wheel)))
+        env_id = source.id if "@" in source.id else f"{source.id}@{package.version}"
+        unfitted = replace(_unfitted(Source("hub", env_id), package, build), revision=download.sha256, url=download.url)
+        package = replace(package, url_dependencies=download.url_dependencies)
+        return _complete(store, unfitted, package, reporter, verifiers, args, hub.published(env_id, package.version))
+
+
+@contextmanager
+def _fetching(source: Source, reporter: Reporter) -> Iterator[None]:
+    try:
         with reporter.progress(f"Installing {source.id}"):
-            try:
-                package, download = _fetch(source, build)
-            except virtualenv.UvError as error:
-                raise UserError(
-                    f"Cannot install {source.id}. uv says:\n{error}\nCheck the address and the package."
-                ) from error
-        environment = Environment(
-            source.id, source.kind, package.name, package.version, "", "", "", package.revision, build, ""
-        )
-        requirements, earlier = [package.requirement], store.get(source) if source.kind != "hub" else None
-        if download:
-            env_id = source.id if "@" in source.id else f"{source.id}@{package.version}"
-            environment = replace(environment, id=env_id, revision=download.sha256, url=download.url)
-            requirements += download.url_dependencies
-        releases = (
-            [f"verifiers=={verifiers}"]
-            if verifiers
-            else candidates(
-                package.requires, plausible_releases(package.sources), earlier.verifiers if earlier else None
-            )
-        )
-        environment = replace(
-            fit(environment, requirements, package.modules, releases, args, reporter), installed_at=_now()
-        )
-        store.add(environment)
-    return environment
+            yield
+    except virtualenv.UvError as error:
+        raise UserError(f"Cannot install {source.id}. uv says:\n{error}\nCheck the address and the package.") from error
 
 
-def _fetch(source: Source, build: Path) -> tuple[virtualenv.Package, Download | None]:
-    if source.kind != "hub":
-        return virtualenv.create(build, source), None
-    with tempfile.TemporaryDirectory(dir=build) as scratch:
-        download = Hub().download(source.id, Path(scratch))
-        wheel = virtualenv.build_wheel(download.path) if download.path.is_dir() else download.path
-        return virtualenv.create(build, Source("wheel", str(wheel))), download
+def _unfitted(source: Source, package: virtualenv.Package, build: Path) -> Environment:
+    """Its module, API and release are not known until it has run."""
+    return Environment(source.id, source.kind, package.name, package.version, "", "", "", package.revision, build, "")
+
+
+def _complete(
+    store: Store,
+    environment: Environment,
+    package: virtualenv.Package,
+    reporter: Reporter,
+    verifiers: str | None,
+    args: dict[str, Any],
+    published: date | None = None,
+) -> Environment:
+    """Give the build its Verifiers release, and record it."""
+    requires, known = [*package.requires, *package.url_dependencies], plausible_releases(package.sources)
+    override = verifiers and override_for(requires, verifiers)
+    if override:
+        reporter.warn(f"{package.name} asks for another release than {verifiers}. --verifiers overrules it.")
+    if verifiers:
+        releases = [f"verifiers=={verifiers}"]
+    elif known == V1 and wants_early_v1(requires):
+        raise UserError(
+            f"{package.name} is a v1 environment that asks for verifiers{pins(requires)}, and v1 is supported from "
+            f"{V1[0]} on. Many run there unchanged: to try, install it with --verifiers {V1[0]}."
+        )
+    else:
+        earlier = store.get(Source(environment.kind, environment.id))
+        releases = candidates(requires, known, earlier.verifiers if earlier else None, published)
+    needs = Needs([package.requirement, *package.url_dependencies], package.modules, args, override)
+    fitted = fit(environment, needs, releases, reporter)
+    fitted = replace(fitted, installed_at=_now(), user_chose_verifiers=bool(verifiers))
+    store.add(fitted)
+    return fitted
+
+
+def _chosen_release(environment: Environment) -> str | None:
+    return environment.verifiers if environment.user_chose_verifiers else None
 
 
 def _now() -> str:

@@ -22,11 +22,11 @@ LAUNCHER = Path(__file__).parents[1] / "worker" / "launch.py"
 class JobError(UserError):
     """An environment could not do what a worker asked of it."""
 
-    def __init__(self, name: str, cause: str, error_type: str = "") -> None:
-        advice = "" if error_type == "UserError" else " Fix that in the environment, or check its arguments."
+    def __init__(self, name: str, cause: str, known: bool = False) -> None:
+        advice = "" if known else " Fix that in the environment, or check its arguments."
         super().__init__(f"The environment '{name}' cannot be used. {cause.rstrip('.')}.{advice}")
         self.cause = cause
-        self.is_final = error_type == "UserError"
+        self.is_final = known
         """Whether the cause is one that we recognise, and that another Verifiers release would not cure."""
 
 
@@ -45,6 +45,8 @@ def worker_command(environment: Environment) -> Command:
     variables["NO_PROXY"] = variables["no_proxy"] = ",".join(filter(None, direct))
     if environment.build:
         variables["VIRTUAL_ENV"] = str(environment.python.parents[1])
+        # Without bytecode, imports take three times as long. Compiling all of it at install takes longer still.
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
     else:
         variables["PYTHONPATH"] = str(environment.folder)
     return Command([str(environment.python), "-P", str(LAUNCHER)], variables)
@@ -78,8 +80,9 @@ class Inspection:
         """A header, and the tasks of the first of `parts` that exists. A worker takes one request."""
         return self._ask({"args": args, "parts": parts}), self._answers
 
-    def probe(self, args: dict[str, Any]) -> str | None:
-        return self._ask({"args": args, "probe": True})["problem"]
+    def probe(self, args: dict[str, Any]) -> dict[str, Any]:
+        """The problem that a trial episode met, if any, and whether it is tolerable."""
+        return self._ask({"args": args, "probe": True})
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         self._input.write(encode(request))
@@ -120,7 +123,7 @@ def _answers(name: str, process: subprocess.Popen[bytes], log: IO[bytes]) -> Ite
             break
         message = json.loads(line)
         if "error" in message:
-            raise JobError(name, message["error"], message["type"])
+            raise JobError(name, message["error"], message["known"])
         if "end" in message:
             return
         yield message

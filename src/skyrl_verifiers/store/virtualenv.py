@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
@@ -38,6 +38,8 @@ class Package:
     requires: list[str]
     sources: list[Path]
     """Its Python files."""
+    url_dependencies: list[str] = field(default_factory=list)
+    """Requirements that the Hub keeps apart from a wheel's own."""
 
 
 def create(build: Path, source: Source) -> Package:
@@ -73,15 +75,18 @@ def build_wheel(folder: Path) -> Path:
     return next((folder / ".wheel").glob("*.whl"))
 
 
-def lock(build: Path, requirements: list[str]) -> None:
+def lock(build: Path, requirements: list[str], override: str | None = None) -> None:
+    """`override` takes the place of whatever any package requires of the one that it names."""
     (build / LOCK_FILE).unlink(missing_ok=True)  # uv would prefer the versions of an earlier attempt.
     options = ["--quiet", "--no-header", "--generate-hashes", "--output-file", str(build / LOCK_FILE)]
+    if override:
+        (build / "overrides.txt").write_text(override)
+        options += ["--overrides", (build / "overrides.txt").as_uri()]  # uv splits a path at its spaces.
     _uv("pip", "compile", "-", *options, *_target(build), stdin="\n".join(requirements))
 
 
 def sync(build: Path) -> None:
-    # Without bytecode, every worker would spend three times as long on its imports.
-    _uv("pip", "sync", "--quiet", "--compile-bytecode", str(build / LOCK_FILE), *_target(build))
+    _uv("pip", "sync", "--quiet", str(build / LOCK_FILE), *_target(build))
 
 
 def _target(build: Path) -> list[str]:

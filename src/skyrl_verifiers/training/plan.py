@@ -16,7 +16,8 @@ from skyrl_verifiers.rollout.chat_format import chat_format
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.store.install import find_installed
 from skyrl_verifiers.store.store import Store
-from skyrl_verifiers.training.data import RunData, load_data, with_data_paths
+from skyrl_verifiers.training.data import RunData, load_data
+from skyrl_verifiers.training.data_files import with_data_paths
 from skyrl_verifiers.training.models import load_tokenizer, with_absolute_paths
 
 # With any of these changed, a resumed run would not be the same run.
@@ -29,6 +30,8 @@ FIXED_ON_RESUME = (
     "trainer.policy.model.",
     "trainer.critic.model.",
 )
+# Batches for one step, if dynamic sampling has no limit of its own.
+UNLIMITED_RESAMPLING = 1000
 
 
 @dataclass(frozen=True)
@@ -112,10 +115,12 @@ def _plan(run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter) -
     _fit_run_length(cfg, settings, len(data.train) // cfg.trainer.train_batch_size, reporter)
     if not data.validation:
         cfg.trainer.eval_interval = -1
+    tasks = {
+        task.environment: task for part in (data.validation, data.train) for task in part.one_of_each_environment()
+    }
     environments = {
-        task.environment: find_installed(Store(), task.environment, reporter, json.loads(task.env_args)).fingerprint()
-        for part in (data.train, data.validation)
-        for task in part.one_of_each_environment()
+        env_id: find_installed(Store(), env_id, reporter, json.loads(task.env_args)).fingerprint()
+        for env_id, task in tasks.items()
     }
     return Plan(run_id, settings, cfg, tokenizer, data, environments)
 
@@ -130,11 +135,18 @@ def _with_smaller_batch(settings: Settings, num_tasks: int, reporter: Reporter) 
     return settings.updated({BATCH: size})
 
 
+def _most_batches_a_step(cfg: RunConfig) -> int:
+    resampling = cfg.trainer.algorithm.dynamic_sampling
+    if resampling.type is None:
+        return 1
+    return resampling.max_sample_batches if resampling.max_sample_batches > 0 else UNLIMITED_RESAMPLING
+
+
 def _fit_run_length(cfg: RunConfig, settings: Settings, batches_an_epoch: int, reporter: Reporter) -> None:
     steps = cfg.trainer.max_training_steps
     if steps is None:
         return
     if "trainer.epochs" not in settings.values:  # To SkyRL the steps are only a cap, and the epochs may run out first.
-        cfg.trainer.epochs = math.ceil(steps / batches_an_epoch)
+        cfg.trainer.epochs = math.ceil(steps * _most_batches_a_step(cfg) / batches_an_epoch)
     elif (possible := cfg.trainer.epochs * batches_an_epoch) < steps:
         reporter.warn(f"trainer.epochs ends the run after {possible} steps. Leave it out to train for all {steps}.")

@@ -1,50 +1,90 @@
-"""The tasks of a run, and the order in which they are trained on."""
+"""The tasks of a run, as rows for SkyRL's trainer."""
 
 import hashlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Container, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from skyrl_verifiers.dataset.schema import SCHEMA, TASK_FIELDS, read_tasks
+from skyrl_verifiers.config.mix import Member
+from skyrl_verifiers.dataset.original import OriginalRows, is_original
+from skyrl_verifiers.dataset.schema import SCHEMA, TASK_FIELDS, as_tasks, read_table
 from skyrl_verifiers.rollout.records import Message, Task
 
 Item = dict[str, Any]
 
 
-class TaskDataset:
-    """Rows as SkyRL's trainer takes them. Its own `PromptDataset` starts eight processes and writes a cache."""
+@dataclass(frozen=True)
+class Share:
+    """One environment of a mix."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self._table = table
+    name: str
+    size: int
+    weight: float
+
+
+@dataclass(frozen=True, eq=False)
+class TaskDataset:
+    """SkyRL's own `PromptDataset` starts eight processes and writes a cache."""
+
+    table: pa.Table
+    shares: tuple[Share, ...] = ()
+    """If this is a mix: its environments, whose rows follow one another in this order."""
+    has_original_rows: bool = False
 
     @classmethod
-    def read(cls, paths: list[str]) -> "TaskDataset":
-        return cls(pa.concat_tables([read_tasks(Path(path)) for path in paths] or [SCHEMA.empty_table()]))
+    def read(cls, paths: list[str], original: OriginalRows) -> "TaskDataset":
+        tables, converted = [SCHEMA.empty_table()], False
+        for path in map(Path, paths):
+            table = read_table(path)
+            if is_original(_task_fields(table)):
+                table, converted = pa.Table.from_pylist(list(map(original.convert, table.to_pylist())), SCHEMA), True
+            tables.append(as_tasks(table, path))
+        return cls(pa.concat_tables(tables), has_original_rows=converted)
+
+    @classmethod
+    def mix(cls, parts: list[tuple[Member, "TaskDataset"]]) -> "TaskDataset":
+        """Each part's rows take its member's name, so that their metrics are kept apart."""
+        column = SCHEMA.names.index("data_source")
+        tables = [
+            part.table.set_column(column, "data_source", pa.repeat(f"verifiers/{member.name}", len(part)))
+            for member, part in parts
+        ]
+        shares = tuple(Share(member.name, len(part), member.weight) for member, part in parts)
+        return cls(pa.concat_tables(tables), shares, any(part.has_original_rows for _, part in parts))
 
     def __len__(self) -> int:
-        return len(self._table)
+        return len(self.table)
 
     def __getitem__(self, index: int) -> Item:
-        (row,) = self._table.slice(index, 1).to_pylist()
+        (row,) = self.table.slice(index, 1).to_pylist()
         return {"prompt": row.pop("prompt"), "env_class": row.pop("env_class"), "env_extras": row, "uid": str(index)}
 
     def collate_fn(self, items: list[Item]) -> list[Item]:
         return items
 
     def where_prompt(self, fits: Callable[[list[Message]], bool]) -> "TaskDataset":
-        return TaskDataset(self._table.filter(pa.array(map(fits, self._values("prompt")), pa.bool_())))
+        return self._where(list(map(fits, self._values("prompt"))))
+
+    def without(self, task_ids: Container[str]) -> "TaskDataset":
+        return self._where([task_id not in task_ids for task_id in self._task_ids()])
 
     def task_ids(self) -> set[str]:
-        return set(pc.struct_field(self._table["verifiers"], "task_id").to_pylist())
+        return set(self._task_ids())
 
     def one_of_each_environment(self) -> list[Task]:
         """A task for each environment and set of arguments."""
-        tasks = {(row["environment"], row["env_args"]): row for row in self._values("verifiers")}
-        return [Task(**row) for row in tasks.values()]
+        keys = {name: pc.struct_field(self.table["verifiers"], name) for name in ("environment", "env_args")}
+        numbered = pa.table({**keys, "row": pa.array(range(len(self)), pa.int64())})
+        firsts = numbered.group_by(list(keys), use_threads=False).aggregate([("row", "min")])["row_min"].to_pylist()
+        return [Task(**self.table["verifiers"][row].as_py()) for row in firsts]
+
+    def num_sources(self) -> int:
+        return pc.count_distinct(self.table["data_source"]).as_py()
 
     def fingerprint(self) -> str:
         """Of the tasks and their order, whichever files they came from."""
@@ -53,43 +93,19 @@ class TaskDataset:
             digest.update("\0".join([*(row[name] for name in TASK_FIELDS), ""]).encode())
         return digest.hexdigest()
 
+    def _where(self, kept: list[bool]) -> "TaskDataset":
+        flags = iter(kept)
+        shares = tuple(replace(share, size=sum(itertools.islice(flags, share.size))) for share in self.shares)
+        return replace(self, table=self.table.filter(pa.array(kept, pa.bool_())), shares=shares)
+
+    def _task_ids(self) -> list[str]:
+        return pc.struct_field(self.table["verifiers"], "task_id").to_pylist()
+
     def _values(self, column: str) -> Iterator[Any]:
-        for batch in self._table.select([column]).to_batches(4096):
+        for batch in self.table.select([column]).to_batches(4096):
             yield from batch[column].to_pylist()
 
 
-class TaskLoader:
-    """Shuffled batches, an epoch for each iteration. Its whole state is the number of batches drawn.
-
-    An epoch leaves out the tasks that do not fill a batch; they differ from one epoch to the next.
-    """
-
-    def __init__(self, dataset: TaskDataset, batch_size: int, seed: int, endless: bool = False) -> None:
-        """If `endless`, one iteration runs on through all the epochs."""
-        self._dataset, self._batch_size, self._seed, self._endless = dataset, batch_size, seed, endless
-        self.batches_drawn = 0
-
-    def __len__(self) -> int:
-        return len(self._dataset) // self._batch_size
-
-    def __iter__(self) -> Iterator[list[Item]]:
-        yield from self._rest_of_epoch()
-        while self._endless:
-            yield from self._rest_of_epoch()
-
-    def _rest_of_epoch(self) -> Iterator[list[Item]]:
-        epoch, first = divmod(self.batches_drawn, len(self))
-        # RandomState's stream is frozen across NumPy releases, so a resumed run keeps its order after an upgrade.
-        order = numpy.random.RandomState([self._seed % 2**32, epoch]).permutation(len(self._dataset)).tolist()
-        for start in range(first * self._batch_size, len(self) * self._batch_size, self._batch_size):
-            self.batches_drawn += 1
-            # A task drawn again in a later epoch is a new group, even within one step.
-            yield [
-                self._dataset[index] | {"uid": f"{epoch}.{index}"} for index in order[start : start + self._batch_size]
-            ]
-
-    def state_dict(self) -> dict[str, int]:
-        return {"batches_drawn": self.batches_drawn}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.batches_drawn = state["batches_drawn"]
+def _task_fields(table: pa.Table) -> list[str]:
+    struct = "verifiers" in table.column_names and pa.types.is_struct(table["verifiers"].type)
+    return [field.name for field in table["verifiers"].type] if struct else []

@@ -1,20 +1,19 @@
 """SkyRL's trainer, with failed episodes left out and everything recorded in the run folder."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
-from skyrl.train.generators.utils import get_metrics_from_generator_output, slice_generator_output
-from skyrl.train.utils.trainer_utils import calculate_per_dataset_metrics
+from skyrl.train.generators.utils import slice_generator_output
 
 from skyrl_verifiers.config.resolve import GROUP_ESTIMATORS
 from skyrl_verifiers.errors import RunError
 from skyrl_verifiers.rollout.output import commonest_failure, rollout_metrics
 from skyrl_verifiers.rollout.records import Episode
+from skyrl_verifiers.training.metrics import evaluation_metrics, metrics_by_source
+from skyrl_verifiers.training.order import TaskLoader
 from skyrl_verifiers.training.selection import baselines, scored_rows, spans_after_removal, trainable_rows
 from skyrl_verifiers.training.skyrl_internals import HookedTrainer
-from skyrl_verifiers.training.tasks import TaskLoader
 
 MOST_EMPTY_STEPS = 3
 SCORES = ("avg_score", "pass_at_", "mean_positive_reward")
@@ -34,17 +33,16 @@ class VerifiersTrainer(HookedTrainer):
         self._step_episodes: list[Episode] = []
         self._trained_rows: list[int] = []
         self._empty_steps = 0
+        self._several_sources = self.train_dataset.num_sources() > 1
         self.generator.observe(self._episodes.extend)
 
     def build_task_loader(self) -> tuple[TaskLoader, int]:
         trainer = self.cfg.trainer
         # SkyRL abandons a step that is still resampling when an epoch ends, and might never finish one.
-        endless = trainer.algorithm.dynamic_sampling.type is not None and trainer.max_training_steps is not None
-        loader = TaskLoader(self.train_dataset, trainer.train_batch_size, trainer.seed, endless)
+        endless = trainer.algorithm.dynamic_sampling.type is not None
+        loader = TaskLoader(self.train_dataset, trainer.train_batch_size, trainer.seed, trainer.epochs, endless)
         available = len(loader) * trainer.epochs
-        return loader, trainer.max_training_steps if endless else min(
-            available, trainer.max_training_steps or available
-        )
+        return loader, min(available, trainer.max_training_steps or available)
 
     async def generate(self, input_batch: Any) -> Any:
         torch.manual_seed(self.cfg.trainer.seed + self.global_step)  # So that a checkpoint needs no random state.
@@ -55,14 +53,18 @@ class VerifiersTrainer(HookedTrainer):
 
     def handle_dynamic_sampling(self, generator_output: Any, uids: list[str]) -> tuple[Any, list[str], bool]:
         all_alike = len(set(zip(uids, generator_output["rewards"], strict=True))) == len(set(uids)) < len(uids)
-        if not all_alike:
-            with suppress(RuntimeError):  # It has run out of attempts.
-                return super().handle_dynamic_sampling(generator_output, uids)
-        else:  # SkyRL fails an assertion on a batch of which it would keep nothing.
+        limit = self.cfg.trainer.algorithm.dynamic_sampling.max_sample_batches
+        if all_alike:  # SkyRL fails an assertion on a batch of which it would keep nothing.
             state = self.dynamic_sampling_state = self.dynamic_sampling_state or {"sample_batch_count": 0}
             state["sample_batch_count"] += 1
-            if not 0 < self.cfg.trainer.algorithm.dynamic_sampling.max_sample_batches <= state["sample_batch_count"]:
+            if not 0 < limit <= state["sample_batch_count"]:
                 return generator_output, uids, True
+        else:
+            try:
+                return super().handle_dynamic_sampling(generator_output, uids)
+            except RuntimeError as error:
+                if "dynamic sampling limit" not in str(error):
+                    raise
         raise RunError(
             "Dynamic sampling found too few tasks whose rewards differ within "
             "trainer.algorithm.dynamic_sampling.max_sample_batches. Raise that, or use tasks of another difficulty."
@@ -72,6 +74,8 @@ class VerifiersTrainer(HookedTrainer):
         episodes, self._step_episodes = self._step_episodes, []
         self._record(self.global_step, "train", episodes)
         self.all_metrics.update(rollout_metrics(episodes))
+        if self._several_sources:
+            self.all_metrics.update(metrics_by_source("train", episodes, self.cfg.generator.n_samples_per_prompt))
         compared = self.cfg.trainer.algorithm.advantage_estimator in GROUP_ESTIMATORS
         self._trained_rows = trainable_rows(
             generator_output, uids, compared and self.cfg.generator.n_samples_per_prompt > 1
@@ -117,18 +121,3 @@ class VerifiersTrainer(HookedTrainer):
         # SkyRL's scores count the rows that stand in for failed episodes.
         others = {key: value for key, value in metrics.items() if not key.rpartition("/")[2].startswith(SCORES)}
         return others | evaluation_metrics(episodes, self.cfg.generator.eval_n_samples_per_prompt)
-
-
-def evaluation_metrics(episodes: list[Episode], samples: int) -> dict[str, float]:
-    """SkyRL's evaluation metrics, over the episodes that did not fail."""
-    metrics = rollout_metrics(episodes)
-    played = [(episode, trajectory) for episode in episodes for trajectory in episode.trajectories]
-    by_source = {}
-    if played:
-        output = {"rewards": [trajectory.reward for _, trajectory in played]}
-        uids = [episode.group for episode, _ in played]
-        overall = get_metrics_from_generator_output(output, uids)
-        overall[f"pass_at_{samples}"] = overall.pop("pass_at_n")
-        metrics |= overall
-        by_source = calculate_per_dataset_metrics(output, uids, [episode.data_source for episode, _ in played], samples)
-    return by_source | {f"eval/all/{key}": value for key, value in metrics.items()}

@@ -1,10 +1,13 @@
 """What the worker needs from a Verifiers API."""
 
+import typing
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.worker.tasks import Task
 from skyrl_verifiers.worker.wire import Outcome
 
 SPLIT_ARGUMENTS = ("split", "dataset_split")
@@ -13,13 +16,8 @@ SPLIT_ARGUMENTS = ("split", "dataset_split")
 Play = Callable[[str, list[str]], Awaitable[list[Outcome]]]
 
 
-@dataclass(frozen=True)
-class Task:
-    prompt: list[dict[str, str]]
-    payload: dict[str, Any]
-    """All that is needed to play the task."""
-    content: dict[str, Any]
-    """The payload without positions and labels: what makes two tasks the same."""
+class NotAllowed(UserError):
+    """The environment is sound, but may not be played until the user has given a key or a permission."""
 
 
 @dataclass(frozen=True)
@@ -40,3 +38,19 @@ class Adapter(Protocol):
         """The tasks of the first of the wanted datasets that exists."""
 
     def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AbstractAsyncContextManager[Play]: ...
+
+
+def split_argument(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """The argument that chooses a split, among a function's parameters or a model's fields."""
+    name = next((name for name in SPLIT_ARGUMENTS if name in arguments), None)
+    if name is None:
+        return None
+    default, annotation = arguments[name].default, arguments[name].annotation
+    return {"name": name, "default": default if isinstance(default, str) else None, "choices": _choices(annotation)}
+
+
+def _choices(annotation: Any) -> list[str]:
+    """The values of a `Literal`. None, if any other text is allowed too."""
+    options = [option for option in typing.get_args(annotation) if option not in (None, type(None))]
+    found = [[option] if isinstance(option, str) else _choices(option) for option in options]
+    return [choice for choices in found for choice in choices] if all(found) else []

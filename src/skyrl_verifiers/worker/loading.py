@@ -20,18 +20,18 @@ def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
         )
     module = importlib.import_module(name)
 
-    if hasattr(module, "load_environment") and not _is_current_v1(module):
+    if _is_current_v1(module):
+        from skyrl_verifiers.worker.v1.adapter import V1Adapter
+
+        return name, V1Adapter(name)
+    if hasattr(module, "load_environment"):
         from skyrl_verifiers.worker.classic.adapter import ClassicAdapter
 
         return name, ClassicAdapter(module.load_environment)
-    if not _is_current_v1(module):
-        raise UserError(
-            f"{module.__file__ or name} is not an environment for verifiers {version('verifiers')}. It needs "
-            "load_environment and a release up to 0.3.1, or a verifiers.v1 Taskset in `__all__` and release 0.4.0."
-        )
-    from skyrl_verifiers.worker.v1.adapter import V1Adapter
-
-    return name, V1Adapter(name)
+    raise UserError(
+        f"{module.__file__ or name} is not an environment for verifiers {version('verifiers')}. It needs "
+        "load_environment and a release up to 0.3.1, or a verifiers.v1 Taskset in `__all__` and release 0.4.0."
+    )
 
 
 def _is_current_v1(module: ModuleType) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import atexit
-import hashlib
+import gc
 import importlib.metadata
 import json
 import os
@@ -23,6 +23,7 @@ from skyrl_verifiers.worker.adapter import Adapter, Play, Tasks
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import import_environment
 from skyrl_verifiers.worker.probe import probe
+from skyrl_verifiers.worker.tasks import content_hash, without_seeds
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Channel, Outcome
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
@@ -43,9 +44,9 @@ def main() -> None:
     except BrokenPipeError:
         pass  # The parent has all the tasks that it wants.
     except BaseException as error:  # An environment may also call sys.exit().
-        traceback.print_exc()
+        print(channel.hide(traceback.format_exc()), file=sys.stderr)
         with suppress(BrokenPipeError):
-            channel.send({"error": _explain(error, job["modules"]), "type": type(error).__name__})
+            channel.send({"error": _explain(error, job["modules"]), "known": isinstance(error, UserError)})
     _clean_up()
     os._exit(0)  # Threads that the environment started must not keep the process alive.
 
@@ -79,7 +80,10 @@ def _explain(error: BaseException, modules: list[str]) -> str:
 def _do(job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
     # An environment may shuffle as it loads and store only an index in each row, so it must always load alike.
     _seed(0)
+    gc.disable()  # Collecting takes a third of the time of importing Verifiers, and finds nothing.
     module, adapter = import_environment(job["modules"])
+    gc.freeze()
+    gc.enable()
     if job["op"] == "serve":
         os.environ[GATEWAY_KEY_VARIABLE] = job["secret"]
         asyncio.run(_serve(adapter, job, channel, inbox))
@@ -87,8 +91,9 @@ def _do(job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
     channel.send({"module": module, "verifiers": importlib.metadata.version("verifiers"), **adapter.describe()})
     if request := inbox.get():
         keys = Keys(request["args"])
+        channel.hide = keys.hide
         if request.get("probe"):
-            channel.send(json.loads(keys.hide(json.dumps({"problem": probe(adapter, keys.args)}))))
+            channel.send(asdict(probe(adapter, module, keys.args)))
         else:
             _send_tasks(adapter.tasks(keys.args, request["parts"]), keys, channel)
 
@@ -103,9 +108,9 @@ def _seed(seed: int | None) -> None:
 def _send_tasks(source: Tasks, keys: Keys, channel: Channel) -> None:
     channel.send({"endless": source.infinite, "part": source.part, "parts": source.parts})
     for task in source.tasks:
-        task_id = hashlib.sha256(keys.hide(json.dumps(task.content, sort_keys=True)).encode()).hexdigest()
-        prompt = json.loads(keys.hide(json.dumps(task.prompt)))
-        channel.send({"prompt": prompt, "task_id": task_id, "payload": keys.hide(json.dumps(task.payload))})
+        content = json.loads(keys.hide(json.dumps(task.content)))
+        ids = {"task_id": content_hash(content), "unseeded_id": content_hash(without_seeds(content))}
+        channel.send({"prompt": task.prompt, **ids, "payload": keys.hide(json.dumps(task.payload))})
     channel.send({"end": True})
 
 
@@ -118,6 +123,7 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
             loop.call_soon_threadsafe(messages.put_nowait, inbox.get())
 
     keys = Keys(job["args"])
+    channel.hide = keys.hide
     running: dict[int, asyncio.Task[None]] = {}
 
     def start(play: Play, request: dict[str, Any]) -> None:
@@ -150,5 +156,4 @@ async def _answer(play: Play, request: dict[str, Any], keys: Keys, channel: Chan
         if outcome.traceback:
             print(keys.hide(outcome.traceback), file=sys.stderr)
     with suppress(BrokenPipeError):
-        answer = {"id": request["id"], "outcomes": [asdict(outcome) for outcome in outcomes]}
-        channel.send(json.loads(keys.hide(json.dumps(answer))))  # An error's text may quote a key.
+        channel.send({"id": request["id"], "outcomes": [asdict(outcome) for outcome in outcomes]})

@@ -4,38 +4,97 @@ import asyncio
 import json
 import os
 import secrets
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from threading import Thread, Timer
 from typing import Any
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.adapter import Adapter
-from skyrl_verifiers.worker.wire import CALL_PREFIX, GATEWAY_KEY_VARIABLE, OUT_OF_TOKENS
+from skyrl_verifiers.worker import replies
+from skyrl_verifiers.worker.adapter import Adapter, NotAllowed
+from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Outcome
 
 TURNS = 3
-SECONDS = 300
-REPLY = "<think>Let me try.</think>\n<answer>1</answer>"
+# A classic trial decides between releases, and may have a sandbox to start. A v1 trial can only warn.
+SECONDS = {"classic": 300, "v1": 30}
+REPLY = {"role": "assistant", "content": "<think>Let me try.</think>\n<answer>1</answer>"}
+TESTS_FOR_DICTS = (
+    "Its code tests whether a message is a dict, which in this release it is not. If that code has no branch for "
+    "objects, it sees no replies: then name an older release with --verifiers."
+)
 
 
-def probe(adapter: Adapter, args: dict[str, Any]) -> str | None:
-    """What went wrong, if anything."""
+@dataclass(frozen=True)
+class Verdict:
+    problem: str | None = None
+    tolerable: bool = False
+
+
+def probe(adapter: Adapter, module: str, args: dict[str, Any]) -> Verdict:
+    api = adapter.describe()["api"]
     task = next(adapter.tasks(args, ["train", "eval"]).tasks, None)
     if task is None:
         raise UserError("It has no tasks. Check its arguments.")
     os.environ[GATEWAY_KEY_VARIABLE] = secrets.token_urlsafe(24)
 
-    async def play(base_url: str) -> str | None:
-        async with adapter.serving(args, base_url, allow_code=False) as play_group, asyncio.timeout(SECONDS):
-            outcomes = await play_group(json.dumps(task.payload), ["first", "second"])
-        for outcome in outcomes:
-            if outcome.error or not any(seat.calls for seat in outcome.seats):
-                return outcome.error or "It kept no record of its model calls."
-        return None
+    async def play(base_url: str) -> list[Outcome]:
+        async with adapter.serving(args, base_url, allow_code=False) as play_group:
+            with _deadline(SECONDS[api]):
+                return await play_group(json.dumps(task.payload), ["first", "second"])
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as server, _watching_dict_tests(module) as tests:
         Thread(target=server.serve_forever, daemon=True).start()
-        return asyncio.run(play(f"http://127.0.0.1:{server.server_port}/v1"))
+        try:
+            outcomes = asyncio.run(play(f"http://127.0.0.1:{server.server_port}/v1"))
+        except NotAllowed as error:
+            return Verdict(str(error), tolerable=True)
+    for outcome in outcomes:
+        if outcome.error:  # A reward may raise on the scripted reply, and on no reply of a real model.
+            return Verdict(outcome.error, tolerable=outcome.in_scoring or api == "v1")
+        if not any(seat.calls for seat in outcome.seats):
+            return Verdict("It kept no record of its model calls.", tolerable=api == "v1")
+    return Verdict(TESTS_FOR_DICTS, tolerable=True) if tests and api == "classic" else Verdict()
+
+
+@contextmanager
+def _deadline(seconds: float) -> Iterator[None]:
+    """From another thread, since the environment may be blocking the event loop."""
+
+    def give_up() -> None:
+        print(f"\nThe episode did not end in {seconds} s.", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    timer = Timer(seconds, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def _watching_dict_tests(module: str) -> Iterator[list[Any]]:
+    """Collect the messages that the environment's own code finds not to be dicts.
+
+    They were dicts in early releases. A reward that skips all others raises nothing, and scores every reply alike.
+    """
+    found: list[Any] = []
+
+    def watching(value: Any, kinds: Any) -> bool:
+        result, kind = isinstance(value, kinds), type(value)
+        is_message = kind.__module__.startswith("verifiers.") and kind.__name__.endswith("Message")
+        if is_message and not result and isinstance({}, kinds):
+            found.append(value)
+        return result
+
+    for name, loaded in list(sys.modules.items()):
+        if name.partition(".")[0] == module:
+            vars(loaded).setdefault("isinstance", watching)
+    yield found
 
 
 class ScriptedModel(BaseHTTPRequestHandler):
@@ -44,29 +103,26 @@ class ScriptedModel(BaseHTTPRequestHandler):
     calls: Counter[str] = Counter()  # noqa: RUF012 - One worker runs one probe.
 
     def do_POST(self) -> None:
-        model = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["model"]
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        model = request["model"]
         self.calls[model] += 1
+        reply = replies.completion(model, self.calls[model], REPLY, "stop", (1, 1))
         if self.headers["Authorization"] != f"Bearer {os.environ[GATEWAY_KEY_VARIABLE]}":
-            self._answer(401, {"error": {"message": "The key is wrong."}})
+            self._answer(401, json.dumps(replies.error_body("The key is wrong.", "invalid_api_key")))
         elif self.calls[model] > TURNS:
-            self._answer(
-                400, {"error": {"message": "This model's maximum context length is 1.", "code": OUT_OF_TOKENS}}
-            )
+            self._answer(400, json.dumps(replies.out_of_tokens(1)))
+        elif request.get("stream"):
+            self._answer(200, replies.as_event_stream(reply), "text/event-stream")
         else:
-            choice = {"index": 0, "message": {"role": "assistant", "content": REPLY}, "finish_reason": "stop"}
-            usage = {"prompt_tokens": 1, "completion_tokens": 1, "total_tokens": 2}
-            header = {
-                "id": f"{CALL_PREFIX}{self.calls[model]}",
-                "object": "chat.completion",
-                "created": 0,
-                "model": model,
-            }
-            self._answer(200, {**header, "choices": [choice], "usage": usage})
+            self._answer(200, json.dumps(reply))
 
-    def _answer(self, status: int, body: dict[str, Any]) -> None:
-        data = json.dumps(body).encode()
+    def log_message(self, *arguments: Any) -> None:
+        """Its lines would bury the environment's own."""
+
+    def _answer(self, status: int, text: str, kind: str = "application/json") -> None:
+        data = text.encode()
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)

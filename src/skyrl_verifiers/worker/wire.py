@@ -3,7 +3,7 @@
 The parent's first line is the job, and `op` names it:
 
 - `describe` answers with one line about the environment. If `{"args", "parts"}` follows, that is answered by a header,
-  a line for each task, and `{"end": true}`. If `{"args", "probe": true}` follows, the answer is `{"problem"}`.
+  a line for each task, and `{"end": true}`. If `{"args", "probe": true}` follows, the answer is a `Verdict`.
 - `serve` answers `{"ready": true}`. Then `{"id", "payload", "episodes"}` plays a task once for each episode id, and is
   answered by `{"id", "outcomes"}`. `{"id", "cancel": true}` ends that work early.
 
@@ -14,6 +14,7 @@ import json
 import os
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +28,6 @@ CALL_NUMBER_UNIT = 2.0**-60
 # Classic Verifiers keeps a reply's id, which is this and the number.
 CALL_PREFIX = "call-"
 
-SCORER_FAILED = "The reward function"
 GATEWAY_KEY_VARIABLE = "SKYVF_GATEWAY_API_KEY"
 
 
@@ -53,6 +53,8 @@ class Outcome:
     traceback: str | None = None
     fatal: bool = False
     """Whether only the user can cure the error, so that the run must stop."""
+    in_scoring: bool = False
+    """Whether the episode was played, and the error is a reward function's."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
@@ -70,6 +72,8 @@ class Channel:
         self._input = os.fdopen(os.dup(0), "rb")
         self._output = os.fdopen(os.dup(1), "wb")
         self._writing = threading.Lock()
+        self.hide: Callable[[str], str] = str
+        """Applied to all that is sent, since a task or an error's text may quote a key."""
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(sys.stderr.fileno(), 1)
 
@@ -79,5 +83,5 @@ class Channel:
 
     def send(self, message: dict[str, Any]) -> None:
         with self._writing:
-            self._output.write(encode(message))
+            self._output.write(self.hide(json.dumps(message)).encode() + b"\n")
             self._output.flush()

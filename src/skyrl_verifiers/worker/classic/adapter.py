@@ -6,35 +6,27 @@ import json
 import math
 import os
 import traceback
-import typing
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
 from skyrl_verifiers.errors import UserError, describe, did_you_mean
-from skyrl_verifiers.worker.adapter import SPLIT_ARGUMENTS, Play, Task, Tasks
+from skyrl_verifiers.worker.adapter import Play, Tasks, split_argument
 from skyrl_verifiers.worker.classic.forms import Form, Rollout, Score, form_for
-from skyrl_verifiers.worker.classic.rubrics import SCORING, Scoring, guard_rewards
+from skyrl_verifiers.worker.classic.rubrics import SCORING, Scoring, guard_rewards, is_overridden
+from skyrl_verifiers.worker.tasks import NOT_A_CHAT, classic_task
 from skyrl_verifiers.worker.wire import CALL_PREFIX, GATEWAY_KEY_VARIABLE, Outcome, SeatOutcome
-
-# Columns that say where a row stands.
-LABELS = ("example_id", "id", "src_id")
 
 
 class ClassicAdapter:
     def __init__(self, load_environment: Callable[..., Any]) -> None:
         self._load_environment = load_environment
         self._parameters = inspect.signature(load_environment).parameters
+        self._env: Any = None
 
     def describe(self) -> dict[str, Any]:
-        name = next((name for name in SPLIT_ARGUMENTS if name in self._parameters), None)
-        if name is None:
-            return {"api": "classic", "split": None}
-        parameter = self._parameters[name]
-        default = parameter.default if isinstance(parameter.default, str) else None
-        choices = [choice for choice in typing.get_args(parameter.annotation) if isinstance(choice, str)]
-        return {"api": "classic", "split": {"name": name, "default": default, "choices": choices}}
+        return {"api": "classic", "split": split_argument(dict(self._parameters))}
 
     def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
         env = self._load(args)
@@ -43,7 +35,7 @@ class ClassicAdapter:
         parts = [part for part, name in sources.items() if _has(env, name) or _has(env, f"{name}_source")]
         part = next((part for part in wanted if part in parts), None)
         rows = [] if part is None else env.get_dataset() if part == "train" else env.get_eval_dataset()
-        return Tasks(map(_task, rows), part, parts)
+        return Tasks(map(classic_task, rows), part, parts)
 
     @asynccontextmanager
     async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AsyncIterator[Play]:
@@ -51,50 +43,49 @@ class ClassicAdapter:
         yield partial(_play, form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]), guard_rewards(env))
 
     def _load(self, args: dict[str, Any]) -> Any:
-        named = {
-            name: item
-            for name, item in self._parameters.items()
-            if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)
-        }
-        for name in [name for name, item in named.items() if item.default is item.empty and name not in args]:
+        """A worker is only ever given one set of arguments."""
+        if self._env is None:
+            self._check(args)
+            self._env = self._load_environment(**args)
+            _check_supported(self._env)
+        return self._env
+
+    def _check(self, args: dict[str, Any]) -> None:
+        parameters = self._parameters.values()
+        named = {item.name: item for item in parameters if item.kind not in (item.VAR_KEYWORD, item.VAR_POSITIONAL)}
+        if missing := [name for name, item in named.items() if item.default is item.empty and name not in args]:
+            name = missing[0]
             raise UserError(
                 f"""It needs the argument '{name}'. Give it with --env-args '{{"{name}": ...}}' or env.args.{name}."""
             )
-        for name in args.keys() - named if len(named) == len(self._parameters) else ():
+        if (unknown := sorted(args.keys() - named)) and len(named) == len(parameters):
+            name = unknown[0]
             raise UserError(
                 f"It has no argument '{name}'.{did_you_mean(name, named)} It takes: {', '.join(named) or 'none'}."
             )
-        env = self._load_environment(**args)
-        if getattr(env, "message_type", "chat") != "chat":
-            raise UserError("Its prompts are plain strings for the completions API, and only chats can be trained on.")
-        return env
+
+
+def _check_supported(env: Any) -> None:
+    if getattr(env, "message_type", "chat") != "chat":
+        raise UserError(NOT_A_CHAT)
+    # These are scored where we do not look, and would get the reward of an empty rubric.
+    if any(kind.__module__.startswith("verifiers.v1") for kind in type(env).__mro__):
+        raise UserError(
+            "It is written for the old v1 API of verifiers 0.1.14, which cannot be trained on. Use a version of it "
+            "for the classic API or for verifiers 0.4.0, or an argument such as v1=false if it has one."
+        )
+    for name in ("run_group", "_run_group_states") if hasattr(env, "run_group") else ("a_generate",):
+        if is_overridden(env, name):
+            raise UserError(
+                f"It replaces Verifiers' `{name}`, but episodes are played through `rollout` and scored through the "
+                "rubric, so its rewards could be wrong. Move that code into one of those."
+            )
+    for member in getattr(env, "env_map", {}).values():
+        _check_supported(member)
 
 
 def _has(env: Any, name: str) -> bool:
     return getattr(env, name, None) is not None
-
-
-def _task(row: dict[str, Any]) -> Task:
-    if not isinstance(row["prompt"], list):
-        raise UserError("Its prompts are plain strings for the completions API, and only chats can be trained on.")
-    prompt = [{"role": message["role"], "content": _text(message.get("content"))} for message in row["prompt"]]
-    for name, value in row.items():
-        try:
-            json.dumps(value)
-        except TypeError as error:
-            raise UserError(
-                f"Its column '{name}' cannot be stored ({error}). Only text environments are supported."
-            ) from error
-    content = {name: value for name, value in row.items() if name not in LABELS}
-    return Task(prompt or [{"role": "user", "content": ""}], row, content)
-
-
-def _text(content: Any) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    if any(part.get("type") != "text" for part in content):
-        raise UserError("Its prompts hold images, and only text can be trained on. Choose a text environment.")
-    return "\n".join(part["text"] for part in content)
 
 
 async def _play(form: Form, compares: bool, payload: str, episode_ids: list[str]) -> list[Outcome]:
@@ -127,6 +118,8 @@ def _outcome(rollout: Rollout, score: Score, scoring: Scoring) -> Outcome:
     ids = [str(getattr(response, "id", "")) for response in rollout.responses]
     calls = sorted({int(name.removeprefix(CALL_PREFIX)) for name in ids if name.startswith(CALL_PREFIX)})
     finite = {
-        name: float(value) for name, value in metrics.items() if isinstance(value, int | float) and math.isfinite(value)
+        name: float(value)
+        for name, value in metrics.items()
+        if isinstance(value, int | float) and math.isfinite(value) and name not in scoring.broken_metrics
     }
     return Outcome([SeatOutcome("agent", float(reward), calls, finite)])

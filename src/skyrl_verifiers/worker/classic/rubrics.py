@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, get_origin
 
 from skyrl_verifiers.errors import describe
-from skyrl_verifiers.worker.wire import SCORER_FAILED, Outcome
+from skyrl_verifiers.worker.wire import Outcome
 
 GROUP_PARAMETERS = frozenset({"states", "prompts", "completions", "answers", "tasks", "infos"})
 
@@ -21,6 +21,7 @@ class Scoring:
 
     size: int
     errors: list[Outcome] = field(default_factory=list)
+    broken_metrics: set[str] = field(default_factory=set)
 
 
 SCORING: ContextVar[Scoring] = ContextVar("scoring")
@@ -30,14 +31,13 @@ def guard_rewards(env: Any) -> bool:
     """Make a function that raises score NaN, for just the episodes concerned. True if any scores a whole group."""
     compares = False
     for rubric in _rubrics(env):
-        compares |= _overrides_group_scoring(rubric)
+        compares |= is_overridden(rubric, "score_group") or is_overridden(rubric, "score_rollouts")
         functions, weights = (
             getattr(rubric, name, None) or getattr(rubric, f"reward_{name}", []) for name in ("funcs", "weights")
         )
         for index, (function, weight) in enumerate(zip(functions, weights, strict=False)):
-            if weight:  # The others are only metrics.
-                compares |= _scores_a_group(function)
-                functions[index] = _guarded(function)
+            compares |= bool(weight) and _scores_a_group(function)
+            functions[index] = _guarded(function, only_a_metric=not weight)
     return compares
 
 
@@ -53,9 +53,10 @@ def _rubrics(holder: Any) -> Iterator[Any]:
         yield from _rubrics(env)
 
 
-def _overrides_group_scoring(rubric: Any) -> bool:
-    methods = (getattr(rubric, name, None) for name in ("score_group", "score_rollouts"))
-    return any(method is not None and method.__module__.partition(".")[0] != "verifiers" for method in methods)
+def is_overridden(holder: Any, name: str) -> bool:
+    """Whether a method is the environment's own, and not that of Verifiers."""
+    method = getattr(holder, name, None)
+    return method is not None and method.__module__.partition(".")[0] != "verifiers"
 
 
 def _scores_a_group(function: Callable[..., Any]) -> bool:
@@ -63,9 +64,9 @@ def _scores_a_group(function: Callable[..., Any]) -> bool:
     return bool(GROUP_PARAMETERS & signature.parameters.keys()) or get_origin(signature.return_annotation) is list
 
 
-def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    if getattr(function, "skyvf_guarded", False):
-        return function
+def _guarded(function: Callable[..., Any], only_a_metric: bool) -> Callable[..., Any]:
+    # Rubrics may share a list of functions, or one function under different weights.
+    function = getattr(function, "skyvf_unguarded", function)
     for_group = _scores_a_group(function)
 
     @functools.wraps(function)
@@ -77,9 +78,12 @@ def _guarded(function: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             if (scoring := SCORING.get(None)) is None:  # The environment called it in mid-episode.
                 raise
-            cause = f"{SCORER_FAILED} '{guarded.__name__}' raised {describe(error)}"
-            scoring.errors.append(Outcome(error=cause, traceback=traceback.format_exc()))
+            if only_a_metric:  # The reward stands, but the 0 that Verifiers will record means nothing.
+                scoring.broken_metrics.add(guarded.__name__)
+                raise
+            cause = f"The reward function '{guarded.__name__}' raised {describe(error)}"
+            scoring.errors.append(Outcome(error=cause, traceback=traceback.format_exc(), in_scoring=True))
             return [math.nan] * scoring.size if for_group else math.nan
 
-    guarded.skyvf_guarded = True  # type: ignore[attr-defined]
+    guarded.skyvf_unguarded = function  # type: ignore[attr-defined]
     return guarded

@@ -2,14 +2,13 @@
 
 import asyncio
 import json
-import typing
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
 import verifiers.v1 as vf
 
-from skyrl_verifiers.worker.adapter import SPLIT_ARGUMENTS, Play, Tasks
+from skyrl_verifiers.worker.adapter import Play, Tasks, split_argument
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.config import env_config, with_safe_seats
 from skyrl_verifiers.worker.v1.outcomes import outcome_of
@@ -22,21 +21,12 @@ class V1Adapter:
         self._module = module
 
     def describe(self) -> dict[str, Any]:
-        fields = vf.taskset_config_type(self._module).model_fields
-        name = next((name for name in SPLIT_ARGUMENTS if name in fields), None)
-        if name is None:
-            return {"api": "v1", "split": None}
-        default = fields[name].default
-        split = {
-            "name": name,
-            "default": default if isinstance(default, str) else None,
-            "choices": [choice for choice in typing.get_args(fields[name].annotation) if isinstance(choice, str)],
-        }
-        return {"api": "v1", "split": split}
+        return {"api": "v1", "split": split_argument(vf.taskset_config_type(self._module).model_fields)}
 
     def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
         taskset = vf.load_taskset(env_config(self._module, args).taskset)
-        return Tasks((export_task(task, taskset) for task in taskset), "train", ["train"], infinite=taskset.INFINITE)
+        part = "train" if "train" in wanted else None
+        return Tasks((export_task(task, taskset) for task in taskset), part, ["train"], infinite=taskset.INFINITE)
 
     @asynccontextmanager
     async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AsyncIterator[Play]:

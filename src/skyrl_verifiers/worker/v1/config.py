@@ -11,6 +11,7 @@ import verifiers.v1 as vf
 from pydantic import BaseModel, ValidationError
 
 from skyrl_verifiers.errors import UserError, did_you_mean
+from skyrl_verifiers.worker.adapter import NotAllowed
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.internals import resolve_api_key, runtime_is_local
 
@@ -39,7 +40,7 @@ def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
 def with_safe_seats(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool) -> vf.EnvConfig:
     for name, client in _clients(config, ""):
         if urlparse(client.base_url).hostname not in LOOPBACK and resolve_api_key(client) == "EMPTY":
-            raise UserError(
+            raise NotAllowed(
                 f"'{name}' calls a model at {client.base_url}, and its key is not set. Export {client.api_key_var}, "
                 "or give it another base_url and api_key_var in the environment's arguments."
             )
@@ -56,13 +57,13 @@ def _safe_seat(
     name: str, seat: vf.AgentConfig, default_harness: vf.HarnessConfig, user_chose_runtime: bool, allow_code: bool
 ) -> vf.AgentConfig:
     if seat.model is not None and seat.client is None:
-        raise UserError(
+        raise NotAllowed(
             f"The seat '{name}' asks for the model {seat.model} but names no endpoint. Set env.args.{name}.client."
             f"base_url and api_key_var, or set env.args.{name}.model=null to let the policy play it."
         )
     runtime = seat.runtime if "runtime" in seat.model_fields_set else vf.SubprocessConfig()
     if not runtime_is_local(runtime) and not user_chose_runtime:
-        raise UserError(
+        raise NotAllowed(
             f"The seat '{name}' would send its episodes to the remote runtime '{runtime.type}'. To allow that, set "
             f"env.args.{name}.runtime.type={runtime.type}. To keep them here, set it to docker."
         )
@@ -74,7 +75,7 @@ def _safe_seat(
             return seat
         harness = vf.HarnessConfig(id=chat_harness.ID, tool_timeout=harness.tool_timeout)
     if on_host and vf.load_harness(harness).EXECUTES_CODE and not allow_code:
-        raise UserError(
+        raise NotAllowed(
             f"The harness '{harness.id}' of the seat '{name}' would let the policy run commands on this machine. Give "
             f"it a container with env.args.{name}.runtime.type=docker, or set rollout.allow_code_execution=true."
         )

@@ -9,7 +9,7 @@ from typing import Any
 import verifiers.v1 as vf
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.adapter import Task
+from skyrl_verifiers.worker.tasks import Task, text_of
 
 # These say where a task stands and what it is called. Tasks that differ in nothing else are the same task.
 LABELS = ("idx", "id", "name")
@@ -95,14 +95,6 @@ def _is_literal(value: Any) -> bool:
 def _opening_messages(data: vf.TaskData) -> list[dict[str, str]]:
     messages = [{"role": "system", "content": data.system_prompt}] if data.system_prompt else []
     if isinstance(data.prompt, list) and data.prompt:
-        return messages + [{"role": message.role, "content": _text(message.content)} for message in data.prompt]
+        return messages + [{"role": message.role, "content": text_of(message.content)} for message in data.prompt]
     # With no prompt the environment speaks first. SkyRL's dataset needs a user message, even an empty one.
     return [*messages, {"role": "user", "content": data.prompt or ""}]
-
-
-def _text(content: vf.MessageContent | None) -> str:
-    if not isinstance(content, list):
-        return content or ""
-    if any(part.type != "text" for part in content):
-        raise UserError("Its prompts hold images, and only text can be trained on. Choose a text environment.")
-    return "\n".join(part.text for part in content)

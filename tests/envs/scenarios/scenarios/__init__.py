@@ -92,6 +92,12 @@ class Tasks(vf.Taskset[Task, Config]):
             number = random.randrange(10**9) if config.shuffled else index % (config.distinct or 10**9)
             data = Data(name=f"task-{index}", prompt=f"Question {number}", observations=["Go on."], fault=config.fault)
             task = Task(data, config.task)
+            if config.fault == "seeded":
+                task = task.with_data(prompt="Play.", info={"seed": index})
+            if config.fault == "leak":
+                raise RuntimeError(f"the service refused {config.judge_api_key}")
+            if config.fault == "partners":
+                task = task.with_data(partner="trained", fault="")
             if config.fault == "stateful":
                 task.secret = object()
             if config.fault == "literals":

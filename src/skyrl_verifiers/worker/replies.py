@@ -1,0 +1,45 @@
+"""The bodies of OpenAI's chat completions, as the gateway and the probe's scripted model both send them."""
+
+import json
+from typing import Any
+
+from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, CALL_PREFIX, OUT_OF_TOKENS
+
+Body = dict[str, Any]
+
+
+def completion(model: str, number: int, message: Body, reason: str, tokens: tuple[int, int]) -> Body:
+    """`number` is the call's, within its episode. `tokens` counts those of the prompt and those of the reply."""
+    reason = "tool_calls" if "tool_calls" in message and reason == "stop" else reason
+    return {
+        "id": f"{CALL_PREFIX}{number}",
+        "object": "chat.completion",
+        "created": 0,
+        "model": model,
+        "choices": [{"index": 0, "message": message, "finish_reason": reason}],
+        "usage": {
+            "prompt_tokens": tokens[0],
+            "completion_tokens": tokens[1],
+            "total_tokens": sum(tokens),
+            "cost": number * CALL_NUMBER_UNIT,
+        },
+    }
+
+
+def out_of_tokens(window: int | None) -> Body:
+    """Classic Verifiers goes by these words, and v1 by the code."""
+    return error_body(f"This model's maximum context length is {window} tokens.", OUT_OF_TOKENS)
+
+
+def as_event_stream(body: Body) -> str:
+    """A whole completion as one server-sent event."""
+    (choice,) = body["choices"]
+    delta = dict(choice["message"])
+    if "tool_calls" in delta:
+        delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(delta["tool_calls"])]
+    choices = [{"index": 0, "delta": delta, "finish_reason": choice["finish_reason"]}]
+    return f"data: {json.dumps({**body, 'object': 'chat.completion.chunk', 'choices': choices})}\n\ndata: [DONE]\n\n"
+
+
+def error_body(message: str, code: str) -> Body:
+    return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}

@@ -1,0 +1,64 @@
+"""A task as it is exported, and what makes two tasks the same."""
+
+import hashlib
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from skyrl_verifiers.errors import UserError
+
+NOT_A_CHAT = "Its prompts are plain strings for the completions API, and only chats can be trained on."
+# Columns that say where a classic row stands.
+CLASSIC_LABELS = ("example_id", "id", "src_id")
+SEED = re.compile(r"(.*_)?seeds?(_.*)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[dict[str, str]]
+    payload: dict[str, Any]
+    """All that is needed to play the task."""
+    content: dict[str, Any]
+    """The payload without positions and labels: what makes two tasks the same."""
+
+
+def content_hash(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def without_seeds(value: Any) -> Any:
+    """A task's content, less the fields that are named as random seeds."""
+    if not isinstance(value, dict):
+        return value
+    kept = {name: item for name, item in value.items() if not SEED.fullmatch(str(name))}
+    if isinstance(kept.get("info"), str):  # Classic environments may keep it as JSON text.
+        with suppress(ValueError):
+            kept["info"] = json.loads(kept["info"])
+    return {name: without_seeds(item) for name, item in kept.items()}
+
+
+def classic_task(row: dict[str, Any]) -> Task:
+    if not isinstance(row.get("prompt"), list):
+        raise UserError(NOT_A_CHAT)
+    prompt = [{"role": message["role"], "content": text_of(message.get("content"))} for message in row["prompt"]]
+    for name, value in row.items():
+        try:
+            json.dumps(value)
+        except TypeError as error:
+            raise UserError(
+                f"Its column '{name}' cannot be stored ({error}). Only text environments are supported, not images."
+            ) from error
+    content = {name: value for name, value in row.items() if name not in CLASSIC_LABELS}
+    return Task(prompt or [{"role": "user", "content": ""}], row, content)
+
+
+def text_of(content: Any) -> str:
+    """A message's content, which may be a list of parts: dicts in classic Verifiers, and models in v1."""
+    if not isinstance(content, list):
+        return content or ""
+    parts = [dict(part) for part in content]
+    if any(part.get("type") != "text" for part in parts):
+        raise UserError("Its prompts hold images, and only text can be trained on. Choose a text environment.")
+    return "\n".join(part["text"] for part in parts)
