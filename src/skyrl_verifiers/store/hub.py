@@ -84,7 +84,9 @@ class Hub:
         with suppress(UserError, ValueError, LookupError, TypeError, AttributeError):
             with self._open(address, env_id) as response:
                 body = json.load(response)
-            dates = {entry["version"]: entry["created_at"] for entry in body.get("data", body)["versions"]}
+            data = body.get("data", body)
+            entries = data if isinstance(data, list) else data["versions"]
+            dates = {entry["version"]: entry["created_at"] for entry in entries}
             return date.fromisoformat(dates[version][:10])
         return None
 
