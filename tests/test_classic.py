@@ -8,6 +8,8 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer as LoopbackServer
 from support.engine import Say, sampled_tokens, trained_tokens
 from support.hub import local_hub
 from support.packages import ECHO, ROOT, assert_refused, contents, write_package
@@ -20,6 +22,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.store.install import install
 from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.worker.replies import completion
 
 GAME = (ROOT / "tests/envs/classic_game.py").read_text()
 # What ties the game to a release, by a real change in Verifiers, and the day on which it is published.
@@ -204,6 +207,54 @@ async def test_rows_reach_the_environment_as_it_made_them(game, tokenizer, tmp_p
     async with rig_for(tokenizer, game) as rig:
         output = await rig.generate(tasks, args={"kind": kind})
     assert (output["stop_reasons"], output["rewards"]) == (["stop", "stop"], rewards)
+
+
+@pytest.mark.parametrize("game", ["0.3.1", pytest.param("0.1.9.post3", marks=pytest.mark.slow)], indirect=True)
+async def test_a_rubrics_own_scoring_is_used_or_the_release_is_refused(game, tokenizer):
+    scripts = {"1_0": ["four"], "1_1": [Say([2])]}
+    async with rig_for(tokenizer, game) as rig:
+        output = await rig.generate(rows_for(scripts), scripts, args={"kind": "own score"})
+        assert (output["rewards"][0], output["stop_reasons"]) == (0.25, ["stop", "error"])
+        with pytest.raises(UserError, match=r"never calls OldScore\.score_rollout"):
+            await rig.generator.generate(rig.batch(rows_for(scripts), args={"kind": "old score"}))
+
+
+async def test_a_judge_gets_the_question_and_the_users_key_and_is_not_trained(game_for, tokenizer, monkeypatch):
+    seen = []
+
+    async def judge(request):
+        seen.append((request.headers["Authorization"], (await request.json())["messages"][0]["content"]))
+        return web.json_response(completion("judge", 1, {"role": "assistant", "content": "0.75"}, "stop", (1, 1)))
+
+    monkeypatch.setenv("MY_KEY", "sk-not-a-real-key")
+    app = web.Application()
+    app.router.add_post("/v1/chat/completions", judge)
+    async with LoopbackServer(app) as server, rig_for(tokenizer, game_for("0.3.1")) as rig:
+        args = {"kind": str(server.make_url("/v1")), "judge_api_key": "env:MY_KEY"}
+        output = await rig.generate({"1_0": row(1)}, args=args)
+    rig.assert_exact(output)
+    ((key, question),) = seen
+    assert (output["rewards"], key, "Question 1" in question) == ([0.75], "Bearer sk-not-a-real-key", True)
+
+
+@pytest.mark.slow
+async def test_a_groups_rows_from_an_older_release_find_their_member(game_for, tokenizer, tmp_path):
+    tasks = {f"{n}_0": task for n, task in enumerate(exported(game_for("0.1.9.post3"), tmp_path, kind="group"))}
+    async with rig_for(tokenizer, game_for("0.3.1")) as rig:
+        assert (await rig.generate(tasks, args={"kind": "group"}))["rewards"] == [1, 2]
+
+
+@pytest.mark.slow
+def test_a_fault_that_shows_only_after_a_tool_call_counts_against_a_release(skyvf, home):
+    old_tools = (
+        "class Tools(vf.ToolEnv):\n"
+        "    async def env_response(self, messages, state, **kwargs):\n"
+        "        replies, state = await super().env_response(messages, state, **kwargs)\n"
+        "        return replies, state\n"
+        "def load_environment(): return Tools(tools=[add], dataset=rows([1]), rubric=vf.Rubric(funcs=[exact]))"
+    )
+    result = skyvf("install", write_package(home / "tools", "old-tools", GAME + old_tools), "--verifiers", "0.3.1")
+    assert "After a call to an unknown tool" in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,19 @@ import itertools
 import json
 from collections import Counter
 
+import pyarrow as pa
 import pytest
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from support.packages import assert_refused
 from support.runs import episodes, metrics, quick
 
+from skyrl_verifiers.dataset.schema import SCHEMA
+from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.training.order import mixed_draws
-from skyrl_verifiers.training.tasks import Share
+from skyrl_verifiers.training.overlap import disjoint
+from skyrl_verifiers.training.tasks import Share, TaskDataset
 
 MIX = """
 env:
@@ -61,6 +66,32 @@ def test_validation_has_its_own_list_and_its_tasks_leave_training(skyvf, scenari
     assert skyvf("train", "--config", "run/config.yaml", "run_dir=again").returncode == 0
     assert drawn(home / "again") == drawn(home / "run")
     assert json.loads((home / "again/summary.json").read_text())["after"]["episodes"] == 11
+
+
+def test_a_new_list_replaces_the_files_of_a_saved_config_and_a_dry_run_pins_none(skyvf, home):
+    def dry_run(*words):
+        return yaml.safe_load(skyvf("train", "--dry-run", *words).stdout)
+
+    (home / "saved.yaml").write_text(
+        "env: {mix: [one], validation: [one]}\ndata: {train_data: [t.parquet], val_data: [v.parquet]}"
+    )
+    data = dry_run("--config", "saved.yaml", "env.validation=[two]")["data"]
+    assert (data["train_data"], "val_data" in data) == ([f"{home}/t.parquet"], False)
+    config = dry_run("--config", "saved.yaml", "env.mix=[two]")
+    assert config["env"]["validation"] == []
+    assert not {"train_data", "val_data"} & config["data"].keys()
+
+
+def test_a_question_is_the_same_under_other_instructions_unless_they_are_the_task():
+    def dataset(args, pairs):
+        payloads = [json.dumps({"system_prompt": system, "prompt": question}) for system, question in pairs]
+        rows = [{"environment": "quiz", "env_args": args, "task_id": text, "payload": text} for text in payloads]
+        return TaskDataset(pa.Table.from_pylist([{"verifiers": row} for row in rows], SCHEMA))
+
+    validation = dataset("{}", [("Think.", "2+2"), ("Be a cat.", "Hello")])
+    train = dataset('{"think": false}', [("", "2+2"), ("", "3+3"), ("Be a dog.", "Hello"), ("Be a cow.", "Hello")])
+    kept, _ = disjoint(train, validation, True, Reporter())
+    assert [json.loads(task.payload)["prompt"] for task in kept.tasks()] == ["3+3", "Hello", "Hello"]
 
 
 @pytest.mark.parametrize(

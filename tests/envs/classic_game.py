@@ -2,6 +2,7 @@
 
 import verifiers as vf
 from datasets import Dataset
+from openai import AsyncOpenAI
 
 OLD = not hasattr(vf.Environment, "run_group")
 
@@ -69,6 +70,19 @@ def odd_rows():
     return Dataset.from_list(rows)
 
 
+class OwnScore(vf.Rubric):
+    async def score_rollout(self, state, **kwargs):
+        state["reward"], state["metrics"] = 1 / len(replies(state["completion"])[-1].strip()), {}
+
+
+class OldScore(vf.Rubric):
+    async def score_rollout(self, prompt, completion, *args, **kwargs): ...
+
+
+async def judged(judge, prompt, completion, answer, state, **kwargs):
+    return float(await judge(prompt, completion, answer, state))
+
+
 class OwnBatches(Game):
     async def _run_group_states(self, *args, **kwargs): ...
 
@@ -80,6 +94,7 @@ def load_environment(
     tools: bool = False,
     stops: bool = False,
     kind: str = "",
+    judge_api_key: str = "",
 ):
     if kind == "odd":
         return vf.SingleTurnEnv(dataset=odd_rows(), rubric=vf.Rubric(funcs=[shape]))
@@ -89,6 +104,12 @@ def load_environment(
             for name, reward in (("one", lambda **kwargs: 1.0), ("two", lambda **kwargs: 2.0))
         ]
         return vf.EnvGroup(quizzes, env_names=["one", "two"])
+    if kind in ("own score", "old score"):
+        return vf.SingleTurnEnv(dataset=rows([1]), rubric=OwnScore() if kind == "own score" else OldScore())
+    if kind.startswith("http"):
+        rubric = vf.JudgeRubric(judge_client=AsyncOpenAI(base_url=kind, api_key=judge_api_key))
+        rubric.add_reward_func(judged)
+        return vf.SingleTurnEnv(dataset=rows([1]), rubric=rubric)
     if kind == "strings":
         return vf.SingleTurnEnv(dataset=Dataset.from_list([{"prompt": "Once"}]), message_type="completion")
     if kind == "images":

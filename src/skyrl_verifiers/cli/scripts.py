@@ -63,7 +63,9 @@ def run(argv: list[str]) -> int:
             args.words = [os.environ["ENV_ID"], *overrides]
         defaults = _run_defaults()
         if not (named or os.environ.get("ENV_ID") or args.config_name or (args.config and not Store().environments())):
-            defaults["env.id"] = _default_environment(terminal)
+            defaults["env.id"] = _default_environment(
+                terminal, ", unless the config names its own" if args.config else ""
+            )
         # As JSON, so that a path is not read as a number or a list.
         train(args, terminal, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in defaults.items()])
 
@@ -82,7 +84,7 @@ def _run_defaults() -> dict[str, str]:
     return defaults | (dict.fromkeys(GPU_KEYS, count) if count != "1" else {})
 
 
-def _default_environment(terminal: Terminal) -> str:
+def _default_environment(terminal: Terminal, unless: str = "") -> str:
     if env_id := os.environ.get("ENV_ID"):
         return env_id
     installed = Store().environments()
@@ -91,7 +93,7 @@ def _default_environment(terminal: Terminal) -> str:
             "No ENV_ID was given, and no environment is installed. Run `install_environment.sh ENV_ID` first."
         )
     terminal.note(
-        f"No ENV_ID was given. Using the environment installed last: {installed[-1].name} ({installed[-1].id})."
+        f"No ENV_ID was given. Using the environment installed last{unless}: {installed[-1].name} ({installed[-1].id})."
     )
     return installed[-1].id
 

@@ -50,6 +50,19 @@ def members(key: str, entries: list[Any]) -> list[Member]:
     return found
 
 
+def outdated_by(layer: dict[str, Any], lower: dict[str, Any]) -> set[str]:
+    """The keys of lower layers that a new list replaces, such as a recipe's environment or a saved run's files."""
+    stale = set()
+    if layer.get(MIX) and layer[MIX] != lower.get(MIX):
+        stale |= {"env.id", "env.args", "data.train_data", "data.val_data"}
+        # A saved run spells out that it validates on its own mix.
+        if all(entry in (lower.get(MIX) or []) for entry in lower.get(VALIDATION) or []):
+            stale.add(VALIDATION)
+    if layer.get(VALIDATION) and layer[VALIDATION] != lower.get(VALIDATION):
+        stale.add("data.val_data")
+    return stale
+
+
 def _member(where: str, entry: Any) -> Member:
     given = {"id": entry} if isinstance(entry, str) else entry
     known = [item.name for item in fields(Member)]

@@ -54,7 +54,15 @@ def resolve(settings: Settings) -> RunConfig:
 
 
 def as_yaml(cfg: RunConfig) -> str:
-    return yaml.safe_dump(copy.deepcopy(asdict(cfg)), sort_keys=False, allow_unicode=True)
+    tree = copy.deepcopy(asdict(cfg))
+    # Until a run starts, the files of listed environments are unknown, and an empty list would mean that it has none.
+    if not cfg.data.train_data:
+        del tree["data"]["train_data"]
+    if not cfg.data.val_data and (cfg.env.validation or not cfg.data.train_data):
+        del tree["data"]["val_data"]
+    if cfg.env.mix:
+        tree["env"]["data_dir"] = None
+    return yaml.safe_dump(tree, sort_keys=False, allow_unicode=True)
 
 
 def logger_names(cfg: RunConfig) -> list[str]:

@@ -11,6 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay, typed
+from skyrl_verifiers.config.mix import outdated_by
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.files import absolute, read_text
 from skyrl_verifiers.store.ids import bundled_folders, normal_name
@@ -45,8 +46,7 @@ class Settings:
 
     def updated(self, layer: Values, chosen: bool = True) -> "Settings":
         stale = set(RUN_LENGTH - layer.keys()) if RUN_LENGTH & layer.keys() else set()
-        if layer.get("env.mix"):  # It takes the place of a recipe's or a script's environment.
-            stale |= {"env.id", "env.args"}
+        stale |= outdated_by(layer, self.values)
         if "run_dir" in layer and (old := self.values.get("run_dir")):
             stale |= {key for key in IN_RUN_FOLDER if str(self.values.get(key)).startswith(f"{old}/")}
         kept = {key: value for key, value in self.values.items() if key not in stale}

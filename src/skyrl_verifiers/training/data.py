@@ -11,6 +11,7 @@ from skyrl_verifiers.rollout.chat_format import ChatFormat
 from skyrl_verifiers.rollout.records import Message
 from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.training.data_files import paired
+from skyrl_verifiers.training.overlap import disjoint
 from skyrl_verifiers.training.tasks import TaskDataset
 
 # More than any chat template adds to a message.
@@ -44,7 +45,7 @@ def load_data(cfg: RunConfig, chat: ChatFormat, reporter: Reporter) -> RunData:
 
     train = fitting(_read(cfg, MIX, cfg.env.mix, cfg.data.train_data), "training")
     validation = fitting(_read(cfg, VALIDATION, cfg.env.validation, cfg.data.val_data), "validation")
-    data = _disjoint(train, validation, bool(cfg.env.mix or cfg.env.validation), reporter)
+    data = RunData(*disjoint(train, validation, bool(cfg.env.mix or cfg.env.validation), reporter))
     for share in data.train.shares:
         if not share.size:
             raise UserError(
@@ -64,26 +65,4 @@ def _read(cfg: RunConfig, key: str, entries: list, paths: list[str]) -> TaskData
             (member, TaskDataset.read([path], OriginalRows(Store(), member.id, member.args)))
             for member, path in paired(key, members(key, entries), paths)
         ]
-    )
-
-
-def _disjoint(train: TaskDataset, validation: TaskDataset, several: bool, reporter: Reporter) -> RunData:
-    overlap = train.task_ids() & validation.task_ids()
-    if not overlap:
-        return RunData(train, validation)
-    if validation.has_original_rows:  # That exporter writes the training set twice if there is no other.
-        kept = validation.without(overlap)
-        result = "They are left out of validation" if kept else "So this run has no held-out reward"
-        reporter.warn(
-            f"The validation file repeats the training file: {len(validation) - len(kept)} of its {len(validation)} "
-            f"tasks are also training tasks. {result}. `skyvf prepare` makes a split with no overlap."
-        )
-        return RunData(train, kept)
-    if several:  # Each environment was split without knowledge of the others.
-        kept = train.without(overlap)
-        reporter.note(f"Left out {len(train) - len(kept)} training task(s) with the same content as a validation task.")
-        return RunData(kept, validation)
-    raise UserError(
-        f"{len(overlap)} validation task(s) are also training tasks, so the held-out reward would mislead. Use "
-        "both files of one `skyvf prepare`, or set data.val_data=[]."
     )

@@ -36,6 +36,8 @@ def with_data_paths(settings: Settings, cfg: RunConfig, run: RunFolder, reporter
             _check_given_files(cfg.data.train_data, single, reporter)
         _check_listed_files(MIX, mix, cfg.data.train_data, reporter)
     elif mix:
+        if single.data_dir:
+            reporter.warn("A mix does not use DATA_DIR or env.data_dir. Give each entry its own data_dir.")
         found = [_find(member, run.data / member.name, reporter) for member in mix]
         pinned |= _listing(MIX, found)
         own_validation = _listing(VALIDATION, [entry for entry in found if (entry[1] / VALIDATION_FILE).exists()])
@@ -48,7 +50,9 @@ def with_data_paths(settings: Settings, cfg: RunConfig, run: RunFolder, reporter
             "No environment was given. Name one, as in `skyvf train reverse-words`; `skyvf envs` lists them."
         )
     if VAL_DATA in settings.values:
-        _check_listed_files(VALIDATION, validation if cfg.data.val_data else [], cfg.data.val_data, reporter)
+        if not cfg.data.val_data:  # The user has switched validation off.
+            validation = pinned[VALIDATION] = []
+        _check_listed_files(VALIDATION, validation, cfg.data.val_data, reporter)
     elif validation:
         found = [_find(member, run.data / f"{member.name}+validation", reporter, True) for member in validation]
         pinned |= _listing(VALIDATION, found)
@@ -105,6 +109,8 @@ def _why_not(folder: Path, manifest: Manifest | None, environment: Environment, 
         return f"{folder} holds the tasks of {manifest.environment['id']}"
     if wanted != (manifest.request if manifest else ExportRequest()):
         return f"The arguments of {environment.name} are not those of its prepared data"
+    if manifest and manifest.environment["verifiers"] != environment.verifiers:
+        return f"{folder} was prepared under verifiers {manifest.environment['verifiers']}"
     if manifest and manifest.environment["fingerprint"] != environment.fingerprint():
         return f"The environment has changed since {folder} was prepared"
     return None
@@ -123,6 +129,12 @@ def _check_listed_files(key: str, listed: list[Member], paths: list[str], report
     if listed:
         for member, path in paired(key, listed, paths):
             _check_given_files([path], member, reporter)
+            manifest = read_manifest(Path(path).parent) if member.export_flags() else None
+            if manifest and replace(manifest.request, **member.export_flags()) != manifest.request:
+                raise UserError(
+                    f"{path} was not exported with the sizes and splits that '{member.name}' of {key} asks for. "
+                    f"Leave {TRAIN_DATA} and {VAL_DATA} out."
+                )
 
 
 def paired(key: str, listed: list[Member], paths: list[str]) -> list[tuple[Member, str]]:

@@ -34,17 +34,19 @@ class TaskDataset:
     table: pa.Table
     shares: tuple[Share, ...] = ()
     """If this is a mix: its environments, whose rows follow one another in this order."""
-    has_original_rows: bool = False
+    original_ids: frozenset[str] = frozenset()
+    """The tasks that came from files of SkyRL's own integration."""
 
     @classmethod
     def read(cls, paths: list[str], original: OriginalRows) -> "TaskDataset":
-        tables, converted = [SCHEMA.empty_table()], False
+        tables, converted = [SCHEMA.empty_table()], set()
         for path in map(Path, paths):
             table = read_table(path)
             if is_original(_task_fields(table)):
-                table, converted = pa.Table.from_pylist(list(map(original.convert, table.to_pylist())), SCHEMA), True
+                table = pa.Table.from_pylist(list(map(original.convert, table.to_pylist())), SCHEMA)
+                converted |= cls(table).task_ids()
             tables.append(as_tasks(table, path))
-        return cls(pa.concat_tables(tables), has_original_rows=converted)
+        return cls(pa.concat_tables(tables), original_ids=frozenset(converted))
 
     @classmethod
     def mix(cls, parts: list[tuple[Member, "TaskDataset"]]) -> "TaskDataset":
@@ -55,7 +57,7 @@ class TaskDataset:
             for member, part in parts
         ]
         shares = tuple(Share(member.name, len(part), member.weight) for member, part in parts)
-        return cls(pa.concat_tables(tables), shares, any(part.has_original_rows for _, part in parts))
+        return cls(pa.concat_tables(tables), shares, frozenset().union(*(part.original_ids for _, part in parts)))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -75,6 +77,9 @@ class TaskDataset:
 
     def task_ids(self) -> set[str]:
         return set(self._task_ids())
+
+    def tasks(self) -> Iterator[Task]:
+        return (Task(**row) for row in self._values("verifiers"))
 
     def one_of_each_environment(self) -> list[Task]:
         """A task for each environment and set of arguments."""

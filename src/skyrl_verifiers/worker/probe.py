@@ -22,6 +22,13 @@ TURNS = 3
 # A classic trial decides between releases, and may have a sandbox to start. A v1 trial can only warn.
 SECONDS = {"classic": 300, "v1": 30}
 REPLY = {"role": "assistant", "content": "<think>Let me try.</think>\n<answer>1</answer>"}
+# One episode begins with this. It reaches the code that answers calls, and runs none of the environment's tools.
+CALLS_A_TOOL = "third"
+TOOL_CALL = {
+    "role": "assistant",
+    "content": " ",
+    "tool_calls": [{"id": "call_1_0", "type": "function", "function": {"name": "no_such_tool", "arguments": "{}"}}],
+}
 TESTS_FOR_DICTS = (
     "Its code tests whether a message is a dict, which in this release it is not. If that code has no branch for "
     "objects, it sees no replies: then name an older release with --verifiers."
@@ -40,16 +47,18 @@ def probe(adapter: Adapter, module: str, args: dict[str, Any]) -> Verdict:
     if task is None:
         raise UserError("It has no tasks. Check its arguments.")
     os.environ[GATEWAY_KEY_VARIABLE] = secrets.token_urlsafe(24)
+    payload = json.dumps(task.payload)
 
-    async def play(base_url: str) -> list[Outcome]:
+    async def play(base_url: str) -> tuple[list[Outcome], list[Outcome]]:
         async with adapter.serving(args, base_url, allow_code=False) as play_group:
             with _deadline(SECONDS[api]):
-                return await play_group(json.dumps(task.payload), ["first", "second"])
+                outcomes = await play_group(payload, ["first", "second"])
+                return outcomes, await play_group(payload, [CALLS_A_TOOL]) if ScriptedModel.saw_tools else []
 
     with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as server, _watching_dict_tests(module) as tests:
         Thread(target=server.serve_forever, daemon=True).start()
         try:
-            outcomes = asyncio.run(play(f"http://127.0.0.1:{server.server_port}/v1"))
+            outcomes, with_tools = asyncio.run(play(f"http://127.0.0.1:{server.server_port}/v1"))
         except NotAllowed as error:
             return Verdict(str(error), tolerable=True)
     for outcome in outcomes:
@@ -57,6 +66,8 @@ def probe(adapter: Adapter, module: str, args: dict[str, Any]) -> Verdict:
             return Verdict(outcome.error, tolerable=outcome.in_scoring or api == "v1")
         if not any(seat.calls for seat in outcome.seats):
             return Verdict("It kept no record of its model calls.", tolerable=api == "v1")
+    if error := next((outcome.error for outcome in with_tools if outcome.error), None):
+        return Verdict(f"After a call to an unknown tool: {error}", tolerable=True)
     return Verdict(TESTS_FOR_DICTS, tolerable=True) if tests and api == "classic" else Verdict()
 
 
@@ -101,12 +112,15 @@ class ScriptedModel(BaseHTTPRequestHandler):
     """Gives the same reply a few times, and then says that the context is full."""
 
     calls: Counter[str] = Counter()  # noqa: RUF012 - One worker runs one probe.
+    saw_tools = False
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         model = request["model"]
         self.calls[model] += 1
-        reply = replies.completion(model, self.calls[model], REPLY, "stop", (1, 1))
+        ScriptedModel.saw_tools |= bool(request.get("tools"))
+        message = TOOL_CALL if (model, self.calls[model]) == (CALLS_A_TOOL, 1) else REPLY
+        reply = replies.completion(model, self.calls[model], message, "stop", (1, 1))
         if self.headers["Authorization"] != f"Bearer {os.environ[GATEWAY_KEY_VARIABLE]}":
             self._answer(401, json.dumps(replies.error_body("The key is wrong.", "invalid_api_key")))
         elif self.calls[model] > TURNS:

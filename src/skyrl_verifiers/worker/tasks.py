@@ -12,6 +12,8 @@ from skyrl_verifiers.errors import UserError
 NOT_A_CHAT = "Its prompts are plain strings for the completions API, and only chats can be trained on."
 # Columns that say where a classic row stands.
 CLASSIC_LABELS = ("example_id", "id", "src_id")
+# These say where a v1 task stands and what it is called. Tasks that differ in nothing else are the same task.
+V1_LABELS = ("idx", "id", "name")
 SEED = re.compile(r"(.*_)?seeds?(_.*)?", re.IGNORECASE)
 
 

@@ -13,9 +13,10 @@ from typing import Any
 
 from skyrl_verifiers.errors import UserError, describe, did_you_mean
 from skyrl_verifiers.worker.adapter import Play, Tasks, split_argument
+from skyrl_verifiers.worker.classic.drift import check_supported, mend_rubrics, routed
 from skyrl_verifiers.worker.classic.forms import Form, Rollout, Score, form_for
-from skyrl_verifiers.worker.classic.rubrics import SCORING, Scoring, guard_rewards, is_overridden
-from skyrl_verifiers.worker.tasks import NOT_A_CHAT, classic_task
+from skyrl_verifiers.worker.classic.rubrics import SCORING, Scoring, guard_rewards
+from skyrl_verifiers.worker.tasks import classic_task
 from skyrl_verifiers.worker.wire import CALL_PREFIX, GATEWAY_KEY_VARIABLE, Outcome, SeatOutcome
 
 
@@ -40,14 +41,16 @@ class ClassicAdapter:
     @asynccontextmanager
     async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AsyncIterator[Play]:
         env = self._load(args)
-        yield partial(_play, form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]), guard_rewards(env))
+        compares = guard_rewards(env)
+        mend_rubrics(env)
+        yield partial(_play, env, form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]), compares)
 
     def _load(self, args: dict[str, Any]) -> Any:
         """A worker is only ever given one set of arguments."""
         if self._env is None:
             self._check(args)
             self._env = self._load_environment(**args)
-            _check_supported(self._env)
+            check_supported(self._env)
         return self._env
 
     def _check(self, args: dict[str, Any]) -> None:
@@ -65,35 +68,16 @@ class ClassicAdapter:
             )
 
 
-def _check_supported(env: Any) -> None:
-    if getattr(env, "message_type", "chat") != "chat":
-        raise UserError(NOT_A_CHAT)
-    # These are scored where we do not look, and would get the reward of an empty rubric.
-    if any(kind.__module__.startswith("verifiers.v1") for kind in type(env).__mro__):
-        raise UserError(
-            "It is written for the old v1 API of verifiers 0.1.14, which cannot be trained on. Use a version of it "
-            "for the classic API or for verifiers 0.4.0, or an argument such as v1=false if it has one."
-        )
-    for name in ("run_group", "_run_group_states") if hasattr(env, "run_group") else ("a_generate",):
-        if is_overridden(env, name):
-            raise UserError(
-                f"It replaces Verifiers' `{name}`, but episodes are played through `rollout` and scored through the "
-                "rubric, so its rewards could be wrong. Move that code into one of those."
-            )
-    for member in getattr(env, "env_map", {}).values():
-        _check_supported(member)
-
-
 def _has(env: Any, name: str) -> bool:
     return getattr(env, name, None) is not None
 
 
-async def _play(form: Form, compares: bool, payload: str, episode_ids: list[str]) -> list[Outcome]:
+async def _play(env: Any, form: Form, compares: bool, payload: str, episode_ids: list[str]) -> list[Outcome]:
     """Roll a group out, then score together those of its episodes that ended."""
 
     async def roll_out(episode_id: str) -> Rollout | Outcome:
         try:
-            return await form.roll_out(json.loads(payload), episode_id)
+            return await form.roll_out(routed(env, json.loads(payload)), episode_id)
         except Exception as error:
             return Outcome(error=describe(error), traceback=traceback.format_exc())
 

@@ -23,6 +23,10 @@ class Scoring:
     errors: list[Outcome] = field(default_factory=list)
     broken_metrics: set[str] = field(default_factory=set)
 
+    def note(self, error: Exception, function: str) -> None:
+        cause = f"The reward function '{function}' raised {describe(error)}"
+        self.errors.append(Outcome(error=cause, traceback=traceback.format_exc(), in_scoring=True))
+
 
 SCORING: ContextVar[Scoring] = ContextVar("scoring")
 
@@ -30,7 +34,7 @@ SCORING: ContextVar[Scoring] = ContextVar("scoring")
 def guard_rewards(env: Any) -> bool:
     """Make a function that raises score NaN, for just the episodes concerned. True if any scores a whole group."""
     compares = False
-    for rubric in _rubrics(env):
+    for rubric in rubrics_of(env):
         compares |= is_overridden(rubric, "score_group") or is_overridden(rubric, "score_rollouts")
         functions, weights = (
             getattr(rubric, name, None) or getattr(rubric, f"reward_{name}", []) for name in ("funcs", "weights")
@@ -41,22 +45,22 @@ def guard_rewards(env: Any) -> bool:
     return compares
 
 
-def _rubrics(holder: Any) -> Iterator[Any]:
+def rubrics_of(holder: Any) -> Iterator[Any]:
     """Rubrics nest, and so do environments."""
     if rubric := getattr(holder, "rubric", None):
         yield rubric
-        yield from _rubrics(rubric)
+        yield from rubrics_of(rubric)
     for rubric in getattr(holder, "rubrics", ()):
         yield rubric
-        yield from _rubrics(rubric)
+        yield from rubrics_of(rubric)
     for env in getattr(holder, "env_map", {}).values():
-        yield from _rubrics(env)
+        yield from rubrics_of(env)
 
 
 def is_overridden(holder: Any, name: str) -> bool:
     """Whether a method is the environment's own, and not that of Verifiers."""
     method = getattr(holder, name, None)
-    return method is not None and method.__module__.partition(".")[0] != "verifiers"
+    return method is not None and getattr(method, "__module__", "").partition(".")[0] != "verifiers"
 
 
 def _scores_a_group(function: Callable[..., Any]) -> bool:
@@ -81,8 +85,7 @@ def _guarded(function: Callable[..., Any], only_a_metric: bool) -> Callable[...,
             if only_a_metric:  # The reward stands, but the 0 that Verifiers will record means nothing.
                 scoring.broken_metrics.add(guarded.__name__)
                 raise
-            cause = f"The reward function '{guarded.__name__}' raised {describe(error)}"
-            scoring.errors.append(Outcome(error=cause, traceback=traceback.format_exc(), in_scoring=True))
+            scoring.note(error, guarded.__name__)
             return [math.nan] * scoring.size if for_group else math.nan
 
     guarded.skyvf_unguarded = function  # type: ignore[attr-defined]

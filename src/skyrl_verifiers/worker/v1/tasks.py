@@ -9,10 +9,7 @@ from typing import Any
 import verifiers.v1 as vf
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.tasks import Task, text_of
-
-# These say where a task stands and what it is called. Tasks that differ in nothing else are the same task.
-LABELS = ("idx", "id", "name")
+from skyrl_verifiers.worker.tasks import V1_LABELS, Task, text_of
 
 # Present only if a task's class or config is not the one that its taskset declares.
 CLASS_KEY = "__class__"
@@ -30,7 +27,7 @@ def export_task(task: vf.Task, taskset: vf.Taskset) -> Task:
         payload[CONFIG_KEY] = task.config.model_dump(mode="json", by_alias=True)
     if state := _lost_state(task, rebuild_task(json.loads(json.dumps(payload)), taskset)):
         payload[STATE_KEY] = state
-    content = {key: value for key, value in payload.items() if key not in LABELS}
+    content = {key: value for key, value in payload.items() if key not in V1_LABELS}
     return Task(_opening_messages(task.data), payload, content)
 
 

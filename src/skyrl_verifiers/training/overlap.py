@@ -1,0 +1,61 @@
+"""Keep a run's validation tasks apart from its training tasks, when they do not come from one export."""
+
+import json
+from collections import defaultdict
+from typing import Any
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.records import Task
+from skyrl_verifiers.training.tasks import TaskDataset
+from skyrl_verifiers.worker.tasks import CLASSIC_LABELS, V1_LABELS, content_hash
+
+
+def disjoint(
+    train: TaskDataset, validation: TaskDataset, several: bool, reporter: Reporter
+) -> tuple[TaskDataset, TaskDataset]:
+    """`several` says that the run lists its environments, each of which was split without knowledge of the others."""
+    # SkyRL's own exporter writes the training set twice if there is no other.
+    if repeated := train.task_ids() & validation.original_ids:
+        kept = validation.without(repeated)
+        result = "They are left out of validation" if kept else "So this run has no held-out reward"
+        reporter.warn(
+            f"The validation file repeats the training file: {len(validation) - len(kept)} of its {len(validation)} "
+            f"tasks are also training tasks. {result}. `skyvf prepare` makes a split with no overlap."
+        )
+        validation = kept
+    overlap = train.task_ids() & validation.task_ids()
+    if overlap and not several:
+        raise UserError(
+            f"{len(overlap)} validation task(s) are also training tasks, so the held-out reward would mislead. Use "
+            "both files of one `skyvf prepare`, or set data.val_data=[]."
+        )
+    if several or train.original_ids:
+        overlap |= _same_questions(train, validation)
+    if overlap:
+        kept = train.without(overlap)
+        reporter.note(f"Left out {len(train) - len(kept)} training task(s) with the same content as a validation task.")
+        train = kept
+    return train, validation
+
+
+def _same_questions(train: TaskDataset, validation: TaskDataset) -> set[str]:
+    """The ids of training tasks that are validation tasks under other instructions, as other arguments may give."""
+    held_out = set(map(_question, validation.tasks()))
+    matches: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for task in train.tasks():
+        if (question := _question(task)) in held_out:
+            matches[question, task.env_args].add(task.task_id)
+    # Where one export has several tasks to a question, the instructions are what a task is.
+    return {task_id for task_ids in matches.values() if len(task_ids) == 1 for task_id in task_ids}
+
+
+def _question(task: Task) -> str:
+    content: dict[str, Any] = json.loads(task.payload)
+    for name in (*CLASSIC_LABELS, *V1_LABELS, "system_prompt"):
+        content.pop(name, None)
+    if isinstance(content.get("task"), str):  # Some classic releases add it, as a label.
+        del content["task"]
+    if isinstance(content.get("prompt"), list):
+        content["prompt"] = [message for message in content["prompt"] if message.get("role") != "system"]
+    return content_hash([task.environment, content])
