@@ -78,17 +78,17 @@ def test_a_v1_environment_pinned_to_an_early_release_is_refused_until_overruled(
 
 @pytest.mark.slow
 def test_owners_versions_and_a_private_environment_live_side_by_side(hub, skyvf, home, monkeypatch):
-    hub.publish("will/wordle", echo("'ab'"), "0.1.0")
-    hub.publish("will/wordle", echo("'abc'"), "0.2.0")
-    folder = write_package(home / "private", "wordle", words="'abcd'")
+    hub.publish("will/anagram", echo("'ab'"), "0.1.0")
+    hub.publish("will/anagram", echo("'abc'"), "0.2.0")
+    folder = write_package(home / "private", "anagram", words="'abcd'")
     hub.files["/source.tar.gz"] = archive_of({file.name: file.read_bytes() for file in folder.iterdir()})
-    hub.publish_private("ann/wordle", f"{hub.url}/source.tar.gz")
+    hub.publish_private("ann/anagram", f"{hub.url}/source.tar.gz")
     monkeypatch.setenv("PRIME_API_KEY", KEY)
-    for count, env_id in enumerate(["will/wordle@0.1.0", "will/wordle@0.2.0", "ann/wordle"], 2):
+    for count, env_id in enumerate(["will/anagram@0.1.0", "will/anagram@0.2.0", "ann/anagram"], 2):
         assert f"{count} tasks" in skyvf("prepare", env_id, "--num-eval", 0).stdout
     ids = [row["id"] for row in json.loads(skyvf("envs", "--json").stdout) if row["kind"] == "hub"]
-    assert ids == ["will/wordle@0.1.0", "will/wordle@0.2.0", "ann/wordle@0.3.0"]
-    assert_refused(skyvf("prepare", "wordle"), "Several installed environments")
+    assert ids == ["will/anagram@0.1.0", "will/anagram@0.2.0", "ann/anagram@0.3.0"]
+    assert_refused(skyvf("prepare", "anagram"), "Several installed environments")
 
 
 def test_the_key_from_the_prime_config_goes_to_the_hubs_own_origin_only(hub, home, monkeypatch):

@@ -9,6 +9,7 @@ from typing import Any
 from skyrl.train.config import SkyRLTrainConfig
 
 from skyrl_verifiers.rollout.options import RolloutOptions
+from skyrl_verifiers.warm_start.options import ScratchOptions, WarmStartOptions
 
 
 @dataclass
@@ -42,3 +43,5 @@ class RunConfig(SkyRLTrainConfig):
     env: EnvConfig = field(default_factory=EnvConfig)
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
     local: LocalConfig = field(default_factory=LocalConfig)
+    warm_start: WarmStartOptions = field(default_factory=WarmStartOptions)
+    scratch: ScratchOptions = field(default_factory=ScratchOptions)

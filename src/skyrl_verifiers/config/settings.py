@@ -15,9 +15,11 @@ from skyrl_verifiers.config.mix import outdated_by
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.files import absolute, read_text
 from skyrl_verifiers.store.ids import bundled_folders, normal_name
+from skyrl_verifiers.warm_start.options import SCRATCH
 
 CONF = Path(__file__).parent / "conf"
 RECIPE = "recipe"
+POLICY = "trainer.policy.model.path"
 LARGEST_FILE = 1 << 20
 # Two ways to say how long a run is. A layer that gives one overrules the layers below on both.
 RUN_LENGTH = frozenset({"trainer.epochs", "trainer.max_training_steps"})
@@ -86,6 +88,11 @@ def compose_settings(
         groups[RECIPE] = recipe
     elif RECIPE not in groups and (own := _own_recipe(str(env_id))):
         groups[RECIPE] = own
+        # A model that is big enough for a game's usual recipe would take days on a laptop.
+        model = next((values[POLICY] for _, values in reversed(parsed) if POLICY in values), None)
+        tiny = model == SCRATCH or (model is None and _presets(groups)["backend"] == "local")
+        if tiny and f"{own}_cpu" in group_options()[RECIPE]:
+            groups[RECIPE] = f"{own}_cpu"
     settings = Settings(_presets(groups), frozenset())
     for _, values in parsed:
         settings = settings.updated(values)

@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
+# oneDNN sets itself up for each new shape, which costs a small layer more than it saves.
+LEAST_WEIGHTS = 1 << 16
+
 
 def speed_up(model: torch.nn.Module) -> None:
     if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
         for module in model.modules():
-            if type(module) is torch.nn.Linear:
+            if type(module) is torch.nn.Linear and module.weight.numel() >= LEAST_WEIGHTS:
                 module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
 
 

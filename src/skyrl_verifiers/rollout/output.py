@@ -8,14 +8,16 @@ from skyrl.train.generators.base import TrajectoryID
 from skyrl.train.generators.utils import get_rollout_metrics
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.rollout.records import Episode, Row, Trajectory
+from skyrl_verifiers.rollout.records import Episode, Row, Trajectory, TurnReward
 
 FAILED = "error"
 """The stop reason of a failed episode's row."""
+SUCCESS = "success"
+"""The metric by which an environment says that a task was solved."""
 
 
 def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool) -> dict[str, Any]:
-    """Rows in the order of the episodes. `seats` is ours: it names each row's seat.
+    """Rows in the order of the episodes. `seats` is ours, and names each row's seat. So is `turn_rewards`.
 
     SkyRL needs a row for every episode. A failed one gets a masked token and its group's mean reward, which leaves
     the group's baseline where it was.
@@ -31,7 +33,7 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
         for index, trajectory in enumerate(episode.trajectories or [failed]):
             rows = trajectory.rows or [filler]
             masked = mask_truncated and trajectory.stop_reason != "stop"
-            for row in rows:
+            for row, turn_rewards in zip(rows, _turn_rewards(trajectory, len(rows)), strict=True):
                 output["prompt_token_ids"].append(row.prompt_ids)
                 output["response_ids"].append(row.response_ids)
                 output["loss_masks"].append([0] * len(row.loss_mask) if masked else row.loss_mask)
@@ -42,6 +44,7 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
                 output["trajectory_ids"].append(TrajectoryID(episode.group, episode.sample + index * stride))
                 output["is_last_step"].append(row is rows[-1])
                 output["seats"].append(trajectory.seat)
+                output["turn_rewards"].append(turn_rewards)
     return {
         **output,
         "is_last_step": output["is_last_step"] if step_wise else None,
@@ -73,7 +76,34 @@ def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
         [trajectory.reward for trajectory in trajectories],
         loss_masks=[[bit for row in trajectory.rows for bit in row.loss_mask] for trajectory in trajectories],
     )
-    return {**skyrl_metrics, **metrics, **{name: fmean(numbers) for name, numbers in values.items()}}
+    means = {name: fmean(numbers) for name, numbers in values.items()}
+    return {**skyrl_metrics, **metrics, **means, **_pass_at_k(episodes)}
+
+
+def _pass_at_k(episodes: list[Episode]) -> dict[str, float]:
+    """The share of tasks that some attempt solved. SkyRL's own counts any positive reward as a pass."""
+    passed: dict[tuple[str, str], bool] = defaultdict(bool)
+    for episode in episodes:
+        for trajectory in episode.trajectories:
+            if SUCCESS in trajectory.metrics:
+                passed[episode.group, trajectory.seat] |= trajectory.metrics[SUCCESS] >= 1
+    attempts = max(episode.sample for episode in episodes) + 1
+    return {f"environment/{SUCCESS}/pass_at_{attempts}/mean": fmean(passed.values())} if passed else {}
+
+
+def _turn_rewards(trajectory: Trajectory, num_rows: int) -> list[list[tuple[int, float]]]:
+    """For each row, places in its response and what they earned. Together they are the trajectory's reward.
+
+    The last turn gets whatever no turn accounts for, which is all of it if the environment gives no turn rewards.
+    """
+    by_row: list[list[tuple[int, float]]] = [[] for _ in range(num_rows)]
+    if trajectory.rows:
+        end = TurnReward(num_rows - 1, len(trajectory.rows[-1].response_ids) - 1, 0.0)
+        *earlier, last = trajectory.turn_rewards or [end]
+        for turn in earlier:
+            by_row[turn.row].append((turn.position, turn.reward))
+        by_row[last.row].append((last.position, trajectory.reward - sum(turn.reward for turn in earlier)))
+    return by_row
 
 
 def commonest_failure(episodes: list[Episode]) -> str | None:

@@ -1,6 +1,6 @@
 """The values that pass between the parts of a rollout."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Message = dict[str, Any]
@@ -41,6 +41,15 @@ class Row:
 
 
 @dataclass(frozen=True)
+class TurnReward:
+    """What one turn earned, and where its last sampled token is: `rows[row].response_ids[position]`."""
+
+    row: int
+    position: int
+    reward: float
+
+
+@dataclass(frozen=True)
 class Trajectory:
     """One trainable seat's part in an episode. It has one row, unless its history forked."""
 
@@ -51,6 +60,8 @@ class Trajectory:
     num_turns: int
     metrics: dict[str, float]
     messages: list[Message]
+    turn_rewards: list[TurnReward] = field(default_factory=list)
+    """Empty unless the environment gives them."""
 
     @property
     def num_tokens(self) -> int:

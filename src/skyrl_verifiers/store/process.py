@@ -78,13 +78,13 @@ class Inspection:
 
     def tasks(self, args: dict[str, Any], parts: list[str]) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
         """A header, and the tasks of the first of `parts` that exists. A worker takes one request."""
-        return self._ask({"args": args, "parts": parts}), self._answers
+        return self.ask({"args": args, "parts": parts}), self._answers
 
     def probe(self, args: dict[str, Any]) -> dict[str, Any]:
         """The problem that a trial episode met, if any, and whether it is tolerable."""
-        return self._ask({"args": args, "probe": True})
+        return self.ask({"args": args, "probe": True})
 
-    def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
         self._input.write(encode(request))
         self._input.flush()
         return next(self._answers)

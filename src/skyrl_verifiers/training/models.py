@@ -9,6 +9,7 @@ from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.rollout.generator import custom_chat_template
+from skyrl_verifiers.warm_start.options import SCRATCH
 
 MODEL_KEYS = tuple(f"trainer.{role}.model.path" for role in ("policy", "critic", "ref"))
 TEMPLATE_KEY = "generator.chat_template.name_or_path"
@@ -17,7 +18,8 @@ TEMPLATE_KEY = "generator.chat_template.name_or_path"
 def with_absolute_paths(settings: Settings) -> Settings:
     """So that the run can be resumed from another folder."""
     given = {key: settings.values.get(key) for key in (*MODEL_KEYS, TEMPLATE_KEY)}
-    found = {key: str(absolute(path)) for key, path in given.items() if path and absolute(path).exists()}
+    named = {key: path for key, path in given.items() if path and path != SCRATCH}
+    found = {key: str(absolute(path)) for key, path in named.items() if absolute(path).exists()}
     return settings.updated(found, chosen=False)
 
 

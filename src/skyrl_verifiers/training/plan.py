@@ -19,11 +19,15 @@ from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.training.data import RunData, load_data
 from skyrl_verifiers.training.data_files import with_data_paths
 from skyrl_verifiers.training.models import load_tokenizer, with_absolute_paths
+from skyrl_verifiers.warm_start.options import SCRATCH
+from skyrl_verifiers.warm_start.stage import warm_started, with_scratch_model
 
 # With any of these changed, a resumed run would not be the same run.
 FIXED_ON_RESUME = (
     "run_dir",
     "env.",
+    "warm_start.",
+    "scratch.",
     "trainer.seed",
     BATCH,
     "trainer.ckpt_path",
@@ -59,8 +63,17 @@ def plan_new_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Plan
     cfg = resolve(settings)
     if cfg.env.id:
         Store().resolve(cfg.env.id)  # A mistyped name need not wait for a download.
-    tokenizer = _tokenizer(cfg, reporter)
-    return _plan(secrets.token_hex(8), with_data_paths(settings, cfg, run, reporter), tokenizer, reporter)
+    if cfg.trainer.policy.model.path == SCRATCH:  # Its tokenizer is fitted to the tasks.
+        settings = with_scratch_model(with_data_paths(settings, cfg, run, reporter), reporter)
+        tokenizer = _tokenizer(resolve(settings), reporter)
+    else:
+        tokenizer = _tokenizer(cfg, reporter)
+        settings = with_data_paths(settings, cfg, run, reporter)
+    plan = _plan(secrets.token_hex(8), settings, tokenizer, reporter)
+    if not cfg.warm_start.steps:
+        return plan
+    warmed = warm_started(plan.settings, tokenizer, plan.data.train, reporter)
+    return _plan(plan.run_id, warmed, tokenizer, Reporter())  # What there is to say has been said.
 
 
 def plan_resumed_run(settings: Settings, start: dict[str, Any], reporter: Reporter) -> Plan:

@@ -23,7 +23,7 @@ from skyrl_verifiers.worker.adapter import Adapter, Play, Tasks
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import import_environment
 from skyrl_verifiers.worker.probe import probe
-from skyrl_verifiers.worker.tasks import content_hash, without_seeds
+from skyrl_verifiers.worker.tasks import Task, content_hash, without_seeds
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Channel, Outcome
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
@@ -94,6 +94,8 @@ def _do(job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
         channel.hide = keys.hide
         if request.get("probe"):
             channel.send(asdict(probe(adapter, module, keys.args)))
+        elif request.get("extras"):
+            _serve_extras(module if adapter.describe()["api"] == "v1" else None, keys, channel, inbox)
         else:
             _send_tasks(adapter.tasks(keys.args, request["parts"]), keys, channel)
 
@@ -108,10 +110,31 @@ def _seed(seed: int | None) -> None:
 def _send_tasks(source: Tasks, keys: Keys, channel: Channel) -> None:
     channel.send({"endless": source.infinite, "part": source.part, "parts": source.parts})
     for task in source.tasks:
-        content = json.loads(keys.hide(json.dumps(task.content)))
-        ids = {"task_id": content_hash(content), "unseeded_id": content_hash(without_seeds(content))}
-        channel.send({"prompt": task.prompt, **ids, "payload": keys.hide(json.dumps(task.payload))})
+        channel.send(_exported(task, keys))
     channel.send({"end": True})
+
+
+def _exported(task: Task, keys: Keys) -> dict[str, Any]:
+    content = json.loads(keys.hide(json.dumps(task.content)))
+    ids = {"task_id": content_hash(content), "unseeded_id": content_hash(without_seeds(content))}
+    return {"prompt": task.prompt, **ids, "payload": keys.hide(json.dumps(task.payload))}
+
+
+def _serve_extras(v1_module: str | None, keys: Keys, channel: Channel, inbox: Inbox) -> None:
+    if v1_module is None:
+        channel.send({"baselines": [], "can_mutate": False})
+        return
+    from skyrl_verifiers.worker.v1.extras import V1Extras
+
+    extras = V1Extras(v1_module, keys.args)
+    channel.send({"baselines": extras.baselines, "can_mutate": extras.can_mutate})
+    while request := inbox.get():
+        payload, rng = keys.reveal(request["payload"]), random.Random(request["seed"])
+        if "baseline" in request:
+            channel.send(extras.play(request["baseline"], payload, rng))
+        else:
+            task = extras.mutate(payload, rng)
+            channel.send(_exported(task, keys) if task else {})
 
 
 async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:

@@ -4,6 +4,8 @@ The parent's first line is the job, and `op` names it:
 
 - `describe` answers with one line about the environment. If `{"args", "parts"}` follows, that is answered by a header,
   a line for each task, and `{"end": true}`. If `{"args", "probe": true}` follows, the answer is a `Verdict`.
+  If `{"args", "extras": true}` follows, the answer is `{"baselines", "can_mutate"}`. Then each `{"payload", "seed"}` is
+  answered by a mutated task or `{}`, and with a `"baseline"` by the episode that it plays.
 - `serve` answers `{"ready": true}`. Then `{"id", "payload", "episodes"}` plays a task once for each episode id, and is
   answered by `{"id", "outcomes"}`. `{"id", "cancel": true}` ends that work early.
 
@@ -42,6 +44,8 @@ class SeatOutcome:
     metrics: dict[str, float] = field(default_factory=dict)
     cut_short: str | None = None
     """The stop reason, if a limit of the seat's own ended its play."""
+    turn_rewards: list[float] = field(default_factory=list)
+    """What each of `calls` earned, if the environment says."""
 
 
 @dataclass(frozen=True)

@@ -47,4 +47,13 @@ def _seat(trace: vf.Trace) -> SeatOutcome:
     }
     values = {**trace.metrics, **{name: reward.score for name, reward in trace.rewards.items()}}
     metrics = {name: value for name, value in values.items() if value is not None and math.isfinite(value)}
-    return SeatOutcome(trace.agent.name, trace.reward, sorted(calls), metrics, LIMITS.get(trace.stop_condition))
+    cut_short, turn_rewards = LIMITS.get(trace.stop_condition), _turn_rewards(trace, len(calls))
+    return SeatOutcome(trace.agent.name, trace.reward, sorted(calls), metrics, cut_short, turn_rewards)
+
+
+def _turn_rewards(trace: vf.Trace, num_calls: int) -> list[float]:
+    """Verifiers has no place for these, so an environment may use the same key for something else."""
+    given = trace.info.get("turn_rewards")
+    if not isinstance(given, list | tuple) or len(given) != num_calls:
+        return []
+    return list(given) if all(isinstance(value, int | float) and math.isfinite(value) for value in given) else []

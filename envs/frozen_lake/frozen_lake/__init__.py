@@ -1,0 +1,3 @@
+from frozen_lake.taskset import FrozenLakeEnv, FrozenLakeTaskset
+
+__all__ = ["FrozenLakeEnv", "FrozenLakeTaskset"]

@@ -1,0 +1,3 @@
+from sokoban.taskset import SokobanEnv, SokobanTaskset
+
+__all__ = ["SokobanEnv", "SokobanTaskset"]

@@ -1,0 +1,3 @@
+from wordle.taskset import WordleEnv, WordleTaskset
+
+__all__ = ["WordleEnv", "WordleTaskset"]

@@ -1,0 +1,53 @@
+"""Players to hold a model against. They know the list of secret words, but not which one is in play."""
+
+from collections import Counter
+from collections.abc import Container, Sequence
+from functools import cache
+
+from wordle.lexicon import marks, secrets, split_words
+
+Clues = tuple[tuple[str, str], ...]
+# With more candidates than this, trying each against each is too slow.
+MOST_COMPARED = 250
+
+
+@cache
+def oracle_guess(clues: Clues, turns_left: int) -> str:
+    """The guess that splits the words that are still possible into the most groups."""
+    left = _candidates(clues)
+    if len(left) > MOST_COMPARED:
+        return _commonest_letters(left, ())
+
+    def groups(guess: str) -> Counter[str]:
+        return Counter(marks(guess, secret) for secret in left)
+
+    best = max(left, key=lambda guess: len(groups(guess)))
+    # Words such as match, patch and watch are told apart in time only by a guess that is none of them.
+    if 1 < turns_left <= 4 and max(groups(best).values()) >= turns_left - 1 and len(left) > 2:
+        return max((best, *secrets()), key=lambda guess: len(groups(guess)))
+    return best
+
+
+@cache
+def _candidates(clues: Clues) -> tuple[str, ...]:
+    if not clues:
+        return secrets()
+    guess, clue = clues[-1]
+    return tuple(word for word in _candidates(clues[:-1]) if marks(guess, word) == clue)
+
+
+@cache
+def fixed_guess(turn: int) -> str:
+    """One series of guesses for every game, chosen to find the most letters and places in the training words."""
+    earlier = [fixed_guess(number) for number in range(turn)]
+    return _commonest_letters(split_words(validation=False), {clue for word in earlier for clue in _features(word)})
+
+
+def _commonest_letters(words: Sequence[str], tried: Container[object]) -> str:
+    counts = Counter(feature for word in words for feature in _features(word) if feature not in tried)
+    return max(words, key=lambda word: sum(counts[feature] for feature in _features(word)))
+
+
+def _features(word: str) -> set[object]:
+    """Its letters, and its letters in their places."""
+    return {*word, *enumerate(word)}

@@ -1,0 +1,86 @@
+"""The model from scratch, and supervised steps on an oracle's episodes."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sokoban.config import SokobanConfig
+from sokoban.taskset import SokobanTaskset
+from support.packages import assert_refused
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from skyrl_verifiers.local.network import Compute, LanguageModel
+from skyrl_verifiers.rollout.chat_format import chat_format
+from skyrl_verifiers.rollout.records import Row
+from skyrl_verifiers.warm_start.options import ScratchOptions, WarmStartOptions
+from skyrl_verifiers.warm_start.scratch import save_scratch_model
+from skyrl_verifiers.warm_start.supervised import ChatEncoder, fit
+
+TASKS = SokobanTaskset(SokobanConfig(num_train=100))
+CHATS = [TASKS.play_baseline("oracle", task, random.Random(0))["messages"] for task in TASKS]
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scratch")
+    save_scratch_model(ScratchOptions(num_layers=2, hidden_size=32), CHATS, 0, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def fitted(scratch):
+    return AutoTokenizer.from_pretrained(scratch)
+
+
+@given(text=st.text() | st.sampled_from([message["content"][3:-3] for message in CHATS[0]]))
+def test_the_fitted_tokenizer_spells_any_text(fitted, text):
+    assert fitted.decode(fitted.encode(text, add_special_tokens=False)) == text
+
+
+def test_instructions_cost_a_token_and_each_cell_keeps_its_place(fitted):
+    # Four rows of four cells, three joints between them, and the text on either side.
+    assert {len(fitted.encode(chat[1]["content"], add_special_tokens=False)) for chat in CHATS} == {21}
+
+
+@pytest.mark.parametrize("which", ["fitted", "tokenizer"])
+@pytest.mark.parametrize("append_only", [True, False])
+def test_only_the_replies_and_their_ends_are_trained(request, which, append_only):
+    tokenizer = request.getfixturevalue(which)
+    chat = next(chat for chat in CHATS if len(chat) == 5)
+    encoder = ChatEncoder(chat_format(tokenizer, None, {}), tokenizer, append_only)
+    (row,) = encoder.rows(chat)
+    assert encoder.rows(chat, max_turns=1) == encoder.rows(chat[:3])
+    trained = [token for token, bit in zip(row.response_ids, row.loss_mask, strict=True) if bit]
+    assert tokenizer.decode(trained) == "".join(message["content"] + tokenizer.eos_token for message in chat[2::2])
+    whole = tokenizer.apply_chat_template(chat, tokenize=False).removesuffix("\n")
+    assert tokenizer.decode(row.prompt_ids + row.response_ids) == whole
+
+
+@pytest.mark.parametrize("shared", [0, 40], ids=["padded", "tree"])
+def test_the_loss_is_the_mean_cross_entropy_of_the_trained_tokens(scratch, shared):
+    rng, model = random.Random(0), AutoModelForCausalLM.from_pretrained(scratch)
+    rows, total = [], 0.0
+    for length in (3, 4, 9, 12):
+        prompt, response = [7] * shared + rng.sample(range(200), 2), rng.sample(range(200), length)
+        mask = [1, *rng.choices((0, 1), k=length - 2), 1]
+        rows.append(Row(prompt, response, mask, [0.0] * length))
+        labels = [-100] * len(prompt) + [token if bit else -100 for token, bit in zip(response, mask, strict=True)]
+        total += model(torch.tensor([prompt + response]), labels=torch.tensor([labels])).loss.item() * sum(mask)
+    policy = LanguageModel(model, Compute(torch.device("cpu"), False, 64))
+    first, *_, last = fit(policy, [[row] for row in rows], WarmStartOptions(20, 4, 0.01), seed=0)
+    assert first == pytest.approx(total / sum(sum(row.loss_mask) for row in rows), rel=1e-5)
+    assert last < first / 2
+
+
+def test_an_environment_without_an_oracle_is_refused_and_leaves_no_run(skyvf, home, tiny_model):
+    model = f"trainer.policy.model.path={tiny_model}"
+    result = skyvf("train", "reverse-words", "run_dir=run", "env.args.num_tasks=20", model, "warm_start.steps=2")
+    assert_refused(result, "no oracle", "warm_start.steps=0")
+    assert not list(home.glob("run/*"))
+
+
+@pytest.mark.parametrize("setting", ["warm_start.steps=-1", "warm_start.lr=0", "scratch.hidden_size=36"])
+def test_bad_settings_are_refused_by_name(skyvf, home, setting):
+    assert_refused(skyvf("train", "sokoban", "--dry-run", setting), setting.partition("=")[0])
