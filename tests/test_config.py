@@ -138,7 +138,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(resolved, home, saved):
             "Use token_mean",
         ),
         ("rollout.max_turns=0", "rollout.max_turns is 0"),
-        ("backend=tpu", "Choose from: local"),
+        ("backend=tpu", "Choose from: gpu, local"),
         ("--config-name reverse_word", "Did you mean 'reverse_words'"),
         ("--config missing.yaml", "Cannot read"),
         ("--config broken.yaml", "broken.yaml, line 3"),

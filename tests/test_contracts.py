@@ -1,15 +1,17 @@
 """What we assume of SkyRL and Verifiers beyond their public names, and the rules of our own layout."""
 
 import ast
+import importlib.util
 import inspect
 import json
+import os
 import sys
+from pathlib import Path
 
 import pytest
 from support.packages import ROOT
 
-from skyrl_verifiers.rollout.protocol import as_event_stream, completion
-from skyrl_verifiers.rollout.records import Turn
+from skyrl_verifiers.worker.replies import as_event_stream, completion
 from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, OUT_OF_TOKENS
 
 PACKAGE = ROOT / "src" / "skyrl_verifiers"
@@ -23,7 +25,51 @@ def test_skyrl_still_calls_the_private_methods_that_we_override():
     overridden = [name for name in vars(HookedTrainer) if name.startswith("_") and not name.startswith("__")]
     assert overridden
     for name in overridden:
-        assert f"self.{name}()" in inspect.getsource(RayPPOTrainer)
+        assert f"self.{name}(" in inspect.getsource(RayPPOTrainer)
+        ours, theirs = (inspect.signature(getattr(kind, name)).parameters for kind in (HookedTrainer, RayPPOTrainer))
+        assert list(ours) == list(theirs)
+
+
+def test_the_defects_of_skyrl_that_we_work_around_are_still_there():
+    from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
+    from skyrl.train.utils.utils import prepare_runtime_environment
+    from transformers import modeling_utils
+
+    def source(path):
+        return Path(importlib.util.find_spec("skyrl.train").origin).parents[1].joinpath(path).read_text()
+
+    assert "from transformers.modeling_utils import no_init_weights" in source(
+        "backends/skyrl_train/workers/model_wrapper.py"
+    )
+    assert not hasattr(modeling_utils, "no_init_weights")
+    assert "to ray runtime env: {value}" in inspect.getsource(prepare_runtime_environment)
+    assert "peer_access_supported(max_num_gpus_per_node=" in inspect.getsource(prepare_runtime_environment)
+    assert "os._exit(1)" in inspect.getsource(FullyAsyncRayPPOTrainer)
+    entry_point = source("train/entrypoints/main_base.py")
+    assert "trainer = self._setup_trainer()" in entry_point
+    assert "self._inference_router = server_setup.router" in entry_point
+    assert "aclose" not in entry_point
+
+
+def test_ray_is_restrained_whatever_the_users_environment(monkeypatch, tmp_path):
+    """No Ray starts here: the process that would ask a cloud is only looked at."""
+    from ray._private import node, ray_constants, services, worker
+    from ray.dashboard.modules.usage_stats import usage_stats_head
+
+    from skyrl_verifiers.training.skyrl_internals import restrained_ray
+
+    assert "services.start_api_server(" in inspect.getsource(node)
+    assert "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV" in inspect.getsource(worker)
+    assert 'expanduser("~/ray_bootstrap_config.yaml")' in inspect.getsource(usage_stats_head)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("RAY_USAGE_STATS_ENABLED", raising=False)
+    monkeypatch.setattr(services, "start_api_server", lambda: (Path.home() / "ray_bootstrap_config.yaml").is_file())
+    with restrained_ray(loopback=True):
+        assert services.start_api_server()
+        assert (Path.home(), os.environ["RAY_USAGE_STATS_ENABLED"]) == (tmp_path, "0")
+        assert not ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+        assert not ray_constants.ENABLE_RAY_CLUSTER
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_runtime_starts_processes_only_through_the_methods_that_we_guard():
@@ -42,9 +88,7 @@ def test_a_calls_number_survives_in_a_trace_streamed_or_not(number):
     from verifiers.v1.dialects.chat import ChatDialect
 
     call = {"id": "call_1_0", "type": "function", "function": {"name": "add", "arguments": "{}"}}
-    body = completion(
-        "model", number, {"role": "assistant", "content": "hi", "tool_calls": [call]}, Turn([1], [2], [-1.0], "stop")
-    )
+    body = completion("model", number, {"role": "assistant", "content": "hi", "tool_calls": [call]}, "stop", (1, 1))
     dialect = ChatDialect()
     parser = dialect.stream_parser()
     parser.feed(as_event_stream(body).split("\n\n")[0].encode())

@@ -29,6 +29,7 @@ def test_environments_and_recipes_ship_in_the_wheel(source):
     names = set(zipfile.ZipFile(build_wheel(source)).namelist())
     shipped = {f"skyrl_verifiers/bundled/{path.relative_to(source / 'envs')}" for path in source.glob("envs/**/*.*")}
     shipped |= {str(path.relative_to(source / "src")) for path in source.glob("src/**/*.yaml")}
+    shipped |= {f"skyrl_verifiers/{path.relative_to(source)}" for path in source.glob("skyrl_train/**/*.*")}
     assert "skyrl_verifiers/config/conf/recipe/reverse_words.yaml" in shipped
     assert shipped <= names
 

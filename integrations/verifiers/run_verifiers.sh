@@ -7,7 +7,7 @@ set -euo pipefail
 # Edit these, or set them in the environment.
 export ENV_ID="${ENV_ID:-}"          # Empty means the environment installed last.
 export DATA_DIR="${DATA_DIR:-}"      # Empty means $HOME/data/$ENV_ID. A path or URL counts as its package's name.
-export NUM_GPUS="${NUM_GPUS:-1}"     # The local backend uses one device, whatever this says.
+export NUM_GPUS="${NUM_GPUS:-1}"     # On each node. Without an NVIDIA GPU, the local backend trains on one device.
 export LOGGER="${LOGGER:-console}"   # console, tensorboard or wandb, or several with commas between.
 
 here="$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")"

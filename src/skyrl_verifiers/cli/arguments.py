@@ -25,7 +25,17 @@ def build_parser() -> argparse.ArgumentParser:
     prepare.add_argument("env_id", metavar="ENV_ID", help=ENV_HELP)
     add_prepare_flags(prepare)
     add_train_arguments(command("train", "train a model, installing and preparing first if need be"))
+    _add_gpu_actions(command("gpu", "set up the GPU runtime, or test it"))
     return parser
+
+
+def _add_gpu_actions(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    text = "install SkyRL's CUDA stack into a virtualenv of its own"
+    setup = actions.add_parser("setup", help=text, description=text, allow_abbrev=False)
+    setup.add_argument("--runtime", metavar="NAME", help="fsdp, pypi or megatron (default: SKYVF_RUNTIME, or fsdp)")
+    text = "train briefly, and report whether the model learned and how far the sampler's and trainer's logprobs differ"
+    add_train_arguments(actions.add_parser("test", help=text, description=text, allow_abbrev=False))
 
 
 def add_install_flags(parser: argparse.ArgumentParser) -> None:

@@ -17,6 +17,8 @@ ECHO_SECONDS = 1.0
 
 def main(argv: list[str] | None = None) -> int:
     args = parse(build_parser(), argv)
+    # How the GPU runtime's Python runs the same command.
+    args.again = ["skyrl_verifiers.cli.main", *(sys.argv[1:] if argv is None else argv)]
 
     def command(terminal: Terminal) -> None:
         # Imported only now, so that `--help` is quick and only `train` loads torch.
@@ -24,6 +26,10 @@ def main(argv: list[str] | None = None) -> int:
             from skyrl_verifiers.cli.train import train
 
             train(args, terminal)
+        elif args.command == "gpu":
+            from skyrl_verifiers.cli import gpu
+
+            getattr(gpu, args.action)(args, terminal)
         else:
             from skyrl_verifiers.cli import commands
 
@@ -66,3 +72,7 @@ def _interrupt_at_once() -> dict[signal.Signals, Any]:
             raise KeyboardInterrupt
 
     return {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -11,12 +11,8 @@ from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.store.store import Store
 
-GPU_KEYS = (
-    "trainer.placement.policy_num_gpus_per_node",
-    "trainer.placement.ref_num_gpus_per_node",
-    "trainer.placement.critic_num_gpus_per_node",
-    "generator.inference_engine.num_engines",
-)
+# The reference, the critic and the engines follow the policy.
+GPU_KEY = "trainer.placement.policy_num_gpus_per_node"
 
 
 def install(argv: list[str]) -> int:
@@ -53,6 +49,7 @@ def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run_verifiers.sh", allow_abbrev=False)
     arguments.add_train_arguments(parser)
     args = arguments.parse(parser, argv)
+    args.again = ["skyrl_verifiers.cli.scripts", "run", *argv]
 
     def command(terminal: Terminal) -> None:
         from skyrl_verifiers.cli.train import split_words, train
@@ -81,7 +78,7 @@ def _run_defaults() -> dict[str, str]:
     count = os.environ.get("NUM_GPUS") or "1"
     if not (count.isdecimal() and int(count) > 0):
         raise UserError(f"NUM_GPUS is '{count}'. Set it to a positive whole number.")
-    return defaults | (dict.fromkeys(GPU_KEYS, count) if count != "1" else {})
+    return defaults | ({GPU_KEY: count} if count != "1" else {})
 
 
 def _default_environment(terminal: Terminal, unless: str = "") -> str:

@@ -15,11 +15,13 @@ from rich.text import Text
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
+from skyrl_verifiers.gpu import machine, runtime
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.summary import Summary
 
 OVERRIDE = re.compile(r"\s*\+{0,2}[\w.-]*\s*=")
 EXCERPT = 100
+BACKENDS = {"local": "SkyRL's trainer on one device, without Ray", "gpu": "SkyRL's workers and vLLM, on Ray"}
 PROCESS_DEFAULTS = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # A stray call must fail, not start Ray.
@@ -36,36 +38,57 @@ def split_words(words: list[str]) -> tuple[str | None, list[str]]:
     return (names[0] if names else None), [word for word in words if OVERRIDE.match(word)]
 
 
-def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> None:
-    """`defaults` are overrides that a config file and the command line both outrank."""
+def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> Summary | None:
+    """`defaults` are overrides that a config file and the command line both outrank. A dry run has no summary."""
     env_id, overrides = split_words(args.words)
     if args.resume and env_id:
         raise UserError(f"A resumed run keeps its environment. Leave '{env_id}' out.")
     for name, value in PROCESS_DEFAULTS.items():
         os.environ.setdefault(name, value)
+    notes: list[str] = []
     with _silence(terminal), terminal.progress("Loading SkyRL"):
-        from skyrl_verifiers.config import local
-        from skyrl_verifiers.config.resolve import as_yaml, resolve, warnings_about
+        from skyrl_verifiers.config.resolve import as_yaml, resolve, unused_keys, warnings_about
         from skyrl_verifiers.config.settings import compose_settings
         from skyrl_verifiers.training import launch, plan
 
         if args.resume:
             run = RunFolder(absolute(args.resume))
-            settings = plan.resumed_settings(run, run.read_start(), overrides)
+            settings = plan.resumed_settings(run, run.read_start(), overrides, notes)
         else:
-            settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides)
+            settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides, notes)
         cfg = resolve(settings)
-    terminal.note(f"Backend: {cfg.backend} (SkyRL's trainer on one device, without Ray).")
-    if unused := local.unused_keys(settings):
-        terminal.note(f"These keys mean nothing on the local backend: {', '.join(unused)}.")
+    if cfg.backend == "gpu" and not args.dry_run:
+        _enter_gpu_runtime(cfg.trainer.strategy, args.again, terminal)
+    terminal.note(f"Backend: {cfg.backend} ({BACKENDS[cfg.backend]}).")
+    for note in dict.fromkeys(notes):
+        terminal.note(note)
+    if unused := unused_keys(settings):
+        terminal.note(f"These keys mean nothing on the {cfg.backend} backend: {', '.join(unused)}.")
+    if cfg.backend == "local" and machine.cluster_address():
+        terminal.note("RAY_ADDRESS is not used. To train on that cluster, set backend=gpu.")
     for warning in warnings_about(cfg):
         terminal.warn(warning)
     if args.dry_run:
         sys.stdout.write(as_yaml(cfg))
-        return
+        return None
     assert cfg.run_dir is not None
     go = launch.resume_run if args.resume else launch.start_run
-    _print_summary(go(settings, RunFolder(absolute(cfg.run_dir)), terminal), terminal)
+    summary = go(settings, RunFolder(absolute(cfg.run_dir)), terminal)
+    _print_summary(summary, terminal)
+    return summary
+
+
+def _enter_gpu_runtime(strategy: str, again: list[str], terminal: Terminal) -> None:
+    """Returns only in a process that can train on GPUs."""
+    gpus = machine.nvidia_gpus()
+    if not gpus and not machine.cluster_address():
+        raise UserError(
+            "backend=gpu needs an NVIDIA GPU on Linux, and nvidia-smi and CUDA_VISIBLE_DEVICES show none. Join a "
+            "cluster with RAY_ADDRESS, or rehearse here with backend=local."
+        )
+    runtime.enter(strategy, again, terminal)
+    for warning in machine.warnings_about(gpus):
+        terminal.warn(warning)
 
 
 @contextmanager

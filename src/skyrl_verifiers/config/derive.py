@@ -6,17 +6,24 @@ from datetime import datetime
 from functools import cache, reduce
 from typing import Any
 
+from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.keys import Values, overlay
+from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.config.settings import IN_RUN_FOLDER, Settings
 from skyrl_verifiers.dataset.export import default_data_dir
 from skyrl_verifiers.dataset.schema import TRAIN_FILE, VALIDATION_FILE
+from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
+from skyrl_verifiers.gpu.machine import has_flash_attn_stand_in
 from skyrl_verifiers.store.ids import likely_name
 
 BATCH = "trainer.train_batch_size"
 MINI_BATCHES = ("trainer.policy_mini_batch_size", "trainer.critic_mini_batch_size")
-ENGINE_ARGUMENTS = "generator.inference_engine.engine_init_kwargs"
+MICRO_BATCHES = ("trainer.micro_train_batch_size_per_gpu", "trainer.micro_forward_batch_size_per_gpu")
+# Unpacked, every row is as long as the batch's longest, and has logits for all of that.
+UNPACKED_MICRO_BATCH = 4
+VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 @cache
@@ -31,6 +38,12 @@ class Derivation:
     def __getitem__(self, key: str) -> Any:
         return self.values[key] if key in self.values else reduce(getattr, key.split("."), _defaults())
 
+    def fill_engine_argument(self, name: str, value: Any) -> None:
+        """Disaggregated engines may each have their own arguments, in place of the common ones."""
+        apart = [key for key in (f"{ENGINE}.prefill_init_kwargs", f"{ENGINE}.decode_init_kwargs") if self[key]]
+        for key in apart or [f"{ENGINE}.engine_init_kwargs"]:
+            self.values[key] = overlay({name: value}, self[key])
+
     def follow(self, key: str, value: Any) -> None:
         """Overrule a preset."""
         if key not in self.chosen:
@@ -44,7 +57,7 @@ class Derivation:
 
 def derive(settings: Settings) -> Values:
     config = Derivation(settings)
-    for rule in (_paths, _batch_sizes, _lengths, _sampling, _models):
+    for rule in (_paths, _models, _gpus, _batch_sizes, _lengths, _sampling, _asynchrony):
         rule(config)
     return config.values
 
@@ -57,9 +70,11 @@ def _paths(config: Derivation) -> None:
     config.fill("env.data_dir", str(default_data_dir(config["env.id"] or name, name)))
     config.fill("trainer.run_name", run_dir.name)
     config.fill("environment.env_class", name)
-    for key, folder in (("ckpt_path", "checkpoints"), ("export_path", "exports"), ("log_path", "logs")):
-        config.fill(f"trainer.{key}", str(run_dir / folder))
-    for key in ("run_dir", "env.data_dir", "trainer.ckpt_path", "trainer.export_path", "trainer.log_path"):
+    for key, folder in IN_RUN_FOLDER.items():
+        if "://" in config.values.get(key, ""):
+            raise UserError(f"{key} must be a folder on disk, not {config[key]}. Mount the bucket, and give that path.")
+        config.fill(key, str(run_dir / folder))
+    for key in ("run_dir", "env.data_dir", *IN_RUN_FOLDER):
         config.values[key] = str(absolute(config[key]))
     if "data.train_data" not in config.values and not (config["env.mix"] or config["env.validation"]):
         config.fill("data.val_data", [f"{config['env.data_dir']}/{VALIDATION_FILE}"])
@@ -69,15 +84,51 @@ def _paths(config: Derivation) -> None:
         config.values[key] = [str(absolute(path)) for path in config[key]]
 
 
+def _gpus(config: Derivation) -> None:
+    get = config.__getitem__
+    for role in ("ref", "critic"):
+        for count in ("num_nodes", "num_gpus_per_node"):
+            config.follow(f"trainer.placement.{role}_{count}", config[f"trainer.placement.policy_{count}"])
+    engines = math.prod(placement.layout(get, "policy")) // placement.gpus_per_engine(get)
+    config.follow(f"{ENGINE}.num_engines", max(1, engines))
+    if config["backend"] != "gpu":
+        return
+    if config["trainer.fully_async.enabled"] or not placement.has_own_engines(get):
+        config.follow("trainer.placement.colocate_all", False)
+    if has_flash_attn_stand_in():
+        config.follow("trainer.flash_attn", False)
+    if not config["trainer.flash_attn"] and config["trainer.strategy"] != "megatron":
+        config.follow("trainer.remove_microbatch_padding", False)
+    if not config["trainer.remove_microbatch_padding"]:
+        for key in MICRO_BATCHES:
+            config.follow(key, min(config[key], UNPACKED_MICRO_BATCH))
+    # SkyRL gives vLLM the adapter's rank as its limit, and vLLM takes only a few numbers for that.
+    rank = config["trainer.policy.model.lora.rank"]
+    if 0 < rank < VLLM_LORA_RANKS[-1] and rank not in VLLM_LORA_RANKS:
+        config.fill_engine_argument("max_lora_rank", min(limit for limit in VLLM_LORA_RANKS if limit > rank))
+
+
+def _asynchrony(config: Derivation) -> None:
+    if config["backend"] == "gpu" and config["trainer.fully_async.enabled"]:
+        config.fill("trainer.algorithm.policy_loss_type", "rollout_is")
+        in_flight = config[BATCH] * (config["trainer.fully_async.max_staleness_steps"] + 1)
+        config.follow("trainer.fully_async.num_parallel_generation_workers", in_flight)
+        if config["trainer.fully_async.sample_full_batch"]:
+            config.follow("trainer.algorithm.zero_variance_filter", True)
+
+
 def _batch_sizes(config: Derivation) -> None:
-    wanted = math.lcm(*(config[key] for key in MINI_BATCHES if key in config.chosen))
+    get = config.__getitem__
+    wanted = math.lcm(placement.task_multiple(get), *(config[key] for key in MINI_BATCHES if key in config.chosen))
     config.follow(BATCH, math.ceil(config[BATCH] / wanted) * wanted)
     for key in MINI_BATCHES:  # By default the critic's follows the policy's.
         ceiling = config.values.get(key, config.values.get(MINI_BATCHES[0], config[BATCH]))
         config.follow(key, _largest_divisor(config[BATCH], ceiling))
     rows = math.gcd(*(config[key] for key in MINI_BATCHES)) * config["generator.n_samples_per_prompt"]
-    for key in ("trainer.micro_train_batch_size_per_gpu", "trainer.micro_forward_batch_size_per_gpu"):
-        config.follow(key, _largest_divisor(rows, config[key]))
+    ranks = [placement.data_parallel_size(get, role) for role in placement.roles(get) if role != "ref"]
+    rows_a_rank = max(1, math.gcd(*(rows // count for count in ranks)))
+    for key in MICRO_BATCHES:
+        config.follow(key, _largest_divisor(rows_a_rank, config[key]))
 
 
 def _largest_divisor(number: int, ceiling: int) -> int:
@@ -96,10 +147,12 @@ def _sampling(config: Derivation) -> None:
         config.values.setdefault(f"generator.eval_sampling_params.{name}", config[f"generator.sampling_params.{name}"])
     if config["generator.sampling_params.temperature"] != 1:
         # The trainer divides its logits by the temperature, and by default an engine's logprobs do not.
-        config.values[ENGINE_ARGUMENTS] = overlay({"logprobs_mode": "processed_logprobs"}, config[ENGINE_ARGUMENTS])
+        config.fill_engine_argument("logprobs_mode", "processed_logprobs")
 
 
 def _models(config: Derivation) -> None:
+    # Setting any key under `model` makes SkyRL forget its default path.
+    config.values.setdefault("trainer.policy.model.path", config["trainer.policy.model.path"])
     if config["trainer.algorithm.advantage_estimator"] == "gae":
         config.fill("trainer.critic.model.path", config["trainer.policy.model.path"])
     if config["trainer.algorithm.use_kl_in_reward"]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from skyrl_verifiers.config.renamed import DROPPED, RENAMED, note_about
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 
@@ -18,7 +19,6 @@ ALIASES = {
     "generator.zero_truncated_completions": "generator.zero_reward_on_non_stop",
     "mask_truncated_completions": "generator.apply_overlong_filtering",
     "generator.mask_truncated_completions": "generator.apply_overlong_filtering",
-    "trainer.use_sample_packing": "trainer.remove_microbatch_padding",
 }
 
 # Keys that take more than SkyRL's annotations say.
@@ -55,18 +55,23 @@ def _leaves(section: Any, prefix: str) -> typing.Iterator[tuple[str, Any]]:
             yield prefix + name, annotation
 
 
-def flatten(tree: dict[Any, Any], prefix: str = "") -> Values:
-    """Nested or dotted keys as flat ones. What lies under a free-form key, such as `env.args`, stays nested."""
+def flatten(tree: dict[Any, Any], prefix: str = "", notes: list[str] | None = None) -> Values:
+    """Nested or dotted keys as flat ones. What lies under a free-form key, such as `env.args`, stays nested.
+
+    `notes` gains a sentence for each key of an earlier SkyRL.
+    """
     values: Values = {}
     for name, value in tree.items():
         head, _, rest = str(name).partition(".")
-        key, value = ALIASES.get(prefix + head, prefix + head), {rest: value} if rest else value
+        if notes is not None and (note := note_about(prefix + head)):
+            notes.append(note)
+        key, value = (ALIASES | RENAMED).get(prefix + head, prefix + head), {rest: value} if rest else value
         if key in key_types():
             values = overlay(values, {key: value})
-        elif key in sections() and value is None:
+        elif key in DROPPED or (key in sections() and value is None):
             continue
         elif isinstance(value, dict) and (value or key in sections()):
-            values = overlay(values, flatten(value, f"{key}."))
+            values = overlay(values, flatten(value, f"{key}.", notes))
         elif key in sections():
             example = next(leaf for leaf in key_types() if leaf.startswith(f"{key}."))
             raise UserError(f"'{key}' is a section, not a setting. Set a key in it, such as {example}.")

@@ -5,7 +5,6 @@ from typing import Any
 
 from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
 from skyrl.train.config import PlacementConfig
-from transformers import SchedulerType
 
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
@@ -21,18 +20,12 @@ FIXED = {
     "data.dataloader.num_workers": 0,
     "data.dataloader.persistent_workers": False,
 }
-UNUSED = ("trainer.placement.", "generator.inference_engine.", "fsdp_config.", "megatron_config.", "trainer.strategy")
-USED_ENGINE_KEYS = ("generator.inference_engine.engine_init_kwargs", "generator.inference_engine.max_num_seqs")
-# The others need arguments that SkyRL's config has no keys for.
-SCHEDULERS = (
-    SchedulerType.CONSTANT,
-    SchedulerType.CONSTANT_WITH_WARMUP,
-    SchedulerType.LINEAR,
-    SchedulerType.COSINE,
-    SchedulerType.COSINE_WITH_RESTARTS,
-    SchedulerType.POLYNOMIAL,
-    SchedulerType.INVERSE_SQRT,
+UNUSED = (
+    *("trainer.placement.", "generator.inference_engine.", "fsdp_config.", "megatron_config.", "trainer.strategy"),
+    *("trainer.flash_attn", "trainer.remove_microbatch_padding", "trainer.use_expandable_segments", "trainer.mtp."),
+    *("trainer.fully_async.", "sequence_parallel_", "use_torch_compile", "record_memory", "torch_profiler_config."),
 )
+USED_ENGINE_KEYS = ("generator.inference_engine.engine_init_kwargs", "generator.inference_engine.max_num_seqs")
 
 
 def unused_keys(settings: Settings) -> list[str]:
@@ -40,7 +33,8 @@ def unused_keys(settings: Settings) -> list[str]:
     return sorted(
         key
         for key in settings.chosen
-        if key not in USED_ENGINE_KEYS and (key in FIXED or any(part in key for part in UNUSED))
+        if key not in USED_ENGINE_KEYS
+        and (key in FIXED or key.startswith("gpu.") or any(part in key for part in UNUSED))
     )
 
 
@@ -56,17 +50,6 @@ def check(cfg: RunConfig) -> None:
             SamplingParams.parse({**params, "repetition_penalty": config.repetition_penalty})
         except (ValueError, TypeError) as error:
             raise UserError(f"Change generator.{name}: {error}.") from error
-    for role in ("policy", "critic"):
-        optimizer = getattr(cfg.trainer, role).optimizer_config
-        if optimizer.scheduler not in SCHEDULERS:
-            names = ", ".join(scheduler.value for scheduler in SCHEDULERS)
-            raise UserError(f"trainer.{role}.optimizer_config.scheduler must be one of: {names}.")
-        betas_fit = len(optimizer.adam_betas) == 2 and all(0 <= beta < 1 for beta in optimizer.adam_betas)
-        if min(optimizer.lr, optimizer.weight_decay, optimizer.num_warmup_steps) < 0 or not betas_fit:
-            raise UserError(
-                f"In trainer.{role}.optimizer_config, lr, weight_decay and num_warmup_steps must not be negative, and "
-                "adam_betas must be two numbers from 0 up to 1."
-            )
 
 
 def as_one_device(view: Any) -> None:

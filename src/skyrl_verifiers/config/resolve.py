@@ -8,8 +8,9 @@ from typing import Any
 import yaml
 from skyrl.train.config.config import build_nested_dataclass
 from skyrl.train.utils.utils import validate_cfg
+from transformers import SchedulerType
 
-from skyrl_verifiers.config import local
+from skyrl_verifiers.config import gpu, local, placement
 from skyrl_verifiers.config.derive import derive
 from skyrl_verifiers.config.keys import nest
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
@@ -20,6 +21,18 @@ from skyrl_verifiers.worker.keys import check_no_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
 GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
+# With so many unused keys the config is a saved one, which names them all. Then only the changed ones are of interest.
+SPELT_OUT = 100
+# The others need arguments that SkyRL's config has no keys for.
+SCHEDULERS = (
+    SchedulerType.CONSTANT,
+    SchedulerType.CONSTANT_WITH_WARMUP,
+    SchedulerType.LINEAR,
+    SchedulerType.COSINE,
+    SchedulerType.COSINE_WITH_RESTARTS,
+    SchedulerType.POLYNOMIAL,
+    SchedulerType.INVERSE_SQRT,
+)
 
 POSITIVE = (
     *(f"trainer.{name}" for name in ("epochs", "max_training_steps", "update_epochs_per_batch", "max_prompt_length")),
@@ -32,6 +45,19 @@ POSITIVE = (
     "trainer.algorithm.temperature",
     "local.pack_tokens",
     "local.cache_tokens",
+    *(
+        f"trainer.placement.{role}_num_{unit}"
+        for role in ("policy", "ref", "critic")
+        for unit in ("nodes", "gpus_per_node")
+    ),
+    *(f"trainer.{role}.sequence_parallel_size" for role in ("policy", "ref", "critic")),
+    *(
+        f"trainer.{role}.megatron_config.{kind}_parallel_size"
+        for role in ("policy", "ref")
+        for kind in ("tensor_model", "pipeline_model", "context")
+    ),
+    *(f"generator.inference_engine.{kind}_parallel_size" for kind in ("tensor", "pipeline", "data")),
+    "generator.inference_engine.num_engines",
 )
 
 
@@ -40,9 +66,11 @@ def resolve(settings: Settings) -> RunConfig:
         if (value := settings.values.get(key)) is not None and value <= 0:
             raise UserError(f"{key} is {value}. Give a positive number.")
     try:
-        cfg = build_nested_dataclass(RunConfig, nest({**derive(settings), **local.FIXED}))
+        on_gpus = settings.values.get("backend") == "gpu"
+        cfg = build_nested_dataclass(RunConfig, nest(derive(settings) | ({} if on_gpus else local.FIXED)))
         _check_own_rules(cfg)
-        local.check(cfg)
+        _check_optimizers(cfg)
+        (gpu if on_gpus else local).check(cfg)
         _check_skyrl_rules(cfg)
     except UserError:
         raise
@@ -51,6 +79,22 @@ def resolve(settings: Settings) -> RunConfig:
         cause = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
         raise UserError(f"SkyRL refuses this config: {cause}. Change the keys that it names.") from error
     return cfg
+
+
+def unused_keys(settings: Settings) -> list[str]:
+    """Keys that the user set and that mean nothing on the run's backend."""
+    keys = (gpu if settings.values.get("backend") == "gpu" else local).unused_keys(settings)
+    if len(keys) < SPELT_OUT:
+        return keys
+    default = placement.reading(RunConfig())
+    return [key for key in keys if _differs(settings.values[key], default, key)]
+
+
+def _differs(value: Any, default: placement.Getter, key: str) -> bool:
+    try:
+        return bool(value != default(key))
+    except AttributeError:  # Its section is absent by default.
+        return True
 
 
 def as_yaml(cfg: RunConfig) -> str:
@@ -80,6 +124,14 @@ def warnings_about(cfg: RunConfig) -> list[str]:
         )
     if algorithm.temperature != sampling.temperature:
         found.append("trainer.algorithm.temperature differs from the sampling temperature, which biases the gradient.")
+    engine = cfg.generator.inference_engine
+    mode = (engine.decode_init_kwargs or engine.engine_init_kwargs).get("logprobs_mode")
+    elsewhere = cfg.backend == "gpu" and not placement.has_own_engines(placement.reading(cfg))
+    if sampling.temperature != 1 and (elsewhere or mode != "processed_logprobs"):
+        found.append(
+            "Unless the engines run with logprobs_mode=processed_logprobs, their logprobs ignore the temperature, "
+            "which biases every ratio against them."
+        )
     if cfg.generator.n_samples_per_prompt == 1 and algorithm.advantage_estimator in GROUP_ESTIMATORS:
         found.append(f"{algorithm.advantage_estimator} has nothing to compare with generator.n_samples_per_prompt=1.")
     if cfg.generator.max_turns != 1:
@@ -127,6 +179,20 @@ def _check_own_rules(cfg: RunConfig) -> None:
         raise UserError("trainer.algorithm.kl_ctrl.type must be fixed or adaptive.")
 
 
+def _check_optimizers(cfg: RunConfig) -> None:
+    for role in ("policy", "critic"):
+        optimizer = getattr(cfg.trainer, role).optimizer_config
+        if optimizer.scheduler not in SCHEDULERS and (cfg.backend, cfg.trainer.strategy) != ("gpu", "megatron"):
+            names = ", ".join(scheduler.value for scheduler in SCHEDULERS)
+            raise UserError(f"trainer.{role}.optimizer_config.scheduler must be one of: {names}.")
+        betas_fit = len(optimizer.adam_betas) == 2 and all(0 <= beta < 1 for beta in optimizer.adam_betas)
+        if min(optimizer.lr, optimizer.weight_decay, optimizer.num_warmup_steps) < 0 or not betas_fit:
+            raise UserError(
+                f"In trainer.{role}.optimizer_config, lr, weight_decay and num_warmup_steps must not be negative, and "
+                "adam_betas must be two numbers from 0 up to 1."
+            )
+
+
 def _check_skyrl_rules(cfg: RunConfig) -> None:
     """Run `validate_cfg`, less its rules for parts of SkyRL that we do not use. It also fills in a few keys."""
     trainer, generator = copy.copy(cfg.trainer), copy.copy(cfg.generator)
@@ -134,5 +200,8 @@ def _check_skyrl_rules(cfg: RunConfig) -> None:
     generator.max_turns = 2  # With one turn it insists that an input be no longer than a prompt.
     view: Any = copy.copy(cfg)
     view.trainer, view.generator = trainer, generator
-    local.as_one_device(view)
+    if cfg.backend != "gpu":
+        local.as_one_device(view)
     validate_cfg(view)
+    if cfg.backend == "gpu":
+        cfg.trainer.strategy = trainer.strategy  # It translates an old name.

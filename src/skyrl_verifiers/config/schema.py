@@ -37,6 +37,18 @@ class LocalConfig:
 
 
 @dataclass
+class GpuConfig:
+    worker_nodes: str = "trainer"
+    """Where environments run: trainer, all, cpu (the nodes without a GPU), or the name of a custom Ray resource."""
+    forward_variables: list[str] = field(default_factory=list)
+    """The names of environment variables that workers on other nodes get from this one."""
+    autoscale: bool = False
+    """The cluster adds nodes on demand, so its GPUs are not counted first."""
+    scripted_rollout: bool = True
+    """Play a task against a scripted model before any GPU is claimed."""
+
+
+@dataclass
 class RunConfig(SkyRLTrainConfig):
     backend: str = "auto"
     run_dir: str | None = None
@@ -45,3 +57,4 @@ class RunConfig(SkyRLTrainConfig):
     local: LocalConfig = field(default_factory=LocalConfig)
     warm_start: WarmStartOptions = field(default_factory=WarmStartOptions)
     scratch: ScratchOptions = field(default_factory=ScratchOptions)
+    gpu: GpuConfig = field(default_factory=GpuConfig)

@@ -14,6 +14,7 @@ from skyrl_verifiers.config.keys import Values, flatten, nest, overlay, typed
 from skyrl_verifiers.config.mix import outdated_by
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.files import absolute, read_text
+from skyrl_verifiers.gpu.machine import nvidia_gpus
 from skyrl_verifiers.store.ids import bundled_folders, normal_name
 from skyrl_verifiers.warm_start.options import SCRATCH
 
@@ -24,7 +25,13 @@ LARGEST_FILE = 1 << 20
 # Two ways to say how long a run is. A layer that gives one overrules the layers below on both.
 RUN_LENGTH = frozenset({"trainer.epochs", "trainer.max_training_steps"})
 # These follow the run folder, so a saved config can start a new run when given another run_dir.
-IN_RUN_FOLDER = ("trainer.ckpt_path", "trainer.export_path", "trainer.log_path")
+IN_RUN_FOLDER = {
+    "trainer.ckpt_path": "checkpoints",
+    "trainer.export_path": "exports",
+    "trainer.log_path": "logs",
+    # SkyRL's default is one folder in /tmp, through which two runs would swap adapters.
+    "trainer.policy.model.lora.lora_sync_path": "exports/sampler_adapter",
+}
 # A saved config spells these out. While one still equals the key that it follows, it goes on following it.
 FOLLOWERS = {
     "trainer.ref.model.path": "trainer.policy.model.path",
@@ -35,6 +42,12 @@ FOLLOWERS = {
     "generator.max_input_length": "trainer.max_prompt_length",
     "generator.eval_sampling_params.max_generate_length": "generator.sampling_params.max_generate_length",
     "generator.eval_sampling_params.stop": "generator.sampling_params.stop",
+    "generator.inference_engine.num_engines": "trainer.placement.policy_num_gpus_per_node",
+    **{
+        f"trainer.placement.{role}_{count}": f"trainer.placement.policy_{count}"
+        for role in ("ref", "critic")
+        for count in ("num_nodes", "num_gpus_per_node")
+    },
 }
 
 
@@ -75,10 +88,19 @@ def group_options() -> dict[str, list[str]]:
 
 
 def compose_settings(
-    env_id: str | None, recipe: str | None, file: str | None, defaults: list[str], overrides: list[str]
+    env_id: str | None,
+    recipe: str | None,
+    file: str | None,
+    defaults: list[str],
+    overrides: list[str],
+    notes: list[str] | None = None,
 ) -> Settings:
-    """`defaults` and `overrides` are `key=value` arguments. The file outranks the first, and not the second."""
-    parsed = [parse_overrides(defaults), _read_file(absolute(file)) if file else ({}, {}), parse_overrides(overrides)]
+    """`defaults` and `overrides` are `key=value` arguments. The file outranks the first, and not the second.
+
+    `notes` gains a sentence for each key that was translated.
+    """
+    from_file = _read_file(absolute(file), notes) if file else ({}, {})
+    parsed = [parse_overrides(defaults), from_file, parse_overrides(overrides, notes)]
     if env_id:
         parsed.append(({}, {"env.id": env_id}))
     groups = {name: option for selected, _ in parsed for name, option in selected.items()}
@@ -99,7 +121,7 @@ def compose_settings(
     return settings.checked()
 
 
-def parse_overrides(arguments: list[str]) -> tuple[dict[str, str], Values]:
+def parse_overrides(arguments: list[str], notes: list[str] | None = None) -> tuple[dict[str, str], Values]:
     """The groups that the arguments select, and the values that they set.
 
     OmegaConf parses the values, since Hydra's grammar refuses new keys and lists such as `[</answer>]`.
@@ -107,8 +129,10 @@ def parse_overrides(arguments: list[str]) -> tuple[dict[str, str], Values]:
     groups: dict[str, str] = {}
     values: Values = {}
     for argument in arguments:
-        key, equals, text = argument.partition("=")
-        key = key.strip().lstrip("+")
+        given, equals, text = argument.partition("=")
+        key = given.strip().lstrip("+")
+        if notes is not None and key != given.strip():
+            notes.append(f"{given.strip()} is read as {key}. No key needs a '+'.")
         if not equals or not key:
             raise UserError(f"'{argument}' is not an override. Write key=value, with no spaces around the '='.")
         if key in group_options():
@@ -122,7 +146,7 @@ def parse_overrides(arguments: list[str]) -> tuple[dict[str, str], Values]:
                 f"""each bracket, and put text in quotes, as in '{key}="[text]"'."""
             ) from error
         tree = {key: holder["value"]}
-        values = overlay(values, flatten(nest(tree)))
+        values = overlay(values, flatten(nest(tree), notes=notes))
     return groups, values
 
 
@@ -134,10 +158,10 @@ def _own_recipe(env_id: str) -> str | None:
 
 def _presets(groups: dict[str, str]) -> Values:
     overrides = []
-    for group, given in groups.items():
+    for group, given in {"backend": "auto", **groups}.items():
         option, options = given.removesuffix(".yaml").replace("-", "_"), group_options()[group]
         if (group, option) == ("backend", "auto"):
-            option = "local"
+            option = "gpu" if nvidia_gpus() else "local"
         if option not in options:
             raise UserError(
                 f"There is no {group} '{given}'.{did_you_mean(given, options)} Choose from: {', '.join(options)}."
@@ -145,10 +169,13 @@ def _presets(groups: dict[str, str]) -> Values:
         overrides.append(f"{group}={option}")
     with initialize_config_dir(str(CONF), version_base=None):
         tree: Any = OmegaConf.to_container(compose("base", overrides))
-    return flatten(tree)
+    values = flatten(tree)
+    if values.get("trainer.max_training_steps"):  # A recipe's steps take the place of the GPU backend's epochs.
+        values.pop("trainer.epochs", None)
+    return values
 
 
-def _read_file(path: Path) -> tuple[dict[str, str], Values]:
+def _read_file(path: Path, notes: list[str] | None) -> tuple[dict[str, str], Values]:
     if path.is_file() and path.stat().st_size > LARGEST_FILE:
         raise UserError(f"{path} is over 1 MiB, so it is not a config. Give --config a YAML file.")
     # YAML forbids indenting with tabs, but editors do it.
@@ -165,7 +192,7 @@ def _read_file(path: Path) -> tuple[dict[str, str], Values]:
     groups = _selected_groups(tree.pop("defaults", None) or [], path)
     groups |= {group: str(tree.pop(group)) for group in group_options() if isinstance(tree.get(group), str)}
     try:
-        return groups, flatten(tree)
+        return groups, flatten(tree, notes=notes)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 

@@ -2,11 +2,10 @@
 
 import asyncio
 import json
-import resource
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -16,15 +15,12 @@ from skyrl_verifiers.rollout.engine import Sampling
 from skyrl_verifiers.rollout.episodes import join
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.options import RolloutOptions
-from skyrl_verifiers.rollout.pool import WorkerLost, WorkerPool, default_size
+from skyrl_verifiers.rollout.pool import Pool, Site, WorkerLost, allow_open_files
 from skyrl_verifiers.rollout.records import Episode, Failure, Task
 from skyrl_verifiers.rollout.session import Policy, Session
 from skyrl_verifiers.store.install import find_installed
 from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.worker.wire import Outcome
-
-# An episode holds a few sockets in each process, and some systems allow only 256 open files by default.
-OPEN_FILES_AN_EPISODE = 16
 
 
 @dataclass(frozen=True)
@@ -40,15 +36,17 @@ class Entry:
 class Arena:
     """It lasts as long as the task `life`, so an event loop that ends takes the workers with it."""
 
-    def __init__(self, policy: Policy, options: RolloutOptions, reporter: Reporter, log: IO[str] | None) -> None:
-        self._policy, self._options, self._reporter, self._log = policy, options, reporter, log
-        self._gateway = Gateway(policy.limits.max_total)
-        self._pools: dict[tuple[str, str], WorkerPool] = {}
+    def __init__(
+        self, policy: Policy, options: RolloutOptions, reporter: Reporter, log: IO[str] | None, site: Site
+    ) -> None:
+        self._policy, self._options, self._reporter, self._log, self._site = policy, options, reporter, log, site
+        self._gateway = Gateway(policy.limits.max_total, site.host)
+        self._pools: dict[tuple[str, str], Pool] = {}
         self._slots = asyncio.Semaphore(options.max_concurrent)
         self._admitting = asyncio.Lock()
         self._serving = asyncio.Event()
         self.life = asyncio.create_task(self._live())
-        _allow_open_files(1024 + OPEN_FILES_AN_EPISODE * options.max_concurrent)
+        allow_open_files(options.max_concurrent)
 
     async def _live(self) -> None:
         async with AsyncExitStack() as stack:
@@ -65,7 +63,7 @@ class Arena:
         self.life.cancel()
         await asyncio.gather(self.life, return_exceptions=True)
 
-    async def pool(self, task: Task) -> WorkerPool:
+    async def pool(self, task: Task) -> Pool:
         """The workers for a task's environment and arguments, started if need be."""
         await self._serving.wait()
         if self.life.done():
@@ -79,7 +77,7 @@ class Arena:
                 "allow_code": self._options.allow_code_execution,
             }
             environment = find_installed(Store(), task.environment, self._reporter, job["args"])
-            self._pools[key] = WorkerPool(environment, job, self._options.num_workers or default_size(), self._log)
+            self._pools[key] = self._site.pool(environment, job, self._options, self._log)
         return self._pools[key]
 
     async def play(self, entries: list[Entry], sampling: Sampling, advance: Callable[[], None]) -> list[Episode]:
@@ -134,7 +132,7 @@ class Arena:
             episodes.append(Episode(task, entry.data_source, entry.group, entry.sample, trajectories, failure, seconds))
         return episodes
 
-    async def _outcomes(self, pool: WorkerPool, task: Task, sessions: list[Session]) -> list[Outcome]:
+    async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session]) -> list[Outcome]:
         """Only the environment's own time counts against it: not a worker's start, nor a wait for the engine."""
         started = False
 
@@ -159,10 +157,3 @@ class Arena:
         finally:
             playing.cancel()
             await asyncio.gather(playing, return_exceptions=True)
-
-
-def _allow_open_files(wanted: int) -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))

@@ -43,6 +43,14 @@ class Sampling:
     cache_salt: str | None
 
 
+def check_sampling_keys(params: dict[str, Any]) -> None:
+    for key in params.keys() - SAMPLING_KEYS:
+        raise UserError(
+            f"'{key}' is not a sampling setting.{did_you_mean(key, SAMPLING_KEYS)} Take it out of "
+            "generator.sampling_params.additional_kwargs."
+        )
+
+
 class Engine:
     def __init__(self, client: Any, model_name: str, use_cache_salt: bool, timeout: float) -> None:
         self._client, self._use_cache_salt, self._timeout = client, use_cache_salt, timeout
@@ -52,11 +60,7 @@ class Engine:
 
     def sampling(self, params: dict[str, Any]) -> Sampling:
         given = {key: value for key, value in params.items() if value is not None}
-        for key in given.keys() - SAMPLING_KEYS:
-            raise UserError(
-                f"'{key}' is not a sampling setting.{did_you_mean(key, SAMPLING_KEYS)} Take it out of "
-                "generator.sampling_params.additional_kwargs."
-            )
+        check_sampling_keys(given)
         # SkyRL's min_tokens=1 bars EOS from coming first, which the trainer's logprobs know nothing of.
         given["min_tokens"] = 0
         given.setdefault("logprobs", 0)

@@ -1,4 +1,4 @@
-"""The OpenAI-compatible endpoint that environments call. It listens on loopback and requires a secret."""
+"""The OpenAI-compatible endpoint that environments call. It listens on one address and requires a secret."""
 
 import asyncio
 import secrets
@@ -20,10 +20,10 @@ CONVERSATION_HEADER = "X-Session-ID"
 
 
 class Gateway:
-    def __init__(self, context_window: int | None) -> None:
+    def __init__(self, context_window: int | None, host: str = "127.0.0.1") -> None:
         self.secret = secrets.token_urlsafe(24)
         self.base_url = ""
-        self._window = context_window
+        self._window, self._host = context_window, host
         self._sessions: dict[str, tuple[Session, set[asyncio.Task]]] = {}
 
     @asynccontextmanager
@@ -33,8 +33,9 @@ class Gateway:
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:
-            await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
-            self.base_url = f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
+            await web.TCPSite(runner, self._host, 0, backlog=4096).start()
+            host = f"[{self._host}]" if ":" in self._host else self._host
+            self.base_url = f"http://{host}:{runner.addresses[0][1]}/v1"
             yield
         finally:
             await runner.cleanup()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from typing import IO, Any
 
@@ -17,6 +18,7 @@ from skyrl_verifiers.rollout.chat_format import chat_format
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.rollout.output import commonest_failure, generator_output
+from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.rollout.records import Episode, Task
 from skyrl_verifiers.rollout.session import Limits, Policy
 from skyrl_verifiers.store.store import Store
@@ -30,6 +32,12 @@ def custom_chat_template(generator_cfg: Any) -> str | None:
     except ValueError as error:
         raise UserError(f"generator.chat_template is wrong: {error}. For a file, set its source to 'file'.") from error
     return template and template.removeprefix("\ufeff")
+
+
+def check_engine_features(generator_cfg: Any) -> None:
+    for key in UNSUPPORTED_ENGINE_KEYS:
+        if getattr(generator_cfg.inference_engine, key):
+            raise UserError(f"generator.inference_engine.{key} is not supported with Verifiers. Set it to false.")
 
 
 class VerifiersGenerator(GeneratorInterface):
@@ -47,9 +55,7 @@ class VerifiersGenerator(GeneratorInterface):
         model_name: str,
         options: RolloutOptions | None = None,
     ) -> None:
-        for key in UNSUPPORTED_ENGINE_KEYS:
-            if getattr(generator_cfg.inference_engine, key):
-                raise UserError(f"generator.inference_engine.{key} is not supported with Verifiers. Set it to false.")
+        check_engine_features(generator_cfg)
         self.generator_cfg, self.tokenizer = generator_cfg, tokenizer
         self._options = options or RolloutOptions()
         self._format = chat_format(tokenizer, custom_chat_template(generator_cfg), generator_cfg.chat_template_kwargs)
@@ -59,6 +65,7 @@ class VerifiersGenerator(GeneratorInterface):
         self._arena: Arena | None = None
         self._reporter = Reporter()
         self._worker_log: IO[str] | None = None
+        self._site = Site()
         self._observer: Callable[[list[Episode]], None] = lambda episodes: None
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
@@ -67,14 +74,14 @@ class VerifiersGenerator(GeneratorInterface):
         evaluating = metadata is not None and metadata.training_phase == "eval"
         sampling = self._engine.sampling(self._sampling_params(input_batch, evaluating))
         arena = await self._running_arena()
-        with self._reporter.progress("Evaluating" if evaluating else "Rollouts", len(entries)) as advance:
+        with self._progress(evaluating, len(entries)) as advance:
             episodes = await arena.play(entries, sampling, advance)
         if self._switch("zero_reward_on_non_stop", "zero_truncated_completions"):
             episodes = [_zero_truncated(episode) for episode in episodes]
         if cause := commonest_failure(episodes):
             count = sum(episode.failure is not None for episode in episodes)
             self._reporter.warn(f"{count} of {len(episodes)} episodes failed and are not trained on. {cause}")
-        self._observer(episodes)
+        self._played(evaluating, episodes)
         return generator_output(
             episodes,
             filler_id=self._format.stop_ids[0],
@@ -87,6 +94,12 @@ class VerifiersGenerator(GeneratorInterface):
         arena, self._arena = self._arena, None
         if arena is not None and not arena.life.done():
             await arena.close()
+
+    def _progress(self, evaluating: bool, count: int) -> AbstractContextManager[Callable[[], None]]:
+        return self._reporter.progress("Evaluating" if evaluating else "Rollouts", count)
+
+    def _played(self, evaluating: bool, episodes: list[Episode]) -> None:
+        self._observer(episodes)
 
     def _switch(self, name: str, alias: str) -> bool:
         return bool(getattr(self.generator_cfg, name) or getattr(self.generator_cfg, alias, False))
@@ -107,15 +120,15 @@ class VerifiersGenerator(GeneratorInterface):
             limits = Limits(self.generator_cfg.max_input_length, max_total, self._options.max_turns)
             if self._arena is None or self._arena.life.done():  # An overlapping batch may have made one meanwhile.
                 policy = Policy(self._engine, self._format, limits, self._options.append_only)
-                self._arena = Arena(policy, self._options, self._reporter, self._worker_log)
+                self._arena = Arena(policy, self._options, self._reporter, self._worker_log, self._site)
         return self._arena
 
 
 class RunGenerator(VerifiersGenerator):
     """The generator with what our own trainer needs besides. It is not public."""
 
-    def attach(self, reporter: Reporter, worker_log: IO[str]) -> None:
-        self._reporter, self._worker_log = reporter, worker_log
+    def attach(self, reporter: Reporter, worker_log: IO[str], site: Site) -> None:
+        self._reporter, self._worker_log, self._site = reporter, worker_log, site
 
     def observe(self, observer: Callable[[list[Episode]], None]) -> None:
         self._observer = observer

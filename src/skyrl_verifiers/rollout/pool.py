@@ -4,10 +4,13 @@ import asyncio
 import itertools
 import json
 import os
+import resource
 from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Any
+from dataclasses import dataclass
+from typing import IO, Any, Protocol
 
+from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.store.environment import Environment
 from skyrl_verifiers.store.process import JobError, in_use, kill_group, worker_command
 from skyrl_verifiers.worker.wire import Outcome, encode
@@ -15,6 +18,8 @@ from skyrl_verifiers.worker.wire import Outcome, encode
 LONGEST_LINE = 1 << 30
 # How long a worker gets to clean up, or to show that its event loop still turns.
 GRACE_SECONDS = 5.0
+# An episode holds a few sockets in each process, and some systems allow only 256 open files by default.
+OPEN_FILES_AN_EPISODE = 16
 
 
 class WorkerLost(Exception):
@@ -24,6 +29,40 @@ class WorkerLost(Exception):
 def default_size() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(8, cores // 4))
+
+
+def allow_open_files(episodes: int) -> None:
+    wanted = 1024 + OPEN_FILES_AN_EPISODE * episodes
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+
+
+class Pool(Protocol):
+    classic: bool
+
+    async def started(self) -> None: ...
+
+    async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]: ...
+
+    async def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where workers run. This one is the trainer's own machine."""
+
+    host: str = "127.0.0.1"
+    """The address at which they reach the gateway."""
+    name: str = "this machine"
+
+    def places(self) -> list["Site"]:
+        """Each of its machines as a site of its own."""
+        return [self]
+
+    def pool(self, environment: Environment, job: dict[str, Any], options: RolloutOptions, log: IO[str] | None) -> Pool:
+        return WorkerPool(environment, job, options.num_workers or default_size(), log)
 
 
 class Worker:

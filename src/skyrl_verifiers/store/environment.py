@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,16 +66,22 @@ def build_files_hash(folder: Path) -> str:
     return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
-def _folder_fingerprint(folder: Path) -> str:
-    digest = hashlib.sha256()
+def source_files(folder: Path) -> Iterator[Path]:
+    """An environment's code and data, in a fixed order. Hidden files and outputs are left out."""
     for parent, folders, names in folder.walk():
         folders[:] = sorted(name for name in folders if _holds_source(parent / name))
         for path in (parent / name for name in sorted(names) if not name.startswith(".")):
             if path.is_file() and os.access(path, os.R_OK):
-                status = path.stat()
-                small = status.st_size <= LARGEST_HASHED_FILE
-                content = sha256(path) if small else f"{status.st_size} {status.st_mtime_ns}"
-                digest.update(os.fsencode(f"{path.relative_to(folder)} {content}\n"))
+                yield path
+
+
+def _folder_fingerprint(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in source_files(folder):
+        status = path.stat()
+        small = status.st_size <= LARGEST_HASHED_FILE
+        content = sha256(path) if small else f"{status.st_size} {status.st_mtime_ns}"
+        digest.update(os.fsencode(f"{path.relative_to(folder)} {content}\n"))
     return digest.hexdigest()
 
 

@@ -27,8 +27,9 @@ CLASSIC = tuple(CLASSIC_SINCE)
 # A missing key or download, which would be missing under any release.
 NOT_A_MISMATCH = re.compile(
     r"(?s)^(?!(Attribute|Import|Type)Error).*"  # These are about a name in the code, even one like `api_key`.
-    r"(api[ _-]?key|\b[A-Z][A-Z0-9_]*_(KEY|TOKEN)\b|credential|AuthenticationError|Connect(ion)?Error|URLError|HTTPError"
-    r"|DatasetNotFound|EntryNotFound|RepositoryNotFound|GatedRepo|OfflineMode|LookupError|Couldn't (reach|find))"
+    r"(api[ _-]?key|\b[A-Z][A-Z0-9_]*_(KEY|TOKEN)\b|credential|AuthenticationError|Connect(ion)?Error|URLError"
+    r"|HTTPError|DatasetNotFound|EntryNotFound|RepositoryNotFound|GatedRepo|OfflineMode|LookupError"
+    r"|Couldn't (reach|find))"
 )
 
 

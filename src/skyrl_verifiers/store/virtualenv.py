@@ -42,9 +42,13 @@ class Package:
     """Requirements that the Hub keeps apart from a wheel's own."""
 
 
+def create_empty(build: Path) -> None:
+    _uv("venv", "--quiet", "--no-project", "--python", sys.executable, str(build / "venv"))
+
+
 def create(build: Path, source: Source) -> Package:
     """Make the virtualenv with the environment alone in it, which is how we learn its name and version."""
-    _uv("venv", "--quiet", "--no-project", "--python", sys.executable, str(build / "venv"))
+    create_empty(build)
     if source.kind == "folder":
         requirement, revision = f"-e {Path(source.id).as_uri()}", build_files_hash(Path(source.id))
     elif source.kind == "wheel":

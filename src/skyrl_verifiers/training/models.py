@@ -28,13 +28,15 @@ def load_tokenizer(cfg: RunConfig) -> Any:
     uses_reference = trainer.algorithm.use_kl_loss or trainer.algorithm.use_kl_in_reward
     paths = (trainer.policy.model.path, trainer.critic.model.path, uses_reference and trainer.ref.model.path)
     configs = {
-        path: _fetch(AutoConfig, key, path) for key, path in reversed(list(zip(MODEL_KEYS, paths, strict=True))) if path
+        path: _fetch(AutoConfig, key, path, cfg)
+        for key, path in reversed(list(zip(MODEL_KEYS, paths, strict=True)))
+        if path
     }
     if len({config.get_text_config().vocab_size for config in configs.values()}) > 1:
         raise UserError(
             f"The vocabularies of {' and '.join(configs)} differ. Choose a critic and reference of the policy's family."
         )
-    tokenizer = _fetch(AutoTokenizer, MODEL_KEYS[0], trainer.policy.model.path)
+    tokenizer = _fetch(AutoTokenizer, MODEL_KEYS[0], trainer.policy.model.path, cfg)
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
     # Saved with the model, which must be prompted as it was trained.
@@ -42,12 +44,22 @@ def load_tokenizer(cfg: RunConfig) -> Any:
     return tokenizer
 
 
-def _fetch(auto_class: Any, key: str, path: str) -> Any:
+def trusts_remote_code(cfg: RunConfig) -> bool:
+    """SkyRL's workers always run a model's own code. A model that cannot do without must be asked for."""
+    arguments = cfg.generator.inference_engine.engine_init_kwargs
+    return cfg.backend == "gpu" and arguments.get("trust_remote_code") is True
+
+
+def _fetch(auto_class: Any, key: str, path: str, cfg: RunConfig) -> Any:
     try:
-        return auto_class.from_pretrained(path, trust_remote_code=False)
+        return auto_class.from_pretrained(path, trust_remote_code=trusts_remote_code(cfg))
     except Exception as error:  # The kind depends on where the name led: a folder, the cache or the network.
         missing = path.startswith(("/", ".", "~")) and not absolute(path).is_dir()
         reason = "There is no such folder." if missing else str(error).strip().partition("\n")[0]
+        if cfg.backend == "gpu" and "trust_remote_code" in str(error):
+            reason = (
+                "To let it run its own code, set generator.inference_engine.engine_init_kwargs.trust_remote_code=true."
+            )
         raise UserError(
             f"Cannot load the model '{path}'. {reason}\nSet {key} to a model's name on huggingface.co, or to a folder "
             "saved by transformers. A gated or private model also needs HF_TOKEN."

@@ -2,10 +2,12 @@
 
 import json
 import math
+import re
 import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
@@ -36,6 +38,13 @@ FIXED_ON_RESUME = (
 )
 # Batches for one step, if dynamic sampling has no limit of its own.
 UNLIMITED_RESAMPLING = 1000
+# The asynchronous trainer has no such limit, so this many batches a step is all that ends a run that keeps no group.
+ASYNCHRONOUS_RESAMPLING = 30
+# SkyRL's checkpoints are cut for their number of ranks, and bring back the optimiser's own settings.
+FIXED_ON_GPUS = re.compile(
+    r"trainer\.(strategy|fully_async\.enabled|placement\.(policy|critic)_num_.*"
+    r"|(policy|critic)\.(optimizer_config\.(lr|adam_betas|weight_decay)|fsdp_config\.fsdp_size))"
+)
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ def plan_resumed_run(settings: Settings, start: dict[str, Any], reporter: Report
     return plan
 
 
-def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]) -> Settings:
+def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str], notes: list[str]) -> Settings:
     """The run's settings with the overrides on top, and with its paths put right if the folder has moved."""
     old = start["settings"]["run_dir"]
 
@@ -101,13 +110,16 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
         return str(run.path) + value.removeprefix(old) if inside else value
 
     before = Settings({key: moved(value) for key, value in start["settings"].items()}, frozenset(start["chosen"]))
-    groups, values = parse_overrides(overrides)
+    groups, values = parse_overrides(overrides, notes)
     for group, option in groups.items():
         if option not in ("auto", before.values.get(group)):
             raise UserError(f"A resumed run cannot switch to {group}={option}. Set single keys, or start a new run.")
     after = with_absolute_paths(before.updated(values).checked())
     for key in values:
-        if key.startswith(FIXED_ON_RESUME) and after.values.get(key) != before.values.get(key):
+        fixed = key.startswith(FIXED_ON_RESUME) or (
+            before.values.get("backend") == "gpu" and FIXED_ON_GPUS.fullmatch(key)
+        )
+        if fixed and after.values.get(key) != before.values.get(key):
             raise UserError(f"{key} cannot change when a run is resumed. Leave it out, or start a new run.")
     return after
 
@@ -121,7 +133,7 @@ def _plan(run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter) -
     cfg = resolve(settings)
     data = load_data(cfg, chat_format(tokenizer, None, cfg.generator.chat_template_kwargs), reporter)
     if len(data.train) < cfg.trainer.train_batch_size:
-        settings = _with_smaller_batch(settings, len(data.train), reporter)
+        settings = _with_smaller_batch(settings, cfg, len(data.train), reporter)
         cfg = resolve(settings)
     # Pinned, so that no later override can shift which tasks a step gets.
     settings = Settings({**settings.values, BATCH: cfg.trainer.train_batch_size}, settings.chosen | {BATCH})
@@ -138,8 +150,11 @@ def _plan(run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter) -
     return Plan(run_id, settings, cfg, tokenizer, data, environments)
 
 
-def _with_smaller_batch(settings: Settings, num_tasks: int, reporter: Reporter) -> Settings:
-    unit = math.lcm(*(settings.values[key] for key in MINI_BATCHES if key in settings.chosen))
+def _with_smaller_batch(settings: Settings, cfg: RunConfig, num_tasks: int, reporter: Reporter) -> Settings:
+    for_ranks = placement.task_multiple(placement.reading(cfg))
+    if for_ranks > num_tasks:
+        raise UserError(f"There are only {num_tasks} training tasks, too few to share among the GPUs. Lower NUM_GPUS.")
+    unit = math.lcm(for_ranks, *(settings.values[key] for key in MINI_BATCHES if key in settings.chosen))
     if BATCH in settings.chosen or unit > num_tasks:
         key = BATCH if BATCH in settings.chosen else MINI_BATCHES[0]
         raise UserError(f"There are only {num_tasks} training tasks, too few for a batch. Lower {key}.")
@@ -149,7 +164,9 @@ def _with_smaller_batch(settings: Settings, num_tasks: int, reporter: Reporter) 
 
 
 def _most_batches_a_step(cfg: RunConfig) -> int:
-    resampling = cfg.trainer.algorithm.dynamic_sampling
+    resampling, asynchrony = cfg.trainer.algorithm.dynamic_sampling, cfg.trainer.fully_async
+    if asynchrony.enabled and asynchrony.sample_full_batch:
+        return ASYNCHRONOUS_RESAMPLING
     if resampling.type is None:
         return 1
     return resampling.max_sample_batches if resampling.max_sample_batches > 0 else UNLIMITED_RESAMPLING

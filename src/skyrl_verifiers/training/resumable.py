@@ -27,12 +27,25 @@ class ResumableTrainer(VerifiersTrainer):
             self.cfg.trainer.resume_path = str(self._checkpoints.folder(start.step))
             self.cfg.trainer.eval_before_train = False
 
-    def load_checkpoints(self) -> tuple[int, str]:
+    def load_checkpoints(self) -> tuple[Any, ...]:
         loaded = super().load_checkpoints()
+        self.global_step = loaded[0]
         self.train_dataloader.batches_drawn = self._start.batches_drawn  # SkyRL only warns if its own copy is bad.
-        if self.cfg.trainer.update_ref_every_epoch and self.ref_model and loaded[0] % len(self.train_dataloader) == 0:
-            self.update_ref_with_policy()  # SkyRL does this after it has saved the epoch's last step.
+        if self.cfg.trainer.update_ref_every_epoch and self.ref_model:
+            if self.global_step % len(self.train_dataloader) == 0:
+                self.update_ref_with_policy()  # SkyRL does this after it has saved the epoch's last step.
+            else:
+                self.restore_reference()
         return loaded
+
+    def restore_reference(self) -> None:
+        """For a backend whose checkpoint of the policy does not bring the reference with it."""
+
+    async def release_engines(self) -> None:
+        """Sampling is over. Saving may need the memory that the engines hold."""
+
+    def export_policy(self, folder: Path) -> None:
+        self.dispatch.save_hf_model("policy", str(folder), self.tokenizer)
 
     async def generate(self, input_batch: Any) -> Any:
         # SkyRL makes the controller after it has loaded the checkpoint, and does not save it.
@@ -71,6 +84,7 @@ class ResumableTrainer(VerifiersTrainer):
 
     def _write(self) -> None:
         super().save_checkpoints()
+        self.dispatch.finalize_pending_saves("policy")  # Megatron may write in the background.
         self._written = self.global_step
 
     def _commit(self) -> None:

@@ -1,8 +1,24 @@
-"""Every private name of SkyRL that we rely on. `tests/test_contracts.py` fails when an upgrade moves one."""
+"""Every private name of SkyRL and Ray that we rely on, and every defect of theirs that we work around.
 
+`tests/test_contracts.py` fails when an upgrade moves a name or mends a defect.
+"""
+
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
+import ray
+from loguru import logger
+from ray._private import ray_constants, services
+from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import RemoteInferenceClient
 from skyrl.train.trainer import RayPPOTrainer
+from skyrl.train.utils import utils as skyrl_utils
 
 
 class HookedTrainer(RayPPOTrainer):
@@ -17,3 +33,91 @@ class HookedTrainer(RayPPOTrainer):
 
     def _cleanup_old_checkpoints(self) -> None:
         """SkyRL's would start Ray, and would delete the last whole checkpoint before the new one counts."""
+
+    def _execute_forward_pass(self, model: str, data_fwd_pass: Any, key: str, mini_batch_boundaries: Any) -> Any:
+        """SkyRL pads each mini-batch for its ranks and keeps the padding's logprobs, which shifts all later rows."""
+        ranks = self.dispatch.get_lcm_dp_size()
+        uneven = any((end - start) % ranks for start, end in mini_batch_boundaries or ())
+        return super()._execute_forward_pass(model, data_fwd_pass, key, None if uneven else mini_batch_boundaries)
+
+
+def set_up_trainer(experiment: Any) -> Any:
+    """The first half of `BasePPOExp.run`. The second neither closes the generator nor stops the router."""
+    return experiment._setup_trainer()
+
+
+def stop_router(experiment: Any) -> None:
+    if router := experiment._inference_router:
+        router.shutdown()
+
+
+def mended_fsdp_critic() -> Any:
+    """On every rank but the first, SkyRL's imports `no_init_weights` from where transformers no longer has it."""
+    from skyrl.backends.skyrl_train.workers.fsdp import fsdp_worker
+
+    # A local class travels by value, so the workers need not import this module and the trainer with it.
+    class CriticWorker(fsdp_worker.FSDPCriticWorkerBase):
+        def init_model(self, *args: Any, **kwargs: Any) -> None:
+            from transformers import initialization, modeling_utils
+
+            vars(modeling_utils).setdefault("no_init_weights", initialization.no_init_weights)
+            super().init_model(*args, **kwargs)
+
+    return ray.remote(num_gpus=1)(CriticWorker)
+
+
+def scrape_only_if_served(cfg: Any) -> None:
+    """A Ray without its `default` extra gives -1 for a node's metrics port, and SkyRL fails on connecting to that."""
+    if any(node["Alive"] and node["MetricsExportPort"] < 0 for node in ray.nodes()):
+        cfg.generator.inference_engine.enable_ray_prometheus_stats = cfg.trainer.enable_ray_gpu_monitor = False
+
+
+def mute_unfinished_sessions() -> None:
+    """Only SkyRL's fork of the router has that route. With any other, its client warns once for every episode."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not re.fullmatch(r"finish_session .* returned HTTP 404", record.getMessage())
+
+    logging.getLogger(RemoteInferenceClient.__module__).addFilter(is_news)
+
+
+def worker_variables(cfg: Any, peer_access: Callable[[], bool]) -> dict[str, str]:
+    """What SkyRL sets for its workers. Left alone it logs HF_TOKEN, and may start a Ray to ask for peer access."""
+
+    def supported(max_num_gpus_per_node: int) -> bool:
+        return max_num_gpus_per_node > 1 and peer_access()
+
+    logger.disable(skyrl_utils.__name__)
+    try:
+        with patch.object(skyrl_utils, "peer_access_supported", supported):
+            return skyrl_utils.prepare_runtime_environment(cfg)
+    finally:
+        logger.enable(skyrl_utils.__name__)
+
+
+@contextmanager
+def restrained_ray(loopback: bool) -> Iterator[None]:
+    """In this block Ray uploads no folder, reports no usage and asks no cloud which one it is."""
+    # Under `uv run`, Ray would upload the current folder and have each worker build a virtualenv from it.
+    variables = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+    variables |= {"RAY_USAGE_STATS_ENABLED": os.environ.get("RAY_USAGE_STATS_ENABLED", "0")}
+    if loopback:
+        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    start_api_server = services.start_api_server
+    with tempfile.TemporaryDirectory() as home:
+        # With statistics off Ray still queries three metadata addresses, unless it finds this file.
+        Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
+        Path(home, ".ray").symlink_to(Path.home() / ".ray")  # Its token is there, if it has one.
+
+        def start_in_that_home(*args: Any, **kwargs: Any) -> Any:
+            with patch.dict(os.environ, HOME=home):
+                return start_api_server(*args, **kwargs)
+
+        with (
+            patch.dict(os.environ, variables),
+            # Ray read these two variables when it was imported.
+            patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER and not loopback),
+            patch.object(services, "start_api_server", start_in_that_home),
+        ):
+            yield

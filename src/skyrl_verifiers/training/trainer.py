@@ -70,7 +70,14 @@ class VerifiersTrainer(HookedTrainer):
             "trainer.algorithm.dynamic_sampling.max_sample_batches. Raise that, or use tasks of another difficulty."
         )
 
-    def postprocess_generator_output(self, generator_output: Any, uids: list[str]) -> tuple[Any, list[str]]:
+    def postprocess_generator_output(
+        self,
+        generator_output: Any,
+        uids: list[str],
+        metrics_generator_output: Any = None,
+        metrics_uids: list[str] | None = None,
+    ) -> tuple[Any, list[str]]:
+        """The last two arguments, if given, also hold the groups that the asynchronous trainer has dropped."""
         episodes, self._step_episodes = self._step_episodes, []
         self._record(self.global_step, "train", episodes)
         self.all_metrics.update(rollout_metrics(episodes))
@@ -84,8 +91,9 @@ class VerifiersTrainer(HookedTrainer):
         if self._empty_steps >= min(MOST_EMPTY_STEPS, self.total_training_steps):
             cause = commonest_failure(episodes) or "No seat was played twice for the same task."
             raise RunError(f"There was nothing to train on for {self._empty_steps} step(s) in a row. {cause}")
-        if scored := scored_rows(generator_output):
-            measured = slice_generator_output(generator_output, scored), [uids[row] for row in scored]
+        played, played_uids = metrics_generator_output or generator_output, metrics_uids or uids
+        if scored := scored_rows(played):
+            measured = slice_generator_output(played, scored), [played_uids[row] for row in scored]
             return super().postprocess_generator_output(generator_output, uids, *measured)
         return super().postprocess_generator_output(generator_output, uids)
 

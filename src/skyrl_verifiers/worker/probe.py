@@ -66,8 +66,8 @@ def probe(adapter: Adapter, module: str, args: dict[str, Any]) -> Verdict:
             return Verdict(outcome.error, tolerable=outcome.in_scoring or api == "v1")
         if not any(seat.calls for seat in outcome.seats):
             return Verdict("It kept no record of its model calls.", tolerable=api == "v1")
-    if error := next((outcome.error for outcome in with_tools if outcome.error), None):
-        return Verdict(f"After a call to an unknown tool: {error}", tolerable=True)
+    if cause := next((outcome.error for outcome in with_tools if outcome.error), None):
+        return Verdict(f"After a call to an unknown tool: {cause}", tolerable=True)
     return Verdict(TESTS_FOR_DICTS, tolerable=True) if tests and api == "classic" else Verdict()
 
 

@@ -1,0 +1,24 @@
+"""`python -m support.skyvf_on_cpus VLLM_FOLDER ...`: the real `skyvf`, with CPU stand-ins for SkyRL's GPU processes."""
+
+import sys
+
+if __name__ == "__main__":
+    sys.path.append(sys.argv[1])  # For this process alone: in the workers, SkyRL would import vLLM and not use it.
+
+    import ray
+    from skyrl.backends.skyrl_train.inference_servers import setup
+    from skyrl.backends.skyrl_train.workers.fsdp import fsdp_worker
+
+    from skyrl_verifiers.cli.main import main
+    from support import cpu_ranks
+    from support.vllm_server import VllmServer
+
+    def create_inference_servers(engine_config, cli_args, **placement):
+        url = VllmServer(cli_args, cpu_ranks.scratch()).start()
+        return setup.InferenceServerSetup(proxy_url=url, server_urls=[url])
+
+    setup.create_inference_servers = create_inference_servers
+    fsdp_worker.PolicyWorker = ray.remote(num_gpus=1)(cpu_ranks.Policy)
+    fsdp_worker.RefWorker = ray.remote(num_gpus=1)(cpu_ranks.Reference)
+    fsdp_worker.FSDPCriticWorkerBase = cpu_ranks.Critic
+    sys.exit(main(sys.argv[2:]))
