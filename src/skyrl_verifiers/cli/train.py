@@ -57,6 +57,8 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         else:
             settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides, notes)
         cfg = resolve(settings)
+    if not args.dry_run:
+        _show_only(cfg.system.CUDA_VISIBLE_DEVICES, args.again)
     if cfg.backend == "gpu" and not args.dry_run:
         _enter_gpu_runtime(cfg.trainer.strategy, args.again, terminal)
     terminal.note(f"Backend: {cfg.backend} ({BACKENDS[cfg.backend]}).")
@@ -76,6 +78,16 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     summary = go(settings, RunFolder(absolute(cfg.run_dir)), terminal)
     _print_summary(summary, terminal)
     return summary
+
+
+def _show_only(devices: str | None, again: list[str]) -> None:
+    """CUDA may have read the variable while SkyRL was imported, so where there are GPUs the command starts afresh."""
+    if devices is None or devices == os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return
+    had_gpus = machine.nvidia_gpus()
+    os.environ["CUDA_VISIBLE_DEVICES"] = devices
+    if had_gpus or machine.nvidia_gpus():
+        os.execv(sys.executable, [sys.executable, "-P", "-m", *again])
 
 
 def _enter_gpu_runtime(strategy: str, again: list[str], terminal: Terminal) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.keys import Values, overlay
+from skyrl_verifiers.config.method_rules import REPLAYING
+from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.config.settings import IN_RUN_FOLDER, Settings
+from skyrl_verifiers.config.settings import IN_RUN_FOLDER, LOSS, Settings
 from skyrl_verifiers.dataset.export import default_data_dir
 from skyrl_verifiers.dataset.schema import TRAIN_FILE, VALIDATION_FILE
 from skyrl_verifiers.errors import UserError
@@ -57,7 +59,7 @@ class Derivation:
 
 def derive(settings: Settings) -> Values:
     config = Derivation(settings)
-    for rule in (_paths, _models, _gpus, _batch_sizes, _lengths, _sampling, _asynchrony):
+    for rule in (_paths, _models, _gpus, _batch_sizes, _lengths, _sampling, _methods, _asynchrony):
         rule(config)
     return config.values
 
@@ -108,9 +110,27 @@ def _gpus(config: Derivation) -> None:
         config.fill_engine_argument("max_lora_rank", min(limit for limit in VLLM_LORA_RANKS if limit > rank))
 
 
+def _methods(config: Derivation) -> None:
+    if config["algo.name"] != NONE:
+        if config.values.get(LOSS) == "rollout_is" and LOSS not in config.chosen:
+            config.follow("algo.anchor", "rollout")  # As the recipe does.
+        config.follow(LOSS, LOSS_PREFIX + config["algo.name"])
+    if config["filter.name"] == NONE and config["filter.ratio"] < 1:
+        config.follow("filter.name", "std")
+    if config["filter.ratio"] * config[BATCH] < 1:  # A preset keeps at least one group.
+        config.follow("filter.ratio", 1 / config[BATCH])
+    if config["curriculum.name"] == "sfl":
+        config.fill("curriculum.buffer_size", 2 * config[BATCH])
+        config.fill("curriculum.scout_size", 4 * config["curriculum.buffer_size"])
+    elif config["curriculum.name"] in REPLAYING:
+        config.fill("curriculum.buffer_size", 16 * config[BATCH])
+
+
 def _asynchrony(config: Derivation) -> None:
     if config["backend"] == "gpu" and config["trainer.fully_async.enabled"]:
-        config.fill("trainer.algorithm.policy_loss_type", "rollout_is")
+        config.fill(LOSS, "rollout_is")
+        if config["algo.name"] != NONE:
+            config.follow("algo.anchor", "rollout")
         in_flight = config[BATCH] * (config["trainer.fully_async.max_staleness_steps"] + 1)
         config.follow("trainer.fully_async.num_parallel_generation_workers", in_flight)
         if config["trainer.fully_async.sample_full_batch"]:
@@ -155,5 +175,7 @@ def _models(config: Derivation) -> None:
     config.values.setdefault("trainer.policy.model.path", config["trainer.policy.model.path"])
     if config["trainer.algorithm.advantage_estimator"] == "gae":
         config.fill("trainer.critic.model.path", config["trainer.policy.model.path"])
+    if config["trainer.algorithm.use_kl_loss"] and "trainer.algorithm.use_kl_loss" in config.chosen:
+        config.follow("trainer.algorithm.use_kl_in_reward", False)
     if config["trainer.algorithm.use_kl_in_reward"]:
         config.follow("trainer.algorithm.use_kl_loss", False)

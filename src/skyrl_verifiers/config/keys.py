@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from skyrl_verifiers.config.foreign import ROOTS, is_foreign
 from skyrl_verifiers.config.renamed import DROPPED, RENAMED, note_about
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
@@ -58,7 +59,7 @@ def _leaves(section: Any, prefix: str) -> typing.Iterator[tuple[str, Any]]:
 def flatten(tree: dict[Any, Any], prefix: str = "", notes: list[str] | None = None) -> Values:
     """Nested or dotted keys as flat ones. What lies under a free-form key, such as `env.args`, stays nested.
 
-    `notes` gains a sentence for each key of an earlier SkyRL.
+    `notes` gains a sentence for each key of an earlier SkyRL. Keys of other trainers are kept, for `translate`.
     """
     values: Values = {}
     for name, value in tree.items():
@@ -66,7 +67,7 @@ def flatten(tree: dict[Any, Any], prefix: str = "", notes: list[str] | None = No
         if notes is not None and (note := note_about(prefix + head)):
             notes.append(note)
         key, value = (ALIASES | RENAMED).get(prefix + head, prefix + head), {rest: value} if rest else value
-        if key in key_types():
+        if key in key_types() or is_foreign(key):
             values = overlay(values, {key: value})
         elif key in DROPPED or (key in sections() and value is None):
             continue
@@ -75,6 +76,11 @@ def flatten(tree: dict[Any, Any], prefix: str = "", notes: list[str] | None = No
         elif key in sections():
             example = next(leaf for leaf in key_types() if leaf.startswith(f"{key}."))
             raise UserError(f"'{key}' is a section, not a setting. Set a key in it, such as {example}.")
+        elif key.startswith(ROOTS):
+            raise UserError(
+                f"'{key}' is a key of GRL, RAGEN or ROLL that means nothing here. Leave it out. Our nearest key is "
+                f"'{nearest_key(key)}'."
+            )
         else:
             raise UserError(f"Unknown config key '{key}'. Did you mean '{nearest_key(key)}'? --dry-run lists them all.")
     return values

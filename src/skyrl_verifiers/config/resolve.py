@@ -10,9 +10,11 @@ from skyrl.train.config.config import build_nested_dataclass
 from skyrl.train.utils.utils import validate_cfg
 from transformers import SchedulerType
 
-from skyrl_verifiers.config import gpu, local, placement
+from skyrl_verifiers.config import gpu, local, method_rules, placement
 from skyrl_verifiers.config.derive import derive
 from skyrl_verifiers.config.keys import nest
+from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
+from skyrl_verifiers.config.methods import NONE
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
@@ -20,7 +22,6 @@ from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.worker.keys import check_no_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
-GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
 # With so many unused keys the config is a saved one, which names them all. Then only the changed ones are of interest.
 SPELT_OUT = 100
 # The others need arguments that SkyRL's config has no keys for.
@@ -70,6 +71,7 @@ def resolve(settings: Settings) -> RunConfig:
         cfg = build_nested_dataclass(RunConfig, nest(derive(settings) | ({} if on_gpus else local.FIXED)))
         _check_own_rules(cfg)
         _check_optimizers(cfg)
+        method_rules.check(cfg)
         (gpu if on_gpus else local).check(cfg)
         _check_skyrl_rules(cfg)
     except UserError:
@@ -136,7 +138,7 @@ def warnings_about(cfg: RunConfig) -> list[str]:
         found.append(f"{algorithm.advantage_estimator} has nothing to compare with generator.n_samples_per_prompt=1.")
     if cfg.generator.max_turns != 1:
         found.append("generator.max_turns serves SkyRL's own gym and is not used. To cap turns, set rollout.max_turns.")
-    return found
+    return found + method_rules.warnings_about(cfg)
 
 
 def _check_own_rules(cfg: RunConfig) -> None:
@@ -198,6 +200,9 @@ def _check_skyrl_rules(cfg: RunConfig) -> None:
     trainer, generator = copy.copy(cfg.trainer), copy.copy(cfg.generator)
     trainer.logger = "console"  # It knows of one logger only, and would ask for W&B's key even in a dry run.
     generator.max_turns = 2  # With one turn it insists that an input be no longer than a prompt.
+    if cfg.algo.name != NONE:  # Ours is not in its registry until a run starts.
+        trainer.algorithm = copy.copy(trainer.algorithm)
+        trainer.algorithm.policy_loss_type = "regular"
     view: Any = copy.copy(cfg)
     view.trainer, view.generator = trainer, generator
     if cfg.backend != "gpu":

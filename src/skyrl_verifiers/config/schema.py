@@ -8,6 +8,13 @@ from typing import Any
 
 from skyrl.train.config import SkyRLTrainConfig
 
+from skyrl_verifiers.config.methods import (
+    AdvantageOptions,
+    AlgoOptions,
+    CollapseOptions,
+    CurriculumOptions,
+    FilterOptions,
+)
 from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.warm_start.options import ScratchOptions, WarmStartOptions
 
@@ -49,11 +56,23 @@ class GpuConfig:
 
 
 @dataclass
+class SystemConfig:
+    CUDA_VISIBLE_DEVICES: str | None = None
+    """Sets the variable of that name for the run."""
+
+
+@dataclass
 class RunConfig(SkyRLTrainConfig):
     backend: str = "auto"
     run_dir: str | None = None
     env: EnvConfig = field(default_factory=EnvConfig)
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
+    algo: AlgoOptions = field(default_factory=AlgoOptions)
+    advantage: AdvantageOptions = field(default_factory=AdvantageOptions)
+    filter: FilterOptions = field(default_factory=FilterOptions)
+    curriculum: CurriculumOptions = field(default_factory=CurriculumOptions)
+    collapse: CollapseOptions = field(default_factory=CollapseOptions)
+    system: SystemConfig = field(default_factory=SystemConfig)
     local: LocalConfig = field(default_factory=LocalConfig)
     warm_start: WarmStartOptions = field(default_factory=WarmStartOptions)
     scratch: ScratchOptions = field(default_factory=ScratchOptions)

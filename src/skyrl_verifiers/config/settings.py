@@ -10,7 +10,9 @@ from hydra import compose, initialize_config_dir
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from skyrl_verifiers.config.foreign import translate
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay, typed
+from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
 from skyrl_verifiers.config.mix import outdated_by
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.files import absolute, read_text
@@ -21,6 +23,9 @@ from skyrl_verifiers.warm_start.options import SCRATCH
 CONF = Path(__file__).parent / "conf"
 RECIPE = "recipe"
 POLICY = "trainer.policy.model.path"
+LOSS = "trainer.algorithm.policy_loss_type"
+# Groups that have a section of the same name, whose `name` is the preset.
+SECTION_GROUPS = ("algo", "filter", "curriculum")
 LARGEST_FILE = 1 << 20
 # Two ways to say how long a run is. A layer that gives one overrules the layers below on both.
 RUN_LENGTH = frozenset({"trainer.epochs", "trainer.max_training_steps"})
@@ -62,6 +67,9 @@ class Settings:
     def updated(self, layer: Values, chosen: bool = True) -> "Settings":
         stale = set(RUN_LENGTH - layer.keys()) if RUN_LENGTH & layer.keys() else set()
         stale |= outdated_by(layer, self.values)
+        chooses_loss = layer.get("algo.name") not in (None, NONE) and LOSS in self.chosen
+        if chooses_loss or ("algo.name" in layer and str(self.values.get(LOSS)).startswith(LOSS_PREFIX)):
+            stale.add(LOSS)
         if "run_dir" in layer and (old := self.values.get("run_dir")):
             stale |= {key for key in IN_RUN_FOLDER if str(self.values.get(key)).startswith(f"{old}/")}
         kept = {key: value for key, value in self.values.items() if key not in stale}
@@ -147,7 +155,32 @@ def parse_overrides(arguments: list[str], notes: list[str] | None = None) -> tup
             ) from error
         tree = {key: holder["value"]}
         values = overlay(values, flatten(nest(tree), notes=notes))
+    return _layer(groups, values, notes)
+
+
+def _layer(groups: dict[str, str], values: Values, notes: list[str] | None) -> tuple[dict[str, str], Values]:
+    """In our own keys, with `algo=topr` and `algo.name=topr` each implying the other."""
+    values = translate(values, overlay, [] if notes is None else notes)
+    for group in SECTION_GROUPS:
+        key = f"{group}.name"
+        given = {_option(group, name) for name in (groups.get(group), values.get(key)) if name is not None}
+        if len(given) > 1:
+            raise UserError(f"{group}={groups[group]} and {key}={values[key]} differ. Leave one out.")
+        values.pop(key, None)
+        for option in given:
+            groups[group] = values[key] = option
     return groups, values
+
+
+def _option(group: str, given: Any) -> str:
+    option, options = str(given).removesuffix(".yaml").replace("-", "_"), group_options()[group]
+    if (group, option) == ("backend", "auto"):
+        return "gpu" if nvidia_gpus() else "local"
+    if option not in options:
+        raise UserError(
+            f"There is no {group} '{given}'.{did_you_mean(str(given), options)} Choose from: {', '.join(options)}."
+        )
+    return option
 
 
 def _own_recipe(env_id: str) -> str | None:
@@ -157,16 +190,7 @@ def _own_recipe(env_id: str) -> str | None:
 
 
 def _presets(groups: dict[str, str]) -> Values:
-    overrides = []
-    for group, given in {"backend": "auto", **groups}.items():
-        option, options = given.removesuffix(".yaml").replace("-", "_"), group_options()[group]
-        if (group, option) == ("backend", "auto"):
-            option = "gpu" if nvidia_gpus() else "local"
-        if option not in options:
-            raise UserError(
-                f"There is no {group} '{given}'.{did_you_mean(given, options)} Choose from: {', '.join(options)}."
-            )
-        overrides.append(f"{group}={option}")
+    overrides = [f"{group}={_option(group, given)}" for group, given in {"backend": "auto", **groups}.items()]
     with initialize_config_dir(str(CONF), version_base=None):
         tree: Any = OmegaConf.to_container(compose("base", overrides))
     values = flatten(tree)
@@ -192,7 +216,7 @@ def _read_file(path: Path, notes: list[str] | None) -> tuple[dict[str, str], Val
     groups = _selected_groups(tree.pop("defaults", None) or [], path)
     groups |= {group: str(tree.pop(group)) for group in group_options() if isinstance(tree.get(group), str)}
     try:
-        return groups, flatten(tree, notes=notes)
+        return _layer(groups, flatten(tree, notes=notes), notes)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 

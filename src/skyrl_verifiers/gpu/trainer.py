@@ -15,7 +15,10 @@ class GpuTrainer(ResumableTrainer):
     def build_models(self, policy_worker: Any, critic_worker: Any, ref_worker: Any) -> None:
         if self.cfg.trainer.strategy == "fsdp":
             critic_worker = mended_fsdp_critic()
+        # SkyRL works out the length of the rate's schedule from this.
+        steps, self.total_training_steps = self.total_training_steps, self.scheduled_steps
         super().build_models(policy_worker, critic_worker, ref_worker)
+        self.total_training_steps = steps
         dispatch, optim_step = self.dispatch, self.dispatch.optim_step
 
         def counted(*args: Any, **kwargs: Any) -> float | None:

@@ -40,5 +40,5 @@ class LocalBackend:
 
     def attach(self, trainer: Any) -> None:
         """In place of `build_models`, which would start Ray."""
-        trainer.dispatch = LocalDispatch(self._cfg.trainer, self._policy, self.engine, trainer.total_training_steps)
+        trainer.dispatch = LocalDispatch(self._cfg.trainer, self._policy, self.engine, trainer.scheduled_steps)
         trainer.ref_model = trainer.dispatch.networks.get("ref") and True  # SkyRL only asks whether there is one.

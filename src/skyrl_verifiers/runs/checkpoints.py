@@ -7,6 +7,7 @@ SkyRL saves a checkpoint before it evaluates and logs the step. Ours counts only
 import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import making_folder, read_record, write_record
@@ -23,6 +24,7 @@ class Progress:
     step: int = 0
     batches_drawn: int = 0
     kl_coefficient: float | None = None
+    curriculum: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

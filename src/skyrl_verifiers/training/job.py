@@ -51,7 +51,9 @@ class Job:
             colocate_pg=colocate_pg,
             eval_dataset=plan.data.validation or None,
             record=partial(write_rollouts, self.run.rollouts),
+            reporter=self.reporter,
             start=self.start,
+            history=[row for row in self.run.read_metrics() if 0 < row["step"] <= self.start.step],
         )
         self.log_to_file()  # SkyRL has just set up a log with colours and a background queue.
         trainer.trajectory_logger = TrajectoryLogger()

@@ -19,7 +19,7 @@ class TaskLoader:
         self, dataset: TaskDataset, batch_size: int, seed: int, epochs: int | None = None, endless: bool = False
     ) -> None:
         """If `endless`, one iteration runs on through all the epochs. Nothing is drawn after `epochs` of them."""
-        self._dataset, self._batch_size, self._seed = dataset, batch_size, seed % 2**32
+        self._dataset, self._batch_size, self._seed = dataset, batch_size, seed
         self._epochs, self._endless = epochs, endless
         self.batches_drawn = 0
 
@@ -27,10 +27,7 @@ class TaskLoader:
         return len(self._dataset) // self._batch_size
 
     def __iter__(self) -> Iterator[list[Item]]:
-        if self._dataset.shares:
-            draws = mixed_draws(self._dataset.shares, self._seed)
-        else:
-            draws = epoch_draws(len(self._dataset), len(self) * self._batch_size, [self._seed])
+        draws = task_draws(self._dataset, len(self) * self._batch_size, self._seed)
         draws = itertools.islice(draws, self.batches_drawn * self._batch_size, None)
         while self._epochs is None or self.batches_drawn < self._epochs * len(self):
             self.batches_drawn += 1
@@ -47,6 +44,11 @@ class TaskLoader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.batches_drawn = state["batches_drawn"]
+
+
+def task_draws(dataset: TaskDataset, used: int, seed: int) -> Iterator[Draw]:
+    seed %= 2**32
+    return mixed_draws(dataset.shares, seed) if dataset.shares else epoch_draws(len(dataset), used, [seed])
 
 
 def epoch_draws(size: int, used: int, seed: list[int]) -> Iterator[Draw]:

@@ -20,6 +20,7 @@ from skyrl_verifiers.store.install import find_installed
 from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.training.data import RunData, load_data
 from skyrl_verifiers.training.data_files import with_data_paths
+from skyrl_verifiers.training.levels import require_mutation
 from skyrl_verifiers.training.models import load_tokenizer, with_absolute_paths
 from skyrl_verifiers.warm_start.options import SCRATCH
 from skyrl_verifiers.warm_start.stage import warm_started, with_scratch_model
@@ -30,6 +31,9 @@ FIXED_ON_RESUME = (
     "env.",
     "warm_start.",
     "scratch.",
+    "curriculum.buffer_size",
+    "curriculum.score",
+    "curriculum.success_threshold",
     "trainer.seed",
     BATCH,
     "trainer.ckpt_path",
@@ -79,6 +83,8 @@ def plan_new_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Plan
         tokenizer = _tokenizer(cfg, reporter)
         settings = with_data_paths(settings, cfg, run, reporter)
     plan = _plan(secrets.token_hex(8), settings, tokenizer, reporter)
+    if cfg.curriculum.name == "accel":
+        require_mutation(plan.data.train, reporter)
     if not cfg.warm_start.steps:
         return plan
     warmed = warm_started(plan.settings, tokenizer, plan.data.train, reporter)
@@ -112,7 +118,7 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
     before = Settings({key: moved(value) for key, value in start["settings"].items()}, frozenset(start["chosen"]))
     groups, values = parse_overrides(overrides, notes)
     for group, option in groups.items():
-        if option not in ("auto", before.values.get(group)):
+        if option not in ("auto", before.values.get(group), before.values.get(f"{group}.name")):
             raise UserError(f"A resumed run cannot switch to {group}={option}. Set single keys, or start a new run.")
     after = with_absolute_paths(before.updated(values).checked())
     for key in values:

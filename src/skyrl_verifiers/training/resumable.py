@@ -7,14 +7,20 @@ from typing import Any
 from skyrl.train.utils.trainer_utils import ResumeMode
 
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
-from skyrl_verifiers.training.trainer import VerifiersTrainer
+from skyrl_verifiers.training.collapse import CollapseWatch, Row
+from skyrl_verifiers.training.taught import TaughtTrainer
 
 
-class ResumableTrainer(VerifiersTrainer):
-    def __init__(self, *args: Any, start: Progress, **kwargs: Any) -> None:
+class ResumableTrainer(TaughtTrainer):
+    """`history` holds the metrics of the training steps before `start`."""
+
+    def __init__(self, *args: Any, start: Progress, history: list[Row], **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._checkpoints = Checkpoints(Path(self.cfg.trainer.ckpt_path))
         self._start = start
+        self._watch = CollapseWatch(self.cfg.collapse, history)
+        if self.teacher and start.curriculum:
+            self.teacher.restore(start.curriculum)
         self.logged = start
         """The last step that is in the metrics."""
         self.committed = start
@@ -57,8 +63,13 @@ class ResumableTrainer(VerifiersTrainer):
     def train_critic_and_policy(self, data: Any) -> dict[str, float]:
         status = super().train_critic_and_policy(data)
         coefficient = float(self.reward_kl_controller.value) if self.reward_kl_controller else None
-        self._trained = Progress(self.global_step, self.train_dataloader.batches_drawn, coefficient)
+        curriculum = self.teacher.state() if self.teacher else None
+        self._trained = Progress(self.global_step, self.train_dataloader.batches_drawn, coefficient, curriculum)
         self._updates_when_trained = self.dispatch.num_updates
+        if self._watch.should_stop(self.all_metrics, self._reporter):
+            # As the run's last step, this one is evaluated and saved.
+            self.cfg.trainer.max_training_steps = self.total_training_steps = self.global_step
+            self.all_metrics["trainer/stopped_early"] = 1
         return status
 
     def save_checkpoints(self) -> str:

@@ -1,7 +1,7 @@
 """Which rows of a batch count. Masking a failed row is not enough: its reward would stay in the group's statistics."""
 
 from collections import defaultdict
-from itertools import groupby
+from itertools import batched, groupby
 from typing import Any
 
 from skyrl_verifiers.rollout.output import FAILED
@@ -33,4 +33,12 @@ def spans_after_removal(spans: list[Span], kept: list[int]) -> list[Span]:
     result, start = [], 0
     for _, rows in groupby(kept, owner.__getitem__):
         result.append((start, start := start + len(list(rows))))
+    return result
+
+
+def spans_of_groups(uids: list[str], size: int) -> list[Span]:
+    """Where the rows lie when their groups are taken `size` at a time. The last span may have fewer."""
+    result, start = [], 0
+    for lengths in batched((len(list(rows)) for _, rows in groupby(uids)), size):
+        result.append((start, start := start + sum(lengths)))
     return result

@@ -28,6 +28,21 @@ class HookedTrainer(RayPPOTrainer):
         """The source of training batches, and the number of steps in the run."""
         raise NotImplementedError
 
+    def needs_no_old_logprobs(self) -> bool:
+        """For a loss that SkyRL does not know."""
+        raise NotImplementedError
+
+    def weigh_advantages(self, data: Any, scaled: Callable[[Any], Any]) -> Any:
+        """The batch as the policy's workers get it. `scaled` multiplies its advantages by the reduction's weights."""
+        raise NotImplementedError
+
+    def _skip_policy_forward(self, training_input: Any) -> bool:
+        return self.needs_no_old_logprobs() or super()._skip_policy_forward(training_input)
+
+    def _normalize_advantages(self, data: Any, mini_batch_boundaries: Any, prompt_boundaries: Any = None) -> Any:
+        scale = super()._normalize_advantages
+        return self.weigh_advantages(data, lambda batch: scale(batch, mini_batch_boundaries, prompt_boundaries))
+
     def _build_train_dataloader_and_compute_training_steps(self) -> None:
         self.train_dataloader, self.total_training_steps = self.build_task_loader()
 

@@ -73,10 +73,13 @@ class TaskDataset:
         return self._where(list(map(fits, self._values("prompt"))))
 
     def without(self, task_ids: Container[str]) -> "TaskDataset":
-        return self._where([task_id not in task_ids for task_id in self._task_ids()])
+        return self._where([task_id not in task_ids for task_id in self.ordered_ids()])
 
     def task_ids(self) -> set[str]:
-        return set(self._task_ids())
+        return set(self.ordered_ids())
+
+    def ordered_ids(self) -> list[str]:
+        return pc.struct_field(self.table["verifiers"], "task_id").to_pylist()
 
     def tasks(self) -> Iterator[Task]:
         return (Task(**row) for row in self._values("verifiers"))
@@ -102,9 +105,6 @@ class TaskDataset:
         flags = iter(kept)
         shares = tuple(replace(share, size=sum(itertools.islice(flags, share.size))) for share in self.shares)
         return replace(self, table=self.table.filter(pa.array(kept, pa.bool_())), shares=shares)
-
-    def _task_ids(self) -> list[str]:
-        return pc.struct_field(self.table["verifiers"], "task_id").to_pylist()
 
     def _values(self, column: str) -> Iterator[Any]:
         for batch in self.table.select([column]).to_batches(4096):

@@ -1,4 +1,4 @@
-"""SkyRL's trainer, with failed episodes left out and everything recorded in the run folder."""
+"""SkyRL's trainer, with failed episodes and filtered groups left out, and everything recorded in the run folder."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,32 +6,45 @@ from typing import Any
 import torch
 from skyrl.train.generators.utils import slice_generator_output
 
-from skyrl_verifiers.config.resolve import GROUP_ESTIMATORS
+from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
 from skyrl_verifiers.errors import RunError
+from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.output import commonest_failure, rollout_metrics
 from skyrl_verifiers.rollout.records import Episode
+from skyrl_verifiers.training.advantages import TOKEN_ESTIMATORS, token_rewards
+from skyrl_verifiers.training.groups import Spread, kept_groups, spread_metrics, spreads
 from skyrl_verifiers.training.metrics import evaluation_metrics, metrics_by_source
 from skyrl_verifiers.training.order import TaskLoader
-from skyrl_verifiers.training.selection import baselines, scored_rows, spans_after_removal, trainable_rows
-from skyrl_verifiers.training.skyrl_internals import HookedTrainer
+from skyrl_verifiers.training.selection import (
+    baselines,
+    scored_rows,
+    spans_after_removal,
+    spans_of_groups,
+    trainable_rows,
+)
+from skyrl_verifiers.training.updates import EPISODE_SCORES, UpdatingTrainer
 
 MOST_EMPTY_STEPS = 3
 SCORES = ("avg_score", "pass_at_", "mean_positive_reward")
 BOUNDARIES = ("policy_mini_batch_boundaries", "policy_prompt_boundaries", "critic_mini_batch_boundaries")
 
 
-class VerifiersTrainer(HookedTrainer):
+class VerifiersTrainer(UpdatingTrainer):
     """`record` is given the step, the phase and the episodes of each batch that is trained on or evaluated."""
 
     all_metrics: dict[str, float]
     dynamic_sampling_state: dict[str, Any] | None
 
-    def __init__(self, *args: Any, record: Callable[[int, str, list[Episode]], None], **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, record: Callable[[int, str, list[Episode]], None], reporter: Reporter, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
-        self._record = record
+        self._record, self._reporter = record, reporter
         self._episodes: list[Episode] = []
         self._step_episodes: list[Episode] = []
         self._trained_rows: list[int] = []
+        self._scores: list[float] = []
+        self._sources: dict[str, str] = {}
         self._empty_steps = 0
         self._several_sources = self.train_dataset.num_sources() > 1
         self.generator.observe(self._episodes.extend)
@@ -83,7 +96,10 @@ class VerifiersTrainer(HookedTrainer):
         self.all_metrics.update(rollout_metrics(episodes))
         if self._several_sources:
             self.all_metrics.update(metrics_by_source("train", episodes, self.cfg.generator.n_samples_per_prompt))
-        compared = self.cfg.trainer.algorithm.advantage_estimator in GROUP_ESTIMATORS
+        self._scores = list(generator_output["rewards"])
+        self._sources = {episode.group: episode.data_source for episode in episodes}
+        estimator = self.cfg.trainer.algorithm.advantage_estimator
+        compared = estimator in GROUP_ESTIMATORS or self.cfg.advantage.normalises_by_task or self.cfg.filter.active
         self._trained_rows = trainable_rows(
             generator_output, uids, compared and self.cfg.generator.n_samples_per_prompt > 1
         )
@@ -91,22 +107,51 @@ class VerifiersTrainer(HookedTrainer):
         if self._empty_steps >= min(MOST_EMPTY_STEPS, self.total_training_steps):
             cause = commonest_failure(episodes) or "No seat was played twice for the same task."
             raise RunError(f"There was nothing to train on for {self._empty_steps} step(s) in a row. {cause}")
+        groups = spreads(episodes)
+        self.all_metrics.update(spread_metrics("rollout/in_group_", groups.values()))
+        if self.cfg.filter.active and self._trained_rows:
+            self._filter(groups, uids)
         played, played_uids = metrics_generator_output or generator_output, metrics_uids or uids
         if scored := scored_rows(played):
             measured = slice_generator_output(played, scored), [played_uids[row] for row in scored]
             return super().postprocess_generator_output(generator_output, uids, *measured)
         return super().postprocess_generator_output(generator_output, uids)
 
+    def _filter(self, groups: dict[str, Spread], uids: list[str]) -> None:
+        candidates = {uids[row]: groups[uids[row]].std for row in self._trained_rows}
+        kept = kept_groups(candidates, self.cfg.filter, self.cfg.trainer.train_batch_size)
+        self._trained_rows = [row for row in self._trained_rows if uids[row] in kept]
+        self.all_metrics.update(spread_metrics("rollout/chosen_in_group_", (groups[uid] for uid in kept)))
+        self.all_metrics["filter/num_kept"] = len(kept)
+        if not kept:
+            self._reporter.note(f"The filter kept no group in step {self.global_step}, so its update is skipped.")
+
     def convert_to_training_input(self, generator_output: Any, uids: list[str]) -> Any:
         rows = self._trained_rows or list(range(len(uids)))
+        output, scores = slice_generator_output(generator_output, rows), [self._scores[row] for row in rows]
+        options = self.cfg.advantage
+        # A group estimator only adds a row's rewards up again, and rounding would then tell equal episodes apart.
+        by_turn = options.turn_rewards and self.cfg.trainer.algorithm.advantage_estimator in TOKEN_ESTIMATORS
+        output["rewards"] = token_rewards(output, scores, self._sources, options, by_turn)
         # SkyRL insists on whole groups when it lays out mini-batches, and looks only at the uids to do so.
-        batch = super().convert_to_training_input(slice_generator_output(generator_output, rows), uids)
+        batch = super().convert_to_training_input(output, uids)
         names = baselines(generator_output, uids)
         padding = batch.metadata["uids"][len(uids) :]
         batch.metadata["uids"] = [names[row] for row in rows] + padding
-        for key in batch.metadata.keys() & BOUNDARIES:
-            batch.metadata[key] = spans_after_removal(batch.metadata[key], rows)
+        batch.metadata[EPISODE_SCORES] = scores + [0.0] * len(padding)
+        sizes = (self.cfg.trainer.policy_mini_batch_size, 1, self.cfg.trainer.critic_mini_batch_size)
+        for key, size in zip(BOUNDARIES, sizes, strict=True):
+            if key in batch.metadata and self.cfg.filter.active:  # The groups that are left make full mini-batches.
+                batch.metadata[key] = spans_of_groups([uids[row] for row in rows], size)
+            elif key in batch.metadata:
+                batch.metadata[key] = spans_after_removal(batch.metadata[key], rows)
         return batch
+
+    def fwd_logprobs_values_reward(self, training_input: Any) -> Any:
+        return super().fwd_logprobs_values_reward(training_input) if self._trained_rows else training_input
+
+    def apply_reward_kl_penalty(self, data: Any) -> Any:
+        return super().apply_reward_kl_penalty(data) if self._trained_rows else data
 
     def compute_advantages_and_returns(self, data: Any) -> Any:
         return super().compute_advantages_and_returns(data) if self._trained_rows else data

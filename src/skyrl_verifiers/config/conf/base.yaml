@@ -2,6 +2,9 @@
 defaults:
   - _self_
   - backend: local
+  - algo: none
+  - filter: none
+  - curriculum: random
   - recipe: null
 
 trainer:

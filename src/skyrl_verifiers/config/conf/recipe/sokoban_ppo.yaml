@@ -1,7 +1,14 @@
 # @package _global_
 # GRL's PPO run on Sokoban. docs/games.md maps its keys to these. The game's defaults are its settings.
+defaults:
+  - override /filter: std
+
 env:
   id: sokoban
+
+advantage:
+  # GRL puts an episode's whole reward on its last token.
+  turn_rewards: false
 
 trainer:
   policy:
@@ -42,7 +49,6 @@ trainer:
   critic_mini_batch_size: 2
   micro_train_batch_size_per_gpu: 4
   micro_forward_batch_size_per_gpu: 4
-  update_epochs_per_batch: 1
   gradient_checkpointing: true
   remove_microbatch_padding: false
   max_training_steps: 200

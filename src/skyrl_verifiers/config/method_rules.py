@@ -1,0 +1,142 @@
+"""Which losses, estimators, filters and curricula work together, and which choices would do nothing."""
+
+import math
+from collections.abc import Iterator
+
+from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE, RANDOM
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.errors import UserError
+
+GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
+A = "trainer.algorithm"
+SAMPLES = "generator.n_samples_per_prompt"
+REPLAYING = ("plr", "robust_plr", "accel")
+# Each key, and the presets that read it.
+READ_BY = {
+    "algo.anchor": ("ppo", "tis", "topr", "cispo", "kimi15", "vanilla"),
+    "algo.dual_clip_loss": ("ppo",),
+    **dict.fromkeys(("algo.tis_lower_bound", "algo.tis_upper_bound"), ("tis",)),
+    **dict.fromkeys(("algo.topr_positive_weight", "algo.topr_negative_weight"), ("topr",)),
+    "algo.cispo_use_unified_mask": ("cispo",),
+    "algo.kimi15_tau": ("kimi15",),
+    "filter.ratio": ("std", "std_rev"),
+    **dict.fromkeys(("filter.top_p", "filter.mode"), ("top_p",)),
+    "filter.include_zero": ("std", "std_rev", "top_p"),
+    **{f"curriculum.{key}": ("sfl", *REPLAYING) for key in ("score", "success_threshold", "buffer_size")},
+    **{f"curriculum.{key}": ("sfl",) for key in ("scout_size", "refresh_interval", "buffer_ratio")},
+    **{
+        f"curriculum.{key}": REPLAYING
+        for key in ("replay_prob", "minimum_fill_ratio", "staleness", "temperature", "train_on_new")
+    },
+    "curriculum.num_edits": ("accel",),
+}
+
+
+def check(cfg: RunConfig) -> None:
+    for rules in (_loss_conflicts, _advantage_conflicts, _filter_conflicts, _curriculum_conflicts):
+        for conflict in rules(cfg):
+            raise UserError(conflict)
+
+
+def warnings_about(cfg: RunConfig) -> list[str]:
+    algorithm, found = cfg.trainer.algorithm, []
+    if cfg.algo.name != NONE and updates_a_batch(cfg) == 1 and not cfg.trainer.fully_async.enabled:
+        found.append(
+            f"With one update a batch, algo={cfg.algo.name} gives the same gradient as any other algo, up to its "
+            "weights. Raise trainer.update_epochs_per_batch, or lower trainer.policy_mini_batch_size."
+        )
+    if cfg.advantage.normalization != "identity" and algorithm.advantage_estimator in GROUP_ESTIMATORS:
+        found.append(
+            f"{algorithm.advantage_estimator} compares rewards within a task anyway, which undoes most of "
+            "advantage.normalization. That key is meant for gae and reinforce++."
+        )
+    if algorithm.advantage_batch_normalize:
+        found.append(f"{A}.advantage_batch_normalize counts padding and observations. advantage.whiten=true does not.")
+    value, default = placement.reading(cfg), placement.reading(RunConfig())
+    for key, readers in READ_BY.items():
+        group = key.partition(".")[0]
+        if value(f"{group}.name") not in readers and value(key) != default(key):
+            found.append(f"{key} does nothing with {group}={value(f'{group}.name')}. It is for {group}={readers[0]}.")
+    return found
+
+
+def updates_a_batch(cfg: RunConfig) -> int:
+    """The policy's. With filter=top_p there may be fewer."""
+    trainer = cfg.trainer
+    mini_batches = math.ceil(cfg.filter.most_kept(trainer.train_batch_size) / trainer.policy_mini_batch_size)
+    return mini_batches * trainer.update_epochs_per_batch
+
+
+def _loss_conflicts(cfg: RunConfig) -> Iterator[str]:
+    name, algorithm = cfg.algo.name, cfg.trainer.algorithm
+    loss = algorithm.policy_loss_type
+    if name == NONE:
+        if loss.startswith(LOSS_PREFIX):
+            yield f"Leave {A}.policy_loss_type={loss} out, and choose it with algo={loss.removeprefix(LOSS_PREFIX)}."
+        return
+    if loss != LOSS_PREFIX + name:
+        yield f"algo={name} and {A}.policy_loss_type={loss} each choose the loss. Leave one out, or set algo=none."
+    if algorithm.advantage_batch_normalize:
+        yield f"algo={name} cannot work with {A}.advantage_batch_normalize. Set advantage.whiten=true in its place."
+    if cfg.trainer.fully_async.enabled and cfg.algo.anchor != "rollout":
+        yield "trainer.fully_async.enabled keeps no old policy for algo.anchor=old. Set algo.anchor=rollout."
+    if cfg.algo.anchor == "rollout" and (algorithm.use_tis or algorithm.off_policy_correction.tis_ratio_type):
+        yield (
+            f"algo.anchor=rollout and {A}.off_policy_correction.tis_ratio_type (or use_tis) would both correct for "
+            "the sampler. Leave one out."
+        )
+    if name == "ppo" and (min(algorithm.eps_clip_low, algorithm.eps_clip_high) < 0 or algorithm.clip_ratio_c < 1):
+        yield f"For algo=ppo, {A}.eps_clip_low and eps_clip_high must be at least 0, and clip_ratio_c at least 1."
+    if name == "cispo" and min(algorithm.cispo.cispo_eps_clip_low, algorithm.cispo.cispo_eps_clip_high) < 0:
+        yield f"For algo=cispo, {A}.cispo.cispo_eps_clip_low and cispo_eps_clip_high must be at least 0."
+    if name == "cispo" and algorithm.cispo.cispo_anchor == "rollout" != cfg.algo.anchor:
+        yield f"algo=cispo does not read {A}.cispo.cispo_anchor. Set algo.anchor=rollout."
+
+
+def _advantage_conflicts(cfg: RunConfig) -> Iterator[str]:
+    method = cfg.advantage.normalization
+    if cfg.advantage.normalises_by_task and cfg.generator.n_samples_per_prompt == 1:
+        yield f"advantage.normalization={method} by task makes every reward 0 with {SAMPLES}=1. Change either."
+    if method != "identity" and cfg.trainer.algorithm.advantage_estimator == "maxrl":
+        yield (
+            f"{A}.advantage_estimator=maxrl divides by the mean reward, which advantage.normalization={method} "
+            "takes away. Leave one out."
+        )
+
+
+def _filter_conflicts(cfg: RunConfig) -> Iterator[str]:
+    options, batch = cfg.filter, cfg.trainer.train_batch_size
+    if not options.active:
+        return
+    if cfg.generator.n_samples_per_prompt == 1:
+        yield f"filter={options.name} compares the rewards of a task's samples. Raise {SAMPLES}, or set filter=none."
+    if cfg.trainer.algorithm.dynamic_sampling.type is not None:
+        yield f"filter={options.name} and {A}.dynamic_sampling.type both choose the groups. Leave one out."
+    if options.most_kept(batch) == 0:
+        yield f"filter.ratio={options.ratio} keeps none of trainer.train_batch_size={batch} groups. Raise either."
+
+
+def _curriculum_conflicts(cfg: RunConfig) -> Iterator[str]:
+    options, batch = cfg.curriculum, cfg.trainer.train_batch_size
+    if options.name == RANDOM:
+        return
+    assert options.buffer_size is not None
+    chosen = f"curriculum={options.name}"
+    if cfg.generator.n_samples_per_prompt == 1:
+        yield f"{chosen} scores a task by comparing its samples. Raise {SAMPLES}, or set curriculum=random."
+    if cfg.trainer.fully_async.enabled:
+        yield f"{chosen} needs each batch's rewards before the next, so not trainer.fully_async.enabled. Leave one out."
+    needed = math.floor(options.buffer_ratio * batch) if options.name == "sfl" else batch
+    if options.buffer_size < needed:
+        yield (
+            f"curriculum.buffer_size={options.buffer_size} is under the {needed} tasks that a batch of "
+            f"trainer.train_batch_size={batch} takes from it. Change either."
+        )
+    if options.name == "sfl":
+        if not needed:
+            yield f"curriculum.buffer_ratio takes no task for trainer.train_batch_size={batch}. Raise either."
+        if (options.scout_size or 0) <= options.buffer_size:
+            yield f"{chosen} has nothing to choose from unless curriculum.scout_size is over curriculum.buffer_size."
+    elif options.replay_prob == 0 and not options.train_on_new:
+        yield "With curriculum.replay_prob=0 and curriculum.train_on_new=false nothing is trained on. Change either."

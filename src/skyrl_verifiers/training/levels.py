@@ -1,0 +1,68 @@
+"""The run's training tasks, and their mutants, as a curriculum draws on them."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from skyrl_verifiers.curricula.buffer import Level
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.extras import Extras, extras_of
+from skyrl_verifiers.rollout.records import Task
+from skyrl_verifiers.training.order import Draw, task_draws
+from skyrl_verifiers.training.tasks import Item, TaskDataset
+
+
+def require_mutation(tasks: TaskDataset, reporter: Reporter) -> None:
+    for task in tasks.one_of_each_environment():
+        with extras_of(task, reporter) as extras:
+            if not extras.can_mutate:
+                raise UserError(
+                    f"curriculum=accel needs an environment that can mutate a task, and {task.environment} (env.id "
+                    "or env.mix) cannot. Use curriculum=plr, or give its taskset a mutate method."
+                )
+
+
+class LevelSource:
+    def __init__(self, tasks: TaskDataset, held_out: set[str], seed: int, reporter: Reporter) -> None:
+        self._tasks, self._held_out, self._seed, self._reporter = tasks, held_out, seed, reporter
+        self.size = len(set(zip(tasks.table["data_source"].to_pylist(), tasks.ordered_ids(), strict=True)))
+        self.drawn = 0
+        """It may be set until the first draw."""
+        self._draws: Iterator[Draw] | None = None
+        self._workers: dict[tuple[str, str], Extras] = {}
+        self._stack = ExitStack()
+
+    def fresh(self, count: int) -> list[Level]:
+        """The next of the shuffled tasks, in a mix's proportions."""
+        if self._draws is None:
+            self._draws = itertools.islice(task_draws(self._tasks, len(self._tasks), self._seed), self.drawn, None)
+        self.drawn += count
+        return [Level(self._key(row), row) for _, row in itertools.islice(self._draws, count)]
+
+    def mutate(self, level: Level, seed: int) -> Level | None:
+        task = Task(**self.item(level)["env_extras"]["verifiers"])
+        worker = task.environment, task.env_args
+        if worker not in self._workers:
+            self._workers[worker] = self._stack.enter_context(extras_of(task, self._reporter))
+        found = self._workers[worker].mutate(task, seed)
+        # The environment keeps clear of its own validation split, but this run's may be another.
+        if found is None or found.task.task_id in self._held_out:
+            return None
+        mutant = {"task_id": found.task.task_id, "payload": found.task.payload, "prompt": found.prompt}
+        return Level(self._key(level.row, found.task.task_id), level.row, mutant)
+
+    def item(self, level: Level) -> Item:
+        item = self._tasks[level.row]
+        if level.mutant:
+            item["prompt"] = level.mutant["prompt"]
+            item["env_extras"]["verifiers"] |= {name: level.mutant[name] for name in ("task_id", "payload")}
+        return item
+
+    def close(self) -> None:
+        self._workers.clear()
+        self._stack.close()
+
+    def _key(self, row: int, task_id: str | None = None) -> str:
+        extras = self._tasks[row]["env_extras"]
+        return f"{extras['data_source']} {task_id or extras['verifiers']['task_id']}"

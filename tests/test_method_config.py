@@ -1,0 +1,143 @@
+"""Choosing losses, filters and curricula, in our keys and in those of GRL, RAGEN and ROLL."""
+
+import pytest
+import yaml
+from support.packages import assert_refused
+
+from skyrl_verifiers.config import foreign
+from skyrl_verifiers.config.keys import flatten, key_types
+
+pytestmark = pytest.mark.usefixtures("empty_store", "home")
+
+A = "trainer.algorithm."
+RAGEN_EXAMPLE = """system.CUDA_VISIBLE_DEVICES="0" trainer.experiment_name=sokoban-grpo algorithm.adv_estimator=grpo
+    algorithm.kl_ctrl.kl_coef=0.001 actor_rollout_ref.actor.use_kl_loss=True actor_rollout_ref.actor.kl_loss_coef=0.001
+    actor_rollout_ref.actor.clip_ratio_high=0.2 actor_rollout_ref.rollout.rollout_filter_ratio=1"""
+
+
+@pytest.fixture
+def dry_run(skyvf):
+    return lambda arguments: skyvf("train", "--dry-run", "run_dir=run", *arguments.split())
+
+
+@pytest.fixture
+def resolved(dry_run):
+    def run(arguments):
+        result = dry_run(arguments)
+        assert result.returncode == 0, result.stderr
+        return flatten(yaml.safe_load(result.stdout))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("algo=topr", {f"{A}policy_loss_type": "roll_topr", "trainer.update_epochs_per_batch": 2}),
+        ("algo.name=cispo", {f"{A}cispo.cispo_eps_clip_high": 0.1, "algo.anchor": "old"}),
+        ("reverse-words algo=tis", {f"{A}policy_loss_type": "roll_tis", "algo.anchor": "rollout"}),
+        ("backend=gpu algo=tis trainer.fully_async.enabled=true", {"algo.anchor": "rollout"}),
+        ("backend=gpu algo=topr filter=std curriculum=sfl", {"filter.ratio": 0.25, "curriculum.scout_size": 1024}),
+        ("curriculum=plr curriculum.replay_prob=0.8", {"curriculum.replay_prob": 0.8, "curriculum.buffer_size": 128}),
+        ("filter.ratio=0.5", {"filter.name": "std"}),
+        ("--config-name sokoban_ppo", {"filter.name": "std", "filter.ratio": 0.25}),
+        ("--config-name sokoban_ppo filter=none", {"filter.name": "none", "filter.ratio": 1}),
+        ("--config-name sokoban_ppo trainer.train_batch_size=2", {"filter.ratio": 0.5}),
+        (
+            f"--config-name sokoban_ppo {RAGEN_EXAMPLE}",
+            {
+                **{f"{A}advantage_estimator": "grpo", f"{A}use_kl_loss": True, f"{A}use_kl_in_reward": False},
+                **{f"{A}eps_clip_high": 0.2, "filter.ratio": 1, "trainer.critic.model.path": None},
+                **{"trainer.run_name": "sokoban-grpo", "system.CUDA_VISIBLE_DEVICES": "0"},
+            },
+        ),
+        (
+            "pg_variant=ppo pg_clip_high=0.28 pg_clip=0.1",
+            {"algo.name": "ppo", f"{A}eps_clip_low": 0.1, f"{A}eps_clip_high": 0.28, f"{A}clip_ratio_c": 1.2},
+        ),
+        ("algo=ppo pg_clip_high=0.28 use_pg_clip_range=false", {f"{A}eps_clip_high": 0.2}),
+        ("adv_estimator=reinforce", {f"{A}advantage_estimator": "reinforce++", "advantage.whiten": False}),
+        ("whiten_advantages=true adv_estimator=reinforce", {"advantage.whiten": True}),
+        ("actor_rollout_ref.actor.entropy_coeff=0.01", {f"{A}use_entropy_loss": True, f"{A}entropy_loss_coef": 0.01}),
+        (
+            "sokoban sokobanAgent.env_config.num_boxes=2 sokobanAgent.agent_config.max_turns=3 env.args.seed=1",
+            {"env.args": {"num_boxes": 2, "max_turns": 3, "seed": 1}},
+        ),
+    ],
+)
+def test_what_a_choice_resolves_to(resolved, arguments, expected):
+    config = resolved(arguments)
+    assert {key: config[key] for key in expected} == expected
+
+
+def test_every_translation_leads_to_a_key_of_ours_and_hides_none():
+    tables = (foreign.CONVERTED, foreign.IMPLIED)
+    targets = {
+        key
+        for table in tables
+        for name, rule in table.items()
+        for key in rule({} if name.startswith("sokobanAgent") else 1)
+    }
+    assert targets | set(foreign.SAME.values()) <= key_types().keys()
+    assert not list(filter(foreign.is_foreign, key_types()))
+
+
+def test_a_saved_config_keeps_its_presets_until_they_are_swapped(dry_run, resolved, home):
+    chosen = "reverse-words trainer.run_name=same algo=ppo filter=std curriculum=robust_plr"
+    (home / "saved.yaml").write_text(dry_run(chosen).stdout)
+    assert resolved("--config saved.yaml") == resolved(chosen)
+    assert resolved("--config saved.yaml algo=topr")[f"{A}policy_loss_type"] == "roll_topr"
+    assert not resolved("--config saved.yaml algo=none")[f"{A}policy_loss_type"].startswith("roll_")
+    (home / "roll.yaml").write_text("actor_train:\n  pg_variant: kimi15\nkimi15_tau: 0.3\ncurriculum: sfl\n")
+    config = resolved("--config roll.yaml")
+    assert (config["algo.name"], config["algo.kimi15_tau"], config["curriculum.name"]) == ("kimi15", 0.3, "sfl")
+
+
+ONE = "generator.n_samples_per_prompt=1"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("algo=trpo", ["no algo 'trpo'", "topr"]),
+        ("algo=ppo pg_variant=tis", ["algo=ppo", "algo.name=tis"]),
+        (f"algo=topr {A}policy_loss_type=gspo", ["algo=topr", "policy_loss_type=gspo"]),
+        (f"algo=topr {A}advantage_batch_normalize=true", ["algo=topr", "advantage.whiten"]),
+        ("algo=tis algo.tis_lower_bound=2", ["algo.tis_lower_bound", "algo.tis_upper_bound"]),
+        ("backend=gpu algo=tis algo.anchor=old trainer.fully_async.enabled=true", ["algo.anchor", "fully_async"]),
+        (f"filter=std {ONE}", ["filter=std", "n_samples_per_prompt"]),
+        (f"filter=top_p {A}dynamic_sampling.type=filter", ["filter=top_p", "dynamic_sampling"]),
+        ("filter=std filter.ratio=0.1", ["filter.ratio", "train_batch_size"]),
+        ("filter=std filter.ratio=25", ["filter.ratio", "up to 1"]),
+        (f"curriculum=plr {ONE}", ["curriculum=plr", "n_samples_per_prompt"]),
+        ("backend=gpu curriculum=sfl trainer.fully_async.enabled=true", ["curriculum=sfl", "fully_async"]),
+        ("curriculum=plr curriculum.buffer_size=2", ["buffer_size", "train_batch_size"]),
+        ("curriculum=sfl curriculum.scout_size=8", ["scout_size", "buffer_size"]),
+        ("curriculum=robust_plr curriculum.replay_prob=0", ["replay_prob", "train_on_new"]),
+        ("curriculum=plr curriculum.score=regrets", ["Did you mean 'regret'"]),
+        (f"advantage.normalization=mean {ONE}", ["advantage.normalization", "n_samples_per_prompt"]),
+        (f"advantage.normalization=mean {A}advantage_estimator=maxrl", ["advantage.normalization", "maxrl"]),
+        ("data.train_batch_size=128", ["counts episodes", "trainer.train_batch_size counts tasks"]),
+        ("actor_rollout_ref.actor.ppo_mini_batch_size=32", ["counts episodes", "trainer.policy_mini_batch_size"]),
+        ("algorithm.kl_ctrl.kl_coef=0.1 actor_rollout_ref.actor.kl_loss_coef=0.2", ["differ", f"{A}kl_loss_coef"]),
+        ("actor_rollout_ref.model.use_liger=true", ["means nothing here"]),
+        ("pg_clip=wide", ["pg_clip cannot be 'wide'"]),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(dry_run, arguments, named):
+    assert_refused(dry_run(arguments), *named)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ("algo=topr trainer.update_epochs_per_batch=1", "one update a batch"),
+        ("--config-name sokoban_ppo algo=topr ppo_epochs=1", "one update a batch"),
+        ("algo=topr algo.kimi15_tau=1", "algo.kimi15_tau does nothing with algo=topr"),
+        ("curriculum.replay_prob=0.8", "does nothing with curriculum=random"),
+        ("advantage.normalization=mean", "undoes most of"),
+    ],
+)
+def test_a_choice_that_cannot_matter_gets_a_warning(dry_run, arguments, warning):
+    assert warning in " ".join(dry_run(arguments).stderr.split())
+    assert "arning" not in dry_run("algo=topr filter=std curriculum=robust_plr").stderr
