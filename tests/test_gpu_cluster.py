@@ -59,7 +59,6 @@ def test_the_self_test_learns_on_two_nodes_with_workers_that_a_node_built_for_it
             if " ".join(process.cmdline()).startswith("ray::Host"):
                 process.kill()
     run.wait()
-    print(run.stdout)
     assert "Learned: yes" in run.stdout
     assert "Logprobs agree: yes" in run.stdout
     assert max(row.get(GAP, 0) for row in metrics(home / "run")) < 1e-3
@@ -110,6 +109,7 @@ def test_the_asynchronous_trainer_trains_an_adapter_and_resumes(cluster, scenari
         *("train", "scenarios", "env.args.size=30", "env.args.fault=sometimes", "backend=gpu", "run_dir=run"),
         *(*quick(tiny_model), *in_float32("policy", "ref"), "trainer.policy.optimizer_config.lr=1e-2"),
         *("trainer.fully_async.enabled=true", "trainer.fully_async.max_staleness_steps=1", "trainer.eval_interval=2"),
+        *("algo=tis", "trainer.update_epochs_per_batch=1", "filter=top_p", "filter.mode=softmax", "filter.top_p=0.99"),
         *("trainer.policy.model.lora.rank=4", "trainer.update_ref_every_epoch=true", "trainer.max_training_steps=8"),
     ]
     first = CpuRun(cluster.variables, *arguments).wait()

@@ -88,3 +88,23 @@ def test_no_key_is_logged_and_no_process_stays(trained):
     assert not [path for path in logs if path.is_file() and TOKEN.encode() in path.read_bytes()]
     commands = [" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
     assert not [command for command in commands if trained.session in command]
+
+
+@pytest.mark.slow
+def test_a_loss_a_filter_and_a_curriculum_give_the_same_update_on_both_backends(scenarios, skyvf, tiny_model, tmp_path):
+    arguments = [
+        *recipe(tiny_model, tmp_path / "data"),
+        *("algo=kimi15", "algo.kimi15_tau=5", "filter=std", "filter.ratio=0.75", "curriculum=sfl"),
+        *("curriculum.scout_size=12", "trainer.max_training_steps=1", "trainer.eval_interval=-1"),
+        "trainer.max_tokens_per_microbatch=150",
+    ]
+    with quiet_variables() as variables:
+        CpuRun(variables, "train", *arguments, f"run_dir={tmp_path / 'gpu'}").wait()
+    assert skyvf("train", *arguments, "backend=local", f"run_dir={tmp_path / 'local'}").returncode == 0
+
+    (ours,), (theirs,) = metrics(tmp_path / "local"), metrics(tmp_path / "gpu")
+    assert ours["policy/loss_metrics/kimi15_kl_reg_magnitude"] > 1e-3
+    for key in ("grad_norm", "loss_metrics/pg_loss", "loss_metrics/kimi15_kl_reg_magnitude"):
+        assert ours[f"policy/{key}"] == pytest.approx(theirs[f"policy/{key}"], rel=1e-2), key
+    assert theirs["curriculum/scouting_rollouts"] == 12 * 5
+    assert theirs["filter/num_kept"] == 3

@@ -38,7 +38,7 @@ def spy(monkeypatch, method):
 @pytest.mark.parametrize(
     ("presets", "metric"),
     [
-        ("algo=vanilla filter=std_rev curriculum=random advantage.whiten=true", "pg_loss"),
+        ("algo=vanilla filter=std_rev filter.include_zero=false curriculum=random advantage.whiten=true", "pg_loss"),
         ("algo=ppo filter=top_p curriculum=plr trainer.algorithm.use_kl_loss=true", "kl_loss"),
         ("algo=tis algo.anchor=rollout curriculum=robust_plr", "tis_upper_clipfrac"),
         ("algo=topr filter=std curriculum=sfl", "topr_positive_samples"),
