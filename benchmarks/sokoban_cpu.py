@@ -1,4 +1,4 @@
-"""What `skyvf train sokoban` learns on one core: `uv run python benchmarks/sokoban_cpu.py FOLDER [SEED ...]`.
+"""What a Sokoban recipe learns on one core: `uv run python benchmarks/sokoban_cpu.py RECIPE FOLDER [SEED ...]`.
 
 The runs stay in FOLDER, and a finished one is not repeated. They differ from the recipe only in having more validation
 boards. A last, short run has no warm start, to score the model as it is made.
@@ -34,14 +34,21 @@ class Result:
     cpu_seconds: float
 
 
-def train(run: Path, *overrides: str) -> None:
+def train(recipe: str, run: Path, *overrides: str) -> None:
     if (run / "time.json").exists():
         return
 
     def clocks() -> np.ndarray:
         return np.array([time.monotonic(), sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])])
 
-    command = [str(Path(sys.executable).with_name("skyvf")), "train", "sokoban", "backend=local", f"run_dir={run}"]
+    command = [
+        str(Path(sys.executable).with_name("skyvf")),
+        "train",
+        "--config-name",
+        recipe,
+        "backend=local",
+        f"run_dir={run}",
+    ]
     start = clocks()
     variables = {**os.environ, "OMP_NUM_THREADS": "1"}
     subprocess.run([*command, f"env.data_dir={run}/data", *overrides], env=variables, stdout=sys.stderr, check=True)
@@ -116,12 +123,12 @@ def report(results: dict[str, Result], tasks: list[Task]) -> None:
         )
 
 
-def main(folder: Path, seeds: list[str]) -> None:
+def main(recipe: str, folder: Path, seeds: list[str]) -> None:
     boards = f"env.args.num_eval={BOARDS}"
     for seed in seeds:
-        train(folder / seed, boards, f"trainer.seed={seed}")
+        train(recipe, folder / seed, boards, f"trainer.seed={seed}")
     untrained = ["warm_start.steps=0", "trainer.max_training_steps=1", "trainer.train_batch_size=2"]
-    train(folder / "new", f"env.args.num_eval={FEW_BOARDS}", *untrained)
+    train(recipe, folder / "new", f"env.args.num_eval={FEW_BOARDS}", *untrained)
     tasks = read_tasks(folder / seeds[0] / "data" / "validation.parquet")
     report({seed: read_result(folder / seed, tasks) for seed in seeds}, tasks)
     solved = read_result(folder / "new", tasks[:FEW_BOARDS]).before.sum()
@@ -129,6 +136,6 @@ def main(folder: Path, seeds: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
+    if len(sys.argv) < 3:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]).resolve(), sys.argv[2:] or ["1", "2", "3"])
+    main(sys.argv[1], Path(sys.argv[2]).resolve(), sys.argv[3:] or ["1", "2", "3"])

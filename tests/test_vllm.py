@@ -55,7 +55,13 @@ def results(tokenizer, scenarios, tiny_model, tmp_path_factory):
         "preflight": [[f"trainer.policy.model.path={tiny_model}", *case.split()] for case in PREFLIGHT],
     }
     file = tmp_path_factory.mktemp("vllm") / "results.json"
+    # Offline, vLLM replaces a model's name with its folder in the cache. It reads nothing there.
+    cached = file.parent / "models--Qwen--Qwen2.5-1.5B-Instruct"
+    for folder in ("refs", f"snapshots/{'0' * 40}"):
+        (cached / folder).mkdir(parents=True)
+    (cached / "refs/main").write_text("0" * 40)
     with quiet_variables() as variables:
+        variables["HF_HUB_CACHE"] = str(file.parent)
         variables["PYTHONPATH"] = str(ROOT / "tests")  # Without flash-attn's stand-in, which changes the recipe.
         run(sys.executable, "-m", "support.vllm_checks", light_vllm(), file, input=json.dumps(cases), env=variables)
     return json.loads(file.read_text())
@@ -70,8 +76,8 @@ def test_every_request_passes_vllms_own_classes(results):
 
 def test_the_recipe_passes_skyrls_checks_and_reaches_vllm(results):
     arguments = dict(zip(RECIPES, results["recipes"], strict=True))
+    assert all("/models--Qwen--Qwen2.5-1.5B-Instruct/" in own.pop("model") for own in arguments.values())
     plain = {
-        "model": "Qwen/Qwen2.5-1.5B-Instruct",
         "tensor_parallel_size": 1,
         "gpu_memory_utilization": 0.8,
         "logprobs_mode": "raw_logprobs",

@@ -12,7 +12,7 @@ warm_start:
   steps: 800
   batch_size: 30
   lr: 3.0e-3
-  # Opening replies are the cheapest to learn from. RL then teaches it to go on from the board that it is shown next.
+  # Opening replies are the cheapest to learn from.
   max_turns: 1
 
 local:
@@ -24,7 +24,6 @@ trainer:
     model:
       path: scratch
     optimizer_config:
-      # At twice this rate, or with a quarter of the batch, noise undoes most of the gain.
       lr: 3.5e-4
       scheduler: linear
       num_warmup_steps: 3
