@@ -1,7 +1,7 @@
 """Losses, the filter and curricula, at one budget of rollouts: `uv run python benchmarks/methods.py FOLDER [SEED ...]`.
 
-Every run starts from one warm start of the recipe `sokoban_one_turn`. The runs stay in FOLDER, and a finished one is not
-repeated. It prints a table, and draws `FOLDER/methods.png`.
+Every run starts from one warm start of the recipe `sokoban_one_turn`. The runs stay in FOLDER, and a finished one is
+not repeated. It prints a table, and draws `FOLDER/methods.png`.
 """
 
 import json

@@ -135,5 +135,6 @@ def test_a_sign_of_collapse_must_last():
     assert found(DEVIATION, [1, 3, 0.1]) == found(DEVIATION, [1, 3, 0.1, 0.3, 0.1]) == []
     assert found(DEVIATION, [1, 3, 0.19, 0.1, 0]) == [(3, True)]
     assert found(DEVIATION, [0, 0]) == found("filter/num_kept", [3, 0, 0]) == [(2, True)]
+    assert found("rollout/chosen_in_group_std", [0, 0]) == [(2, True)]
     assert found(ENTROPY, [2, 2, 0.1, 0.1]) == found(GAPS[0], [0.02, 0.5, 0.5]) == [(2, False)]
     assert found(GAPS[1], [0.02] * 9) == found(DEVIATION, [None] * 3) == []

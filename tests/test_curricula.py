@@ -115,6 +115,15 @@ async def test_sfl_draws_half_of_each_batch_evenly_from_the_most_learnable_and_t
     assert [entry.level.row > 800 and entry.score for entry in run.teacher.buffer.entries] == [0.25] * 4
 
 
+@pytest.mark.parametrize(
+    ("options", "tasks", "sizes"),
+    [({}, 9999, (256, 1024)), ({}, 400, (100, 400)), ({}, 200, (64, 200)), ({"buffer_size": 70}, 9999, (70, 280))],
+)
+def test_sfl_keeps_a_part_of_what_it_scouts_however_few_the_tasks(options, tasks, sizes):
+    sized = CurriculumOptions("sfl", **options).sized(128, tasks)
+    assert (sized.buffer_size, sized.scout_size) == sizes
+
+
 async def test_plr_fills_first_then_replays_whole_batches_at_its_rate():
     run, seen, replays = Run(name="plr", buffer_size=16, minimum_fill_ratio=0.75, replay_prob=0.8), set(), []
     for batch in await run.steps(400):

@@ -37,8 +37,8 @@ def resolved(dry_run):
         ("algo.name=cispo", {f"{A}cispo.cispo_eps_clip_high": 0.1, "algo.anchor": "old"}),
         ("reverse-words algo=tis", {f"{A}policy_loss_type": "roll_tis", "algo.anchor": "rollout"}),
         ("backend=gpu algo=tis trainer.fully_async.enabled=true", {"algo.anchor": "rollout"}),
-        ("backend=gpu algo=topr filter=std curriculum=sfl", {"filter.ratio": 0.25, "curriculum.scout_size": 1024}),
-        ("curriculum=plr curriculum.replay_prob=0.8", {"curriculum.replay_prob": 0.8, "curriculum.buffer_size": 128}),
+        ("backend=gpu algo=topr filter=std curriculum=sfl", {"filter.ratio": 0.25, "curriculum.name": "sfl"}),
+        ("curriculum=plr curriculum.replay_prob=0.8", {"curriculum.replay_prob": 0.8}),
         ("filter.ratio=0.5", {"filter.name": "std"}),
         ("--config-name sokoban_ppo", {"filter.name": "std", "filter.ratio": 0.25}),
         ("--config-name sokoban_ppo filter=none", {"filter.name": "none", "filter.ratio": 1}),
@@ -86,11 +86,18 @@ def test_a_saved_config_keeps_its_presets_until_they_are_swapped(dry_run, resolv
     chosen = "reverse-words trainer.run_name=same algo=ppo filter=std curriculum=robust_plr"
     (home / "saved.yaml").write_text(dry_run(chosen).stdout)
     assert resolved("--config saved.yaml") == resolved(chosen)
-    assert resolved("--config saved.yaml algo=topr")[f"{A}policy_loss_type"] == "roll_topr"
+    for swap in ("algo=cispo filter=none curriculum=plr", "algo=topr filter=top_p curriculum=sfl"):
+        assert resolved(f"--config saved.yaml {swap}") == resolved(f"{chosen} {swap}")
+    (home / "plain.yaml").write_text(dry_run("any trainer.run_name=same").stdout)
+    swap = "algo=ppo filter=std curriculum=robust_plr"
+    assert resolved(f"--config plain.yaml {swap}") == resolved(f"any trainer.run_name=same {swap}")
     assert not resolved("--config saved.yaml algo=none")[f"{A}policy_loss_type"].startswith("roll_")
     (home / "roll.yaml").write_text("actor_train:\n  pg_variant: kimi15\nkimi15_tau: 0.3\ncurriculum: sfl\n")
     config = resolved("--config roll.yaml")
     assert (config["algo.name"], config["algo.kimi15_tau"], config["curriculum.name"]) == ("kimi15", 0.3, "sfl")
+    (home / "roll.yaml").write_text("whiten_advantages: true\npg_clip_high: 0.28\n")
+    config = resolved("--config roll.yaml adv_estimator=reinforce pg_clip=0.1")
+    assert [config[key] for key in ("advantage.whiten", f"{A}eps_clip_low", f"{A}eps_clip_high")] == [True, 0.1, 0.28]
 
 
 ONE = "generator.n_samples_per_prompt=1"
@@ -112,7 +119,7 @@ ONE = "generator.n_samples_per_prompt=1"
         (f"curriculum=plr {ONE}", ["curriculum=plr", "n_samples_per_prompt"]),
         ("backend=gpu curriculum=sfl trainer.fully_async.enabled=true", ["curriculum=sfl", "fully_async"]),
         ("curriculum=plr curriculum.buffer_size=2", ["buffer_size", "train_batch_size"]),
-        ("curriculum=sfl curriculum.scout_size=8", ["scout_size", "buffer_size"]),
+        ("curriculum=sfl curriculum.scout_size=4", ["scout_size", "buffer_size"]),
         ("curriculum=robust_plr curriculum.replay_prob=0", ["replay_prob", "train_on_new"]),
         ("curriculum=plr curriculum.score=regrets", ["Did you mean 'regret'"]),
         (f"advantage.normalization=mean {ONE}", ["advantage.normalization", "n_samples_per_prompt"]),
@@ -135,6 +142,9 @@ def test_what_cannot_work_is_refused_by_name(dry_run, arguments, named):
         ("--config-name sokoban_ppo algo=topr ppo_epochs=1", "one update a batch"),
         ("algo=topr algo.kimi15_tau=1", "algo.kimi15_tau does nothing with algo=topr"),
         ("curriculum.replay_prob=0.8", "does nothing with curriculum=random"),
+        ("dual_clip_loss=true", "does nothing with algo=none"),
+        ("algo=ppo cispo_epsilon_low=0.3", "It is for algo=cispo"),
+        ("filter=std_rev", "filter.include_zero=false"),
         ("advantage.normalization=mean", "undoes most of"),
     ],
 )

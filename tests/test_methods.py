@@ -38,17 +38,20 @@ def spy(monkeypatch, method):
 @pytest.mark.parametrize(
     ("presets", "metric"),
     [
-        ("algo=vanilla filter=std_rev filter.include_zero=false curriculum=random advantage.whiten=true", "pg_loss"),
+        ("algo=vanilla filter=std_rev curriculum=random adv_estimator=reinforce", "pg_loss"),
         ("algo=ppo filter=top_p curriculum=plr trainer.algorithm.use_kl_loss=true", "kl_loss"),
         ("algo=tis algo.anchor=rollout curriculum=robust_plr", "tis_upper_clipfrac"),
-        ("algo=topr filter=std curriculum=sfl", "topr_positive_samples"),
+        ("algo=topr filter=std curriculum=sfl advantage.whiten=true", "topr_positive_samples"),
         ("algo=cispo generator.step_wise_trajectories=true advantage.normalization=mean", "cispo_clipped_ratio"),
         ("algo=kimi15 adv_estimator=reinforce advantage.normalization=mean_std", "kimi15_kl_reg_magnitude"),
     ],
 )
 def test_every_preset_trains(train, home, tiny_model, presets, metric):
     train(f"{presets} env.args.size=30 trainer.eval_interval=-1")
-    _, last = metrics(home / "run")
+    first, last = metrics(home / "run")
+    scouted = first.get("curriculum/scouting_rollouts", 0) + last.get("curriculum/scouting_rollouts", 0)
+    assert len(episodes(home / "run", "scout")) == scouted
+    assert (scouted > 0) == ("sfl" in presets or "robust" in presets)
     assert last[f"policy/loss_metrics/{metric}"] != 0
     assert last["rollout/in_group_std"] > 0
     assert not [key for key in last if "summed" in key]
@@ -107,7 +110,7 @@ def test_a_games_turn_rewards_reach_the_tokens_that_earned_them(train, home, mon
 
 def test_accel_resumes_with_the_same_tasks_and_keeps_validation_out(train, skyvf, home):
     arguments = (
-        "curriculum=accel curriculum.replay_prob=1 curriculum.buffer_size=12 curriculum.train_on_new=false "
+        "curriculum=accel curriculum.replay_prob=1 curriculum.buffer_size=12 "
         "env.args.max_turns=1 env.args.num_train=20 env.args.num_eval=4 env.args.prompt=Go"
     )
     train(f"{arguments} trainer.max_training_steps=4", "whole", "sokoban")
@@ -118,15 +121,14 @@ def test_accel_resumes_with_the_same_tasks_and_keeps_validation_out(train, skyvf
     def tasks(run, phase):
         return [row["task_id"] for row in episodes(home / run, phase)]
 
-    assert (tasks("resumed", "train"), tasks("resumed", "scout")) == (tasks("whole", "train"), tasks("whole", "scout"))
-    assert set(tasks("whole", "train")) <= set(tasks("whole", "scout"))
-    assert not set(tasks("whole", "scout")) & set(tasks("whole", "eval"))
+    assert tasks("resumed", "train") == tasks("whole", "train")
+    assert not set(tasks("whole", "train")) & set(tasks("whole", "eval"))
     rows = metrics(home / "resumed")[1:]
-    assert [row["curriculum/scouting_rollouts"] for row in rows] == [12] * 4
-    assert rows[-1]["curriculum/num_mutants"] >= 4
+    assert [row["curriculum/replayed_share"] for row in rows] == [0, 1, 0, 1]
+    assert rows[-1]["curriculum/num_mutants"] == 4
     assert rows[-1]["curriculum/age_max"] > 0
     saved = json.loads((home / "resumed/checkpoints/global_step_4/progress.json").read_text())
-    assert len(saved["curriculum"]["entries"]) == 12
+    assert len(saved["curriculum"]["entries"]) == 8
 
 
 def test_accel_says_so_when_the_environment_cannot_mutate(skyvf, home, tiny_model):

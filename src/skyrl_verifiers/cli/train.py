@@ -68,7 +68,7 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         terminal.note(f"These keys mean nothing on the {cfg.backend} backend: {', '.join(unused)}.")
     if cfg.backend == "local" and machine.cluster_address():
         terminal.note("RAY_ADDRESS is not used. To train on that cluster, set backend=gpu.")
-    for warning in warnings_about(cfg):
+    for warning in warnings_about(cfg, settings.chosen):
         terminal.warn(warning)
     if args.dry_run:
         sys.stdout.write(as_yaml(cfg))

@@ -8,7 +8,6 @@ from typing import Any
 
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.keys import Values, overlay
-from skyrl_verifiers.config.method_rules import REPLAYING
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.schema import RunConfig
@@ -119,11 +118,6 @@ def _methods(config: Derivation) -> None:
         config.follow("filter.name", "std")
     if config["filter.ratio"] * config[BATCH] < 1:  # A preset keeps at least one group.
         config.follow("filter.ratio", 1 / config[BATCH])
-    if config["curriculum.name"] == "sfl":
-        config.fill("curriculum.buffer_size", 2 * config[BATCH])
-        config.fill("curriculum.scout_size", 4 * config["curriculum.buffer_size"])
-    elif config["curriculum.name"] in REPLAYING:
-        config.fill("curriculum.buffer_size", 16 * config[BATCH])
 
 
 def _asynchrony(config: Derivation) -> None:

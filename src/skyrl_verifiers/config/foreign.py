@@ -197,26 +197,32 @@ def is_foreign(key: str) -> bool:
     return any(key in table for table in (SAME, CONVERTED, IMPLIED, DIFFERENT))
 
 
-def translate(layer: Values, merge: Callable[[Values, Values], Values], notes: list[str]) -> Values:
-    """One layer of config, in our keys alone. `merge` lays one set of values over another."""
+def translate(layer: Values, below: Values, merge: Callable[[Values, Values], Values], notes: list[str]) -> Values:
+    """One layer of config, in our keys alone. `below` is the layer under it, and `merge` lays values over others."""
     values = {key: value for key, value in layer.items() if not is_foreign(key)}
     givers, implied = {key: key for key in values}, {}
-    for key in filter(is_foreign, layer):
-        stated, weak = _meaning(key, layer[key])
+    meanings = {key: _meaning(key, layer[key]) for key in filter(is_foreign, layer)}
+    for key, (stated, _) in meanings.items():
         for ours, value in stated.items():
             if values.get(ours, value) != value and not isinstance(value, dict):
                 raise UserError(f"{givers[ours]} and {key} differ, and both are {ours} here. Set that key alone.")
             givers[ours] = key
-        values, implied = merge(values, stated), implied | weak
-        if read := [ours if isinstance(item, dict) else f"{ours}={item}" for ours, item in (stated | weak).items()]:
-            notes.append(f"{key} is read as {', '.join(read)}.")
+        values = merge(values, stated)
+    # At home, a general key gives way to a particular one wherever that stands.
+    settled = {*values, *(SAME[key] for key in below if key in SAME)}
+    for key, (stated, weak) in meanings.items():
+        implied |= weak
+        read = stated | {ours: value for ours, value in weak.items() if ours not in settled}
+        values = read | values
+        if parts := [ours if isinstance(item, dict) else f"{ours}={item}" for ours, item in read.items()]:
+            notes.append(f"{key} is read as {', '.join(parts)}.")
     if any(layer.get(key) is False for key in _PG_CLIP_RANGE):  # Then ROLL does not read its separate bounds.
         values |= dict.fromkeys((LOW, HIGH), implied.get(LOW, ROLL_PG_CLIP))
         notes.append(f"With use_pg_clip_range=false, {LOW} and eps_clip_high are both {values[LOW]}.")
     if values.get(ESTIMATOR) == "reinforce":
         values[ESTIMATOR] = "reinforce++"
         notes.append("reinforce is read as reinforce++, which is whitened unless advantage.whiten=false.")
-    return implied | values
+    return values
 
 
 def _meaning(key: str, value: Any) -> tuple[Values, Values]:

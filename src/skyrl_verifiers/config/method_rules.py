@@ -1,7 +1,8 @@
 """Which losses, estimators, filters and curricula work together, and which choices would do nothing."""
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Container, Iterator
 
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE, RANDOM
@@ -12,6 +13,7 @@ GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
 A = "trainer.algorithm"
 SAMPLES = "generator.n_samples_per_prompt"
 REPLAYING = ("plr", "robust_plr", "accel")
+SIDES = ("low", "high")
 # Each key, and the presets that read it.
 READ_BY = {
     "algo.anchor": ("ppo", "tis", "topr", "cispo", "kimi15", "vanilla"),
@@ -31,6 +33,12 @@ READ_BY = {
     },
     "curriculum.num_edits": ("accel",),
 }
+# SkyRL's keys, the preset that reads each, and SkyRL's losses that do.
+BOUNDS_READ_BY = {
+    **{f"{A}.eps_clip_{side}": ("ppo", ("regular", "dual_clip", "gspo", "clip_cov", "rollout_is")) for side in SIDES},
+    f"{A}.clip_ratio_c": ("ppo", ("dual_clip",)),
+    **{f"{A}.cispo.cispo_eps_clip_{side}": ("cispo", ("cispo",)) for side in SIDES},
+}
 
 
 def check(cfg: RunConfig) -> None:
@@ -39,9 +47,11 @@ def check(cfg: RunConfig) -> None:
             raise UserError(conflict)
 
 
-def warnings_about(cfg: RunConfig) -> list[str]:
+def warnings_about(cfg: RunConfig, chosen: Container[str]) -> list[str]:
+    """`chosen` has the keys that the user set."""
     algorithm, found = cfg.trainer.algorithm, []
-    if cfg.algo.name != NONE and updates_a_batch(cfg) == 1 and not cfg.trainer.fully_async.enabled:
+    updates = mini_batches(cfg, cfg.trainer.policy_mini_batch_size) * cfg.trainer.update_epochs_per_batch
+    if cfg.algo.name != NONE and updates == 1 and not cfg.trainer.fully_async.enabled:
         found.append(
             f"With one update a batch, algo={cfg.algo.name} gives the same gradient as any other algo, up to its "
             "weights. Raise trainer.update_epochs_per_batch, or lower trainer.policy_mini_batch_size."
@@ -58,14 +68,23 @@ def warnings_about(cfg: RunConfig) -> list[str]:
         group = key.partition(".")[0]
         if value(f"{group}.name") not in readers and value(key) != default(key):
             found.append(f"{key} does nothing with {group}={value(f'{group}.name')}. It is for {group}={readers[0]}.")
+    for key, (ours, skyrls) in BOUNDS_READ_BY.items():
+        read = cfg.algo.name == ours or algorithm.policy_loss_type in skyrls
+        if key in chosen and value(key) != default(key) and not read:
+            found.append(f"{key} does nothing with the loss {algorithm.policy_loss_type}. It is for algo={ours}.")
+    if cfg.curriculum.success_threshold is not None and cfg.curriculum.score != "learnability":
+        found.append(f"curriculum.success_threshold does nothing with curriculum.score={cfg.curriculum.score}.")
+    if cfg.filter.name == "std_rev" and cfg.filter.include_zero and algorithm.advantage_estimator in GROUP_ESTIMATORS:
+        found.append(
+            f"filter=std_rev keeps groups of equal rewards first, and {algorithm.advantage_estimator} learns nothing "
+            "from those. Set filter.include_zero=false."
+        )
     return found
 
 
-def updates_a_batch(cfg: RunConfig) -> int:
-    """The policy's. With filter=top_p there may be fewer."""
-    trainer = cfg.trainer
-    mini_batches = math.ceil(cfg.filter.most_kept(trainer.train_batch_size) / trainer.policy_mini_batch_size)
-    return mini_batches * trainer.update_epochs_per_batch
+def mini_batches(cfg: RunConfig, size: int) -> int:
+    """Of `size` tasks each, in one batch. With filter=top_p there may be fewer."""
+    return math.ceil(cfg.filter.most_kept(cfg.trainer.train_batch_size) / size)
 
 
 def _loss_conflicts(cfg: RunConfig) -> Iterator[str]:
@@ -121,13 +140,14 @@ def _curriculum_conflicts(cfg: RunConfig) -> Iterator[str]:
     options, batch = cfg.curriculum, cfg.trainer.train_batch_size
     if options.name == RANDOM:
         return
+    options = options.sized(batch, tasks=sys.maxsize)
     assert options.buffer_size is not None
     chosen = f"curriculum={options.name}"
     if cfg.generator.n_samples_per_prompt == 1:
         yield f"{chosen} scores a task by comparing its samples. Raise {SAMPLES}, or set curriculum=random."
     if cfg.trainer.fully_async.enabled:
         yield f"{chosen} needs each batch's rewards before the next, so not trainer.fully_async.enabled. Leave one out."
-    needed = math.floor(options.buffer_ratio * batch) if options.name == "sfl" else batch
+    needed = options.least_buffer(batch)
     if options.buffer_size < needed:
         yield (
             f"curriculum.buffer_size={options.buffer_size} is under the {needed} tasks that a batch of "

@@ -4,7 +4,7 @@ SkyRL finds nested sections through real type objects, so this module must not p
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from skyrl_verifiers.errors import UserError, did_you_mean
 
@@ -21,7 +21,7 @@ class AlgoOptions:
     name: str = NONE
     anchor: str = "old"
     """Ratios are against the trainer's logprobs before the update (old), or the sampler's (rollout)."""
-    dual_clip_loss: bool = True
+    dual_clip_loss: bool = False
     tis_lower_bound: float = 0.0
     tis_upper_bound: float = 1.0
     topr_positive_weight: float = 1.0
@@ -84,7 +84,7 @@ class FilterOptions:
 
 @dataclass(frozen=True)
 class CurriculumOptions:
-    """The two sizes are numbers of tasks. Left unset, they follow the batch size."""
+    """The two sizes are numbers of tasks. Left unset, they follow the batch size and the number of tasks."""
 
     name: str = RANDOM
     score: str = "learnability"
@@ -112,6 +112,18 @@ class CurriculumOptions:
         for name in ("buffer_size", "scout_size", "refresh_interval", "num_edits"):
             _within(f"curriculum.{name}", getattr(self, name), 1)
         _within("curriculum.temperature", self.temperature, 0.02)
+
+    def least_buffer(self, batch: int) -> int:
+        """The tasks that one batch takes from the buffer."""
+        return math.floor(round(self.buffer_ratio * batch, 9)) if self.name == "sfl" else batch
+
+    def sized(self, batch: int, tasks: int) -> "CurriculumOptions":
+        """With both sizes set, and neither over the number of tasks. SFL keeps a quarter of what it scouts."""
+        if self.name != "sfl":
+            return replace(self, buffer_size=min(self.buffer_size or 16 * batch, tasks))
+        scouted = min(self.scout_size or 4 * (self.buffer_size or 2 * batch), tasks)
+        kept = self.buffer_size or max(min(2 * batch, scouted // 4), self.least_buffer(batch), 1)
+        return replace(self, buffer_size=min(kept, tasks), scout_size=scouted)
 
 
 @dataclass(frozen=True)

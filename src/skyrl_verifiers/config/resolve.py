@@ -116,7 +116,7 @@ def logger_names(cfg: RunConfig) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in (given.split(",") if isinstance(given, str) else given)))
 
 
-def warnings_about(cfg: RunConfig) -> list[str]:
+def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
     """Settings that run, but probably do not train what the user thinks."""
     sampling, algorithm, found = cfg.generator.sampling_params, cfg.trainer.algorithm, []
     if sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0 or sampling.repetition_penalty != 1:
@@ -138,7 +138,7 @@ def warnings_about(cfg: RunConfig) -> list[str]:
         found.append(f"{algorithm.advantage_estimator} has nothing to compare with generator.n_samples_per_prompt=1.")
     if cfg.generator.max_turns != 1:
         found.append("generator.max_turns serves SkyRL's own gym and is not used. To cap turns, set rollout.max_turns.")
-    return found + method_rules.warnings_about(cfg)
+    return found + method_rules.warnings_about(cfg, chosen)
 
 
 def _check_own_rules(cfg: RunConfig) -> None:

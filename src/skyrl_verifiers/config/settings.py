@@ -14,6 +14,8 @@ from skyrl_verifiers.config.foreign import translate
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay, typed
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
 from skyrl_verifiers.config.mix import outdated_by
+from skyrl_verifiers.config.placement import reading
+from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.files import absolute, read_text
 from skyrl_verifiers.gpu.machine import nvidia_gpus
@@ -107,8 +109,9 @@ def compose_settings(
 
     `notes` gains a sentence for each key that was translated.
     """
-    from_file = _read_file(absolute(file), notes) if file else ({}, {})
-    parsed = [parse_overrides(defaults), from_file, parse_overrides(overrides, notes)]
+    named, written = _read_file(absolute(file), notes) if file else ({}, {})
+    from_file = _layer(named, written, {}, notes)
+    parsed = [parse_overrides(defaults), from_file, parse_overrides(overrides, notes, written)]
     if env_id:
         parsed.append(({}, {"env.id": env_id}))
     groups = {name: option for selected, _ in parsed for name, option in selected.items()}
@@ -123,13 +126,16 @@ def compose_settings(
         tiny = model == SCRATCH or (model is None and _presets(groups)["backend"] == "local")
         if tiny and f"{own}_cpu" in group_options()[RECIPE]:
             groups[RECIPE] = f"{own}_cpu"
+    _leave_room_for_swaps(from_file[1], groups)
     settings = Settings(_presets(groups), frozenset())
     for _, values in parsed:
         settings = settings.updated(values)
     return settings.checked()
 
 
-def parse_overrides(arguments: list[str], notes: list[str] | None = None) -> tuple[dict[str, str], Values]:
+def parse_overrides(
+    arguments: list[str], notes: list[str] | None = None, below: Values | None = None
+) -> tuple[dict[str, str], Values]:
     """The groups that the arguments select, and the values that they set.
 
     OmegaConf parses the values, since Hydra's grammar refuses new keys and lists such as `[</answer>]`.
@@ -155,12 +161,14 @@ def parse_overrides(arguments: list[str], notes: list[str] | None = None) -> tup
             ) from error
         tree = {key: holder["value"]}
         values = overlay(values, flatten(nest(tree), notes=notes))
-    return _layer(groups, values, notes)
+    return _layer(groups, values, below or {}, notes)
 
 
-def _layer(groups: dict[str, str], values: Values, notes: list[str] | None) -> tuple[dict[str, str], Values]:
+def _layer(
+    groups: dict[str, str], values: Values, below: Values, notes: list[str] | None
+) -> tuple[dict[str, str], Values]:
     """In our own keys, with `algo=topr` and `algo.name=topr` each implying the other."""
-    values = translate(values, overlay, [] if notes is None else notes)
+    values = translate(values, below, overlay, [] if notes is None else notes)
     for group in SECTION_GROUPS:
         key = f"{group}.name"
         given = {_option(group, name) for name in (groups.get(group), values.get(key)) if name is not None}
@@ -170,6 +178,19 @@ def _layer(groups: dict[str, str], values: Values, notes: list[str] | None) -> t
         for option in given:
             groups[group] = values[key] = option
     return groups, values
+
+
+def _leave_room_for_swaps(from_file: Values, groups: dict[str, str]) -> None:
+    """A saved config spells out what its presets gave it. When one is swapped, those values must go with it."""
+    default = reading(RunConfig())
+    for group in SECTION_GROUPS:
+        old = from_file.get(f"{group}.name")
+        if old in (None, groups.get(group)):
+            continue
+        before, after = _presets(groups | {group: old}), _presets(groups)
+        for key in from_file.keys() & {key for key in before | after if before.get(key) != after.get(key)}:
+            if from_file[key] == before.get(key, default(key)):
+                del from_file[key]
 
 
 def _option(group: str, given: Any) -> str:
@@ -216,7 +237,7 @@ def _read_file(path: Path, notes: list[str] | None) -> tuple[dict[str, str], Val
     groups = _selected_groups(tree.pop("defaults", None) or [], path)
     groups |= {group: str(tree.pop(group)) for group in group_options() if isinstance(tree.get(group), str)}
     try:
-        return _layer(groups, flatten(tree, notes=notes), notes)
+        return groups, flatten(tree, notes=notes)
     except UserError as error:
         raise UserError(f"{path}: {error}") from error
 

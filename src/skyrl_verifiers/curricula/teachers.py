@@ -18,6 +18,7 @@ Rng = np.random.RandomState
 
 # Beyond those that fill the buffer. Without a limit, a step whose episodes all fail would never end.
 MOST_SCOUTED_BATCHES = 20
+MOST_DRAWS_A_TASK = 4
 
 
 class Source(Protocol):
@@ -34,10 +35,11 @@ class Teacher:
     """Everything random in a batch follows from the seed and the batch's number, so no generator has to be saved."""
 
     def __init__(self, options: CurriculumOptions, source: Source, batch_size: int, seed: int) -> None:
+        options = options.sized(batch_size, source.size)
         assert options.buffer_size is not None
         self.buffer = Buffer(options)
         self._options, self._source, self._batch_size, self._seed = options, source, batch_size, seed % 2**32
-        self._capacity = min(options.buffer_size, source.size)
+        self._capacity = options.buffer_size
         self._batches = 0
         self._parents: list[Level] = []
         self._step = 0
@@ -101,16 +103,20 @@ class LearnabilityTeacher(Teacher):
         if self._batches % self._options.refresh_interval == 0:
             await self._refresh(rng, scout)
         entries = self.buffer.entries
-        count = math.floor(self._options.buffer_ratio * self._batch_size)
+        count = self._options.least_buffer(self._batch_size)
         replayed = [entries[slot].level for slot in rng.permutation(len(entries))[:count]]
         self._replayed = len(replayed)
         levels = self._filled_up(replayed)
         return [levels[place] for place in rng.permutation(len(levels))]  # Each mini-batch gets some of both.
 
     async def _refresh(self, rng: Rng, scout: Scout) -> None:
-        assert self._options.scout_size is not None
-        fresh = self._source.fresh(min(self._options.scout_size, self._source.size))
-        levels = list({level.key: level for level in fresh}.values())
+        wanted, found = self._options.scout_size, dict[str, Level]()
+        assert wanted is not None
+        for _ in range(MOST_DRAWS_A_TASK * wanted):  # A task comes twice where two shuffles meet, and in a mix.
+            if len(found) == wanted:
+                break
+            found |= {level.key: level for level in self._source.fresh(1)}
+        levels = list(found.values())
         outcomes = await scout(levels)
         scored = [self._entry(levels[at], outcomes[at]) for at in rng.permutation(len(levels)) if outcomes[at]]
         self.buffer.entries = sorted(scored, key=lambda entry: -entry.score)[: self._capacity]

@@ -10,7 +10,8 @@ from skyrl_verifiers.reporter import Reporter
 
 Row = Mapping[str, float | None]
 
-DEVIATION, ENTROPY, KEPT = "rollout/in_group_std", "policy/policy_entropy", "filter/num_kept"
+DEVIATION, ENTROPY = "rollout/in_group_std", "policy/policy_entropy"
+KEPT, KEPT_DEVIATION = "filter/num_kept", "rollout/chosen_in_group_std"
 # The second is all there is when the forward pass is skipped. It also holds the drift within a step.
 GAPS = ("policy/rollout_train_logprobs_abs_diff_mean", "policy/minibatch_rollout_logprobs_abs_diff_mean")
 FADED = 0.1
@@ -44,7 +45,7 @@ class CollapseWatch:
 
 
 def _watched(row: Row) -> Row:
-    return {key: row[key] for key in (DEVIATION, ENTROPY, KEPT, *GAPS) if key in row}
+    return {key: row[key] for key in (DEVIATION, ENTROPY, KEPT, KEPT_DEVIATION, *GAPS) if key in row}
 
 
 def signs(history: Sequence[Row], patience: int) -> list[Sign]:
@@ -52,9 +53,9 @@ def signs(history: Sequence[Row], patience: int) -> list[Sign]:
     no_spread = _faded(history, DEVIATION, patience)
     found = [
         Sign(
-            f"Rewards have hardly differed within groups for {patience} steps ({DEVIATION}), so there is little to "
-            "learn from. The tasks are all solved or all failed: change their difficulty, or try curriculum=sfl.",
-            _streak(history, lambda row: no_spread(row) or row.get(KEPT) == 0),
+            f"Rewards have hardly differed within the trained groups for {patience} steps ({DEVIATION}), so there is "
+            "little to learn from. Change the tasks' difficulty or the filter, or try curriculum=sfl.",
+            _streak(history, lambda row: no_spread(row) or 0 in (row.get(KEPT), row.get(KEPT_DEVIATION))),
             no_signal=True,
         ),
         Sign(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.config import placement
-from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES
+from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES, derive
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings, parse_overrides
@@ -117,8 +117,9 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
 
     before = Settings({key: moved(value) for key, value in start["settings"].items()}, frozenset(start["chosen"]))
     groups, values = parse_overrides(overrides, notes)
+    in_effect = derive(before)
     for group, option in groups.items():
-        if option not in ("auto", before.values.get(group), before.values.get(f"{group}.name")):
+        if option not in ("auto", in_effect.get(group), in_effect.get(f"{group}.name")):
             raise UserError(f"A resumed run cannot switch to {group}={option}. Set single keys, or start a new run.")
     after = with_absolute_paths(before.updated(values).checked())
     for key in values:

@@ -28,6 +28,12 @@ class TaughtTrainer(VerifiersTrainer):
             trainer, held_out = self.cfg.trainer, self.eval_dataset.task_ids() if self.eval_dataset else set()
             self._source = LevelSource(self.train_dataset, held_out, trainer.seed, self._reporter)
             self.teacher = teacher_for(self.cfg.curriculum, self._source, trainer.train_batch_size, trainer.seed)
+            sized = self.teacher.buffer.options
+            if sized.name == "sfl" and sized.buffer_size == self._source.size:
+                self._reporter.warn(
+                    f"curriculum=sfl chooses nothing, as its buffer holds all {self._source.size} training tasks. "
+                    "Lower curriculum.buffer_size, or use curriculum=random."
+                )
 
     async def train(self) -> None:
         try:

@@ -8,7 +8,7 @@ import torch
 from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import off_policy_correction_enabled
 from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry
 
-from skyrl_verifiers.config.method_rules import updates_a_batch
+from skyrl_verifiers.config.method_rules import mini_batches
 from skyrl_verifiers.config.methods import NONE
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.training.advantages import TOKEN_ESTIMATORS, over_sampled_tokens, whitened
@@ -48,10 +48,14 @@ class UpdatingTrainer(HookedTrainer):
 
     @property
     def scheduled_steps(self) -> int:
-        """The steps of whole batches that make as many updates as this run, so that the rate's schedule runs out."""
+        """How many unfiltered steps make as many updates as this run. It is the length of the rate's schedule.
+
+        The policy and the critic share it. They get the longer, so that neither trains on at a rate of 0.
+        """
         trainer = self.cfg.trainer
-        whole = trainer.train_batch_size // trainer.policy_mini_batch_size * trainer.update_epochs_per_batch
-        return math.ceil(self.total_training_steps * updates_a_batch(self.cfg) / whole)
+        sizes = [trainer.policy_mini_batch_size, *[trainer.critic_mini_batch_size] * self.has_critic]
+        tasks = max(mini_batches(self.cfg, size) * size for size in sizes)
+        return math.ceil(self.total_training_steps * tasks / trainer.train_batch_size)
 
     def needs_no_old_logprobs(self) -> bool:
         algorithm = self.cfg.trainer.algorithm

@@ -1,6 +1,7 @@
 # @package _global_
 algo:
   name: ppo
+  dual_clip_loss: true
 
 trainer:
   # With one update a batch, all six losses have the same gradient.
