@@ -12,7 +12,7 @@ from sokoban.taskset import SokobanTaskset
 from support.engine import ScriptedEngine, sampled_tokens, trained_tokens
 from support.games import answer, board_in, shortest_solution, symmetries
 from support.packages import assert_refused
-from support.runs import metrics
+from support.runs import metrics, quick
 
 from skyrl_verifiers import VerifiersGenerator
 from skyrl_verifiers.cli.main import main
@@ -160,7 +160,7 @@ def test_a_game_trains_a_tiny_model_unless_another_is_named(resolved, name):
     assert [named[key] for key in keys] == [name, "some/model", 0, 1e-6]
 
 
-@pytest.mark.parametrize("backend", ["local"])
+@pytest.mark.parametrize("backend", ["local", "gpu"])
 def test_sokoban_ppo_is_the_run_of_grl(resolved, backend):
     config = resolved("--config-name", "sokoban_ppo", f"backend={backend}")
     algorithm = {"advantage_estimator": "gae", "eps_clip_low": 0.2, "eps_clip_high": 0.28, "kl_loss_coef": 0.001}
@@ -196,3 +196,13 @@ def test_sokoban_ppo_trains_a_policy_and_a_critic_from_a_warm_start(skyvf, home)
     assert result.returncode == 0, result.stderr
     assert "Warm start" not in result.stderr
     assert [row["step"] for row in metrics(home / "moved")] == [0, 1, 2, 3]
+
+
+def test_an_edited_level_file_is_exported_again(skyvf, home, tiny_model):
+    two = "#####\n#@$.#\n#####\n\n######\n#@$ .#\n######\n\n"
+    (home / "mine.xsb").write_text(two)
+    assert skyvf("prepare", "sokoban", "--env-args", '{"levels": "mine.xsb"}').returncode == 0
+    (home / "mine.xsb").write_text(f"{two}#######\n#@$  .#\n#######\n")
+    result = skyvf("train", "sokoban", *quick(tiny_model))
+    assert_refused(result, "too few for a batch")
+    assert "mine.xsb has changed" in result.stderr

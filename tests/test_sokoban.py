@@ -179,6 +179,7 @@ def test_a_mutant_is_a_solvable_neighbour_outside_validation():
         ({"dim_room": [3, 6], "min_solution_length": 5}, "min_solution_length"),
         ({"grid_lookup": {0: "_"}}, "grid_lookup"),
         ({"action_lookup": {1: "down"}}, "action_lookup"),
+        ({"system_prompt": "prompts/missing.txt"}, "does not exist"),
         ({"preset": "xl"}, "preset"),
     ],
 )
@@ -191,8 +192,8 @@ CLEAN = "######\n#@$ .#\n######\n\n#######\n###.###\n#@ $ ##\n#*    #\n#######\n
 AS_SAVED = (
     "\ufeff; A collection\r\nTitle: Café #1\r\n# a comment\r\n##########\r\n\r\n"
     "Comment:\r\n  ####\r\n  #@$#\r\nComment-End:\r\n"
-    "### Level one ###\r\n######  \r\n#@$-.#\t\r\n######\r\nAuthor: nobody\r\n; 2\r\n"
-    "--###\r\n###.##\r\n#@_$ ## ; mind the box\r\n#*    #\r\n#######"
+    "#\n# ****\n#\n# LEVEL 1 #\r\n\f  ######  \r\r\n  #@$-.#\t\r\n  ######\r\nAuthor: nobody\r\n; 2\r\n"
+    "--###\r\n###.##\r\n#@_$ ## ; mind the box\r\n#*    #\r\n#######\x1a"
 )
 
 
@@ -209,7 +210,12 @@ def test_a_level_file_as_people_save_it_reads_like_a_clean_one(tmp_path, encodin
     train, validation = from_file(tmp_path / "clean.xsb")
     assert len(train) == len(validation) == 1
     assert {*train, *validation} == {"######\n#PX_O#\n######", "#######\n###O###\n#P_X_##\n#√____#\n#######"}
-    assert from_file(tmp_path / "my levels.txt") == [train, validation]
+    assert from_file(tmp_path / "my levels.txt") == [train, validation] == from_file(tmp_path / "clean.xsb", preset="m")
+
+
+def test_an_evaluation_preset_owes_nothing_to_the_training_settings():
+    plain = boards(20, split="validation", eval_preset="s")
+    assert boards(20, split="validation", eval_preset="s", search_depth=3, max_actions_per_turn=1) == plain
 
 
 def as_boxoban(levels):
@@ -219,9 +225,13 @@ def as_boxoban(levels):
 
 def test_levels_from_files_are_split_under_symmetry_too(tmp_path):
     path = tmp_path / "levels.txt"
-    path.write_text(as_boxoban(image for rows in SOME_BOARDS for image in sorted(symmetries(rows))))
+    held_out = boards(9, split="validation")
+    path.write_text(as_boxoban(image for rows in (*SOME_BOARDS, *held_out) for image in sorted(symmetries(rows))))
     train, validation = from_file(path)
-    assert len(validation) == len({min(symmetries(rows)) for rows in SOME_BOARDS}) // 5
+    assert not {Board.parse(board).puzzle() for board in validation} & {
+        Board.parse("\n".join(rows)).puzzle() for rows in boards(2000)
+    }
+    assert len(validation) == len({min(symmetries(rows)) for rows in held_out})
     assert not set(train) & {"\n".join(image) for board in validation for image in symmetries(board.split("\n"))}
     # Generated training boards keep clear of a validation file.
     assert set(boards(30)) <= set(SOME_BOARDS)
@@ -236,6 +246,8 @@ def test_levels_from_files_are_split_under_symmetry_too(tmp_path):
         ("######\n#@$$.#\n######", 7, r"2 box\(es\) and 1 target"),
         ("#####\n#@$.\n#####", 7, "gap in its outer wall"),
         ("######\n#@X .#\n######", 8, "'X' is not a level's symbol"),
+        ("#####\n#@$.# // easy\n#####", 8, "'/' is not a level's symbol"),
+        ("7#|#@$2-.#|7#", 7, "'7' is not a level's symbol"),
         ("#####\n#@ *#\n#####", 7, "solved already"),
         ("######\n#@$#.#\n######", 7, "walled off"),
         ("#####\n#$@.#\n#####", 7, "no solution"),

@@ -87,3 +87,12 @@ def test_the_oracle_wins_without_seeing_the_secret():
     assert len({episode["messages"][2]["content"] for episode in episodes["oracle"]}) == 1
     reward = {name: sum(episode["reward"] for episode in own) for name, own in episodes.items()}
     assert reward["random"] < reward["fixed"] < reward["oracle"]
+
+
+def test_the_episodes_that_a_warm_start_imitates_name_no_held_out_word():
+    tasks = WordleTaskset(WordleConfig(num_train=60))
+    episodes = [tasks.play_baseline(name, task, random.Random(0)) for name in tasks.BASELINES for task in tasks]
+    replies = {message["content"].lower() for episode in episodes for message in episode["messages"][2::2]}
+    guessed = {reply.partition("<answer>")[2][:5] for reply in replies}
+    assert len(guessed) > 60
+    assert guessed <= {task.data.secret for task in WordleTaskset(WordleConfig())}

@@ -12,7 +12,10 @@ from pathlib import Path
 # SCOWL ranks words by size: 35 is a small dictionary, and 70 a large one.
 SECRET_SIZE, GUESS_SIZE = 35, 70
 # They may be guessed, but no model is paid for saying them.
-OFFENSIVE = {"bitch", "chink", "fagot", "gypsy", "lynch", "pussy", "queer", "raped", "sissy", "slave", "whore"}
+OFFENSIVE = {
+    *("bitch", "chink", "fagot", "gypsy", "lynch", "penis", "prick"),
+    *("pussy", "queer", "raped", "sissy", "slave", "whore"),
+}
 
 
 def words_up_to(size: int, lists: Path) -> set[str]:

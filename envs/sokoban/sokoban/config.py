@@ -1,5 +1,6 @@
 """The arguments of the environment. Where GRL has the same setting, it has GRL's name."""
 
+import math
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -11,6 +12,7 @@ from sokoban.board import ACTIONS, SYMBOLS
 Preset = Literal["s", "m", "l"]
 PRESET_FIELDS = ("dim_room", "num_boxes", "min_solution_length", "max_actions_all_turns", "max_turns")
 PRESETS = {"s": ((6, 6), 1, 1, 10, 5), "m": ((8, 8), 2, 6, 20, 8), "l": ((10, 10), 3, 12, 30, 12)}
+LIFTED_FIELDS = ("max_solution_length", "search_depth", "max_steps")
 LARGEST_SIDE = 64
 
 GRID_LOOKUP = dict(enumerate(SYMBOLS))
@@ -28,7 +30,7 @@ class SokobanConfig(vf.TasksetConfig):
     preset: Preset = "s"
     """Supplies those of `PRESET_FIELDS` that are not given."""
     eval_preset: Preset | None = None
-    """Replaces all of `PRESET_FIELDS` for validation, and lifts `max_solution_length`."""
+    """Replaces all of `PRESET_FIELDS` for validation, and puts `LIFTED_FIELDS` back to their defaults."""
     dim_room: tuple[int, int] = (6, 6)
     """Rows and columns, with the outer wall."""
     num_boxes: int = Field(1, ge=1)
@@ -84,9 +86,21 @@ class SokobanConfig(vf.TasksetConfig):
         def values(preset: Any) -> dict[str, Any]:
             return dict(zip(PRESET_FIELDS, PRESETS.get(str(preset), ()), strict=False))
 
-        if given.get("split") == "validation" and given.get("eval_preset"):
-            return given | values(given["eval_preset"]) | {"max_solution_length": None}
-        return values(given.get("preset")) | given
+        validation = given.get("split") == "validation"
+        # A preset's least length is for the generator. It must not drop levels from a file.
+        listed = {"min_solution_length": 1} if given.get("levels") or (validation and given.get("eval_levels")) else {}
+        if validation and given.get("eval_preset"):
+            kept = {name: value for name, value in given.items() if name not in LIFTED_FIELDS}
+            own = values(given["eval_preset"]) | listed
+            if isinstance(each := given.get("max_actions_per_turn"), int) and each > 0 and own.get("max_turns"):
+                own["max_turns"] = max(own["max_turns"], math.ceil(own["max_actions_all_turns"] / each))
+            return kept | own
+        return values(given.get("preset")) | listed | given
+
+    @field_validator("action_sep")
+    @classmethod
+    def _bare_separator(cls, given: str) -> str:
+        return given.strip()
 
     @field_validator("dim_room", mode="before")
     @classmethod
@@ -128,7 +142,7 @@ class SokobanConfig(vf.TasksetConfig):
                 f"{self.lengths.stop - 1} move(s), which is the least of max_solution_length, max_actions_all_turns, "
                 "max_turns x max_actions_per_turn, max_steps and search_depth"
             )
-        if not self.action_sep.strip() or any(self.action_sep in name for name in self.action_lookup.values()):
+        if not self.action_sep or any(self.action_sep in name for name in self.action_lookup.values()):
             raise ValueError("action_sep must not be blank, nor part of a name in action_lookup")
         if unknown := self.grid_vocab.keys() - self.grid_lookup.values():
             raise ValueError(f"grid_vocab names {' '.join(sorted(unknown))}, which grid_lookup does not use")

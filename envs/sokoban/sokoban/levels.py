@@ -5,12 +5,15 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from textwrap import dedent
 
 from sokoban.board import FLOOR, WALL, Board, interior, reachable
 from sokoban.config import LARGEST_SIDE
 
 XSB = "# -_.*$@+"
 AS_SYMBOLS = str.maketrans(XSB, "#___O√XPS")
+# A byte-order mark, a form feed, DOS's end of file, and a no-break space.
+UNSEEN = str.maketrans({"\ufeff": "", "\f": "", "\x1a": "", "\xa0": " "})
 LARGEST_FILE = 16 << 20
 
 
@@ -49,18 +52,22 @@ def _text(path: Path) -> str:
 def _blocks(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Each run of rows, with the number of its first line. Any other line is a title or a comment."""
     rows: list[str] = []
-    for number, line in enumerate([*_without_long_comments(re.split(r"\r\n|\r|\n", _text(path))), ""], 1):
-        row = line.replace("\ufeff", "").replace("\xa0", " ").partition(";")[0].rstrip().expandtabs()
+    for number, line in enumerate(
+        [*_without_long_comments(re.split(r"\r*\n|\r", _text(path).translate(UNSEEN))), ""], 1
+    ):
+        row = line.partition(";")[0].rstrip().expandtabs()
         strange = [symbol for symbol in row if symbol not in XSB]
         if WALL in row and not strange:
             rows.append(row)
             continue
         drawn, core = any(set(earlier) - set("# -_") for earlier in rows), row.strip(" -_")
         closed = drawn and not set(rows[-1]) - set("# -_")
-        if rows and strange and not closed and core[0] == core[-1] == WALL and not _is_words(core):
+        miswritten = rows and strange and not closed and core[0] == core[-1] == WALL and not _is_words(core)
+        if miswritten or (strange and _holds_a_row(row)):
             raise ValueError(f"{path}, line {number}: {strange[0]!r} is not a level's symbol. Use only {XSB!r}")
-        if drawn or len(rows) > 2:  # Otherwise it is a rule of #s between comments.
-            yield number - len(rows), rows
+        boxed = drawn and len(rows) > 2 and all(earlier.endswith(WALL) for earlier in rows)
+        if boxed or set("".join(rows)) & set("@+$"):  # Otherwise it is a banner between comments.
+            yield number - len(rows), dedent("\n".join(rows)).split("\n")
         rows = []
 
 
@@ -77,7 +84,13 @@ def _without_long_comments(lines: list[str]) -> list[str]:
 
 
 def _is_words(row: str) -> bool:
-    return re.search(r"[a-z]{3}", row) is not None
+    return re.search(r"[a-z]{3}|[A-Z]{4}", row) is not None
+
+
+def _holds_a_row(line: str) -> bool:
+    """Whether a player or a box stands between walls in it, as in a quoted, annotated or run-length row."""
+    runs = re.findall(r"[#\d|_.*$@+ -]+", line)
+    return any(set(run.partition(WALL)[2].rpartition(WALL)[0]) & set("@$") for run in runs)
 
 
 def _board(rows: list[str]) -> Board:

@@ -33,7 +33,9 @@ class Splits:
         puzzles = sorted({level.board.puzzle() for level in read_levels(path)})
         if self._config.eval_levels:
             return frozenset(puzzles)
-        return frozenset(puzzles[: max(len(puzzles) // SHARE, len(puzzles) > 1)])
+        # By the generator's rule, so that a file and generated boards can be mixed.
+        usual = [puzzle for puzzle in puzzles if puzzle % SHARE == 0]
+        return frozenset(usual if 0 < len(usual) < len(puzzles) else puzzles[: len(puzzles) > 1])
 
     def levels(self, validation: bool) -> Iterator[Level]:
         """No board twice, and in validation no puzzle twice, so that its results are independent."""
@@ -51,7 +53,7 @@ class Splits:
         found: Iterator[Level]
         if path := self.file(validation):
             found = filter(None, (self._solved(level) for level in read_levels(path) if keep(level.board)))
-            fix = f"{path} has none to spare with a solution of that length. Add levels, or widen the range"
+            fix = f"{path} has none of that length that the other split does not take. Add levels, or widen the range"
         else:
             found = generate(Random(f"{config.seed} {name}"), config.dim_room, config.num_boxes, config.lengths, keep)
             fix = (

@@ -1,6 +1,7 @@
 """Sokoban as a Verifiers environment."""
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import islice
@@ -33,15 +34,22 @@ class SokobanTask(vf.Task[SokobanData]):
     pass
 
 
+def _text_of(given: str | Path | None) -> str | None:
+    path = os.path.expanduser(given or "")  # noqa: PTH111 - Path raises on a long text
+    if os.path.isfile(path):  # noqa: PTH113
+        return Path(path).read_text(encoding="utf-8-sig")
+    if isinstance(given, Path) or re.fullmatch(r"\S*(/\S+|\.(txt|md))", path):
+        raise ValueError(f"system_prompt names the file {given}, which does not exist. Correct it, or give the text")
+    return given or None
+
+
 class SokobanTaskset(vf.Taskset[SokobanTask, SokobanConfig]):
     BASELINES = ("random", "fixed", "oracle")
 
     def __init__(self, config: SokobanConfig) -> None:
         # Verifiers takes `system_prompt` for a file, and GRL for the text.
         super().__init__(config.model_copy(update={"system_prompt": None}))
-        given = config.system_prompt
-        is_file = isinstance(given, Path) or os.path.isfile(given or "")  # noqa: PTH113 - Path raises on a long text
-        self._system_prompt = Path(given or "").read_text(encoding="utf-8-sig") if is_file else given or None
+        self._system_prompt = _text_of(config.system_prompt)
         self._splits, self._validation = Splits(config), config.split == "validation"
         self._count = config.num_eval if self._validation else config.num_train
         self.INFINITE = self._count is None and self._splits.file(self._validation) is None

@@ -1,4 +1,4 @@
-"""Players to hold a model against. They know the list of secret words, but not which one is in play."""
+"""Players to hold a model against. They know the words that a secret may be, but not which one is in play."""
 
 from collections import Counter
 from collections.abc import Container, Sequence
@@ -12,9 +12,15 @@ MOST_COMPARED = 250
 
 
 @cache
-def oracle_guess(clues: Clues, turns_left: int) -> str:
+def known_words(training: bool) -> tuple[str, ...]:
+    """A model imitates the episodes of training tasks, so those must not spell out a held-out word."""
+    return tuple(split_words(validation=False)) if training else secrets()
+
+
+@cache
+def oracle_guess(clues: Clues, turns_left: int, training: bool) -> str:
     """The guess that splits the words that are still possible into the most groups."""
-    left = _candidates(clues)
+    left = _candidates(clues, training)
     if len(left) > MOST_COMPARED:
         return _commonest_letters(left, ())
 
@@ -24,16 +30,16 @@ def oracle_guess(clues: Clues, turns_left: int) -> str:
     best = max(left, key=lambda guess: len(groups(guess)))
     # Words such as match, patch and watch are told apart in time only by a guess that is none of them.
     if 1 < turns_left <= 4 and max(groups(best).values()) >= turns_left - 1 and len(left) > 2:
-        return max((best, *secrets()), key=lambda guess: len(groups(guess)))
+        return max((best, *known_words(training)), key=lambda guess: len(groups(guess)))
     return best
 
 
 @cache
-def _candidates(clues: Clues) -> tuple[str, ...]:
+def _candidates(clues: Clues, training: bool) -> tuple[str, ...]:
     if not clues:
-        return secrets()
+        return known_words(training)
     guess, clue = clues[-1]
-    return tuple(word for word in _candidates(clues[:-1]) if marks(guess, word) == clue)
+    return tuple(word for word in _candidates(clues[:-1], training) if marks(guess, word) == clue)
 
 
 @cache

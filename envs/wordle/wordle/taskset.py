@@ -9,7 +9,7 @@ import verifiers.v1 as vf
 from wordle import baselines
 from wordle.config import WordleConfig
 from wordle.game import Game, write_reply
-from wordle.lexicon import secrets, split_words
+from wordle.lexicon import split_words
 
 
 class WordleData(vf.TaskData):
@@ -35,10 +35,11 @@ class WordleTaskset(vf.Taskset[WordleTask, WordleConfig]):
     def play_baseline(self, name: str, task: WordleTask, rng: Random) -> dict[str, Any]:
         """The episode in which one of `BASELINES` plays the task."""
         game = Game(self.config, task.data.secret)
+        training = task.data.secret in baselines.known_words(training=True)
         players: dict[str, Callable[[], str]] = {
-            "random": lambda: rng.choice(secrets()),
+            "random": lambda: rng.choice(baselines.known_words(training)),
             "fixed": lambda: baselines.fixed_guess(len(game.turns)),
-            "oracle": lambda: baselines.oracle_guess(tuple(game.clues), game.turns_left),
+            "oracle": lambda: baselines.oracle_guess(tuple(game.clues), game.turns_left, training),
         }
         messages = [{"role": "system", "content": task.data.system_prompt}] if task.data.system_prompt else []
         while not game.over:

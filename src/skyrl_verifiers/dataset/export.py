@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut
-from skyrl_verifiers.dataset.manifest import MANIFEST_FILE, Manifest, write_manifest
+from skyrl_verifiers.dataset.manifest import MANIFEST_FILE, Manifest, input_hashes, write_manifest
 from skyrl_verifiers.dataset.request import ALL, ExportRequest
 from skyrl_verifiers.dataset.schema import TRAIN_FILE, VALIDATION_FILE, ExportedTask, write_tasks
 from skyrl_verifiers.dataset.splits import EvaluationOnly, Split, check_trainable, evaluation_dataset, plan_splits
@@ -81,7 +81,7 @@ class _Export:
 
     def write(self, validation_only: bool) -> Manifest:
         environment = self._environment
-        fingerprint = environment.fingerprint()
+        fingerprint, inputs = environment.fingerprint(), input_hashes(self._request.env_args)
         try:
             splits = self._write_splits(validation_only)
         except EvaluationOnly as error:
@@ -90,7 +90,7 @@ class _Export:
             self._write_validation(error.split)
             splits = {"method": "separate", "train": None, "validation": error.split.name, "overlap": 0}
         described = {key: getattr(environment, key) for key in ("id", "name", "version", "api", "verifiers")}
-        manifest = Manifest(described | {"fingerprint": fingerprint}, self._request, splits, self._files)
+        manifest = Manifest(described | {"fingerprint": fingerprint}, self._request, splits, self._files, inputs)
         write_manifest(self._folder, manifest)
         return manifest
 
@@ -107,6 +107,10 @@ class _Export:
                 self._write_validation(validation)
             if not (validation and validation_only):
                 overlap = self._write_train(stream, train, hold_out=method == "hold_out")
+        if request.seed and method != "hold_out":
+            self._reporter.note(
+                "--seed does nothing here, as no tasks are held out. Give the environment its own seed."
+            )
         if overlap:
             self._reporter.note(f"Left out {overlap} training task(s) with the same content as a validation task.")
         if self._lookalikes:
@@ -119,10 +123,13 @@ class _Export:
     def _write_validation(self, split: Split) -> None:
         with inspecting(self._environment) as worker:
             stream = self._stream(worker, split)
-            tasks = _first(stream.tasks, stream.limit(self._request.num_eval, CAP))
+            wanted = stream.limit(self._request.num_eval, CAP)
+            tasks = _first(stream.tasks, wanted)
             count = self._write(VALIDATION_FILE, map(self._hold_out, tasks), split)
         if count == 0:
             raise UserError(f"The split '{split.name}' has no tasks. Choose another with --eval-split.")
+        if count < wanted:
+            self._reporter.note(f"There are only {count} validation tasks, not the {wanted} asked for.")
 
     def _hold_out(self, task: ExportedTask) -> ExportedTask:
         self._held_out.add(task.task_id)
@@ -155,8 +162,8 @@ class _Export:
                     "hold tasks out of it instead, or pass --num-eval 0."
                 )
             raise UserError("The environment has no training tasks. Check its arguments.")
-        if count < request.num_train:
-            self._reporter.note(f"There are only {count} training tasks, not the {request.num_train} asked for.")
+        if count < num_train:
+            self._reporter.note(f"There are only {count} training tasks, not the {num_train} asked for.")
         # Each held-out task passes by once, which is no overlap.
         return max(0, remaining.left_out - (len(self._held_out) if hold_out else 0))
 

@@ -113,6 +113,8 @@ def _why_not(folder: Path, manifest: Manifest | None, environment: Environment, 
         return f"{folder} was prepared under verifiers {manifest.environment['verifiers']}"
     if manifest and manifest.environment["fingerprint"] != environment.fingerprint():
         return f"The environment has changed since {folder} was prepared"
+    if manifest and (path := manifest.changed_input()):
+        return f"{path} has changed since {folder} was prepared"
     return None
 
 

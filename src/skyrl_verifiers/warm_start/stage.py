@@ -3,6 +3,7 @@
 import gc
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -29,6 +30,7 @@ from skyrl_verifiers.warm_start.scratch import save_scratch_model
 from skyrl_verifiers.warm_start.supervised import ChatEncoder, fit
 
 POLICY_KEY = "trainer.policy.model.path"
+REPLY_KEY = "generator.sampling_params.max_generate_length"
 FOLDER, RECORD_FILE, FORMAT_VERSION = "warm_start", "warm_start.json", 1
 TOKENIZER_TASKS, TOKENIZER_BASELINES = 500, (ORACLE, "random")
 
@@ -59,7 +61,9 @@ def warm_started(settings: Settings, tokenizer: Any, tasks: TaskDataset, reporte
     chat = chat_format(tokenizer, custom_chat_template(cfg.generator), cfg.generator.chat_template_kwargs)
     encoder = ChatEncoder(chat, tokenizer, cfg.rollout.append_only)
     folder = Path(str(cfg.run_dir)) / FOLDER
-    losses = _train(cfg, [encoder.rows(episode.messages, options.max_turns) for episode in episodes], folder, reporter)
+    encoded = [encoder.rows(episode.messages, options.max_turns) for episode in episodes]
+    settings = _with_room_for_replies(settings, cfg, encoded, reporter)
+    losses = _train(cfg, encoded, folder, reporter)
     gc.collect()
     torch.cuda.empty_cache()  # The run's own models are about to need the device.
     tokenizer.save_pretrained(folder)
@@ -77,6 +81,22 @@ def warm_started(settings: Settings, tokenizer: Any, tasks: TaskDataset, reporte
     )
     # With no steps left, the saved config repeats the RL and does not warm the model twice.
     return settings.updated({POLICY_KEY: str(folder), "warm_start.steps": 0}, chosen=False)
+
+
+def _with_room_for_replies(
+    settings: Settings, cfg: RunConfig, episodes: list[list[Row]], reporter: Reporter
+) -> Settings:
+    """RL would cut off, and punish, the very replies that the model has just been taught."""
+    masks = (row.loss_mask for rows in episodes for row in rows)
+    longest = max(len(list(run)) for mask in masks for trained, run in groupby(mask) if trained)
+    limit = cfg.generator.sampling_params.max_generate_length
+    if longest <= limit:
+        return settings
+    if REPLY_KEY in settings.chosen:
+        reporter.warn(f"The oracle's replies take up to {longest} tokens, and {REPLY_KEY}={limit} will cut them off.")
+        return settings
+    reporter.note(f"The oracle's replies take up to {longest} tokens, so that is {REPLY_KEY}.")
+    return settings.updated({REPLY_KEY: longest}, chosen=False)
 
 
 def _train(cfg: RunConfig, episodes: list[list[Row]], folder: Path, reporter: Reporter) -> list[float]:
