@@ -133,6 +133,15 @@ def test_the_pypi_runtime_trains_unpacked(monkeypatch):
         ("generator.sampling_params.top_p=2", "top_p must be"),
         ("generator.sampling_params.additional_kwargs.max_completion_tokens=3", "not a sampling"),
         ("trainer.policy.optimizer_config.scheduler=nope", "scheduler must be one of"),
+        ("trainer.strategy=megatron trainer.policy.optimizer_config.scheduler=linear", "constant_with_warmup"),
+        ("trainer.policy.sequence_parallel_size=2", "must divide its 1 GPU"),
+        (f"{GPUS}=2 trainer.ref.sequence_parallel_size=2 trainer.flash_attn=false", "needs trainer.flash_attn"),
+        ("trainer.policy.model.lora.rank=8 trainer.policy.model.lora.init_method=pissa", "another model"),
+        (f"{ENGINE}.model_dtype=bf16", "bfloat16"),
+        (f"{ENGINE}.engine_init_kwargs.tensor_parallel_size=2", "would not reserve"),
+        (f"{ENGINE}.engine_init_kwargs.logprobs_mode=raw_logits", "not logits"),
+        (f"{ENGINE}.engine_init_kwargs.hf_token=not-a-token", "export HF_TOKEN"),
+        ("generator.sampling_params.additional_kwargs.temperature=0.5", "SkyRL ignores temperature"),
         ("trainer.ckpt_path=s3://bucket/run", "must be a folder on disk"),
         (f"{ASYNC} trainer.algorithm.policy_loss_type=regular", "such as rollout_is"),
         (f"{ASYNC} {PLACEMENT}.colocate_all=true", "colocate_all=false"),
@@ -148,6 +157,7 @@ def test_what_cannot_work_is_refused_before_anything_is_set_up(skyvf, home, over
     ("overrides", "phrase"),
     [
         ("generator.sampling_params.top_k=20", "With top_p, top_k"),
+        ("generator.sampling_params.additional_kwargs.presence_penalty=1", "With top_p, top_k"),
         (
             f"generator.sampling_params.temperature=0.7 {ENGINE}.engine_init_kwargs.logprobs_mode=raw_logprobs",
             "ignore the temperature",

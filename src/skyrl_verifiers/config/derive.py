@@ -24,6 +24,7 @@ MINI_BATCHES = ("trainer.policy_mini_batch_size", "trainer.critic_mini_batch_siz
 MICRO_BATCHES = ("trainer.micro_train_batch_size_per_gpu", "trainer.micro_forward_batch_size_per_gpu")
 # Unpacked, every row is as long as the batch's longest, and has logits for all of that.
 UNPACKED_MICRO_BATCH = 4
+MEGATRON_SCHEDULER = "constant_with_warmup"
 VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
@@ -96,6 +97,8 @@ def _gpus(config: Derivation) -> None:
         return
     if config["trainer.fully_async.enabled"] or not placement.has_own_engines(get):
         config.follow("trainer.placement.colocate_all", False)
+    if config["trainer.strategy"] == "megatron":
+        config.follow("trainer.policy.optimizer_config.scheduler", MEGATRON_SCHEDULER)
     if has_flash_attn_stand_in():
         config.follow("trainer.flash_attn", False)
     if not config["trainer.flash_attn"] and config["trainer.strategy"] != "megatron":

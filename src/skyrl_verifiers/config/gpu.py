@@ -8,6 +8,7 @@ from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampli
 from skyrl.backends.skyrl_train.utils.ppo_utils import LOSSES_WITH_OLD_LOGPROBS
 
 from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.derive import MEGATRON_SCHEDULER, VLLM_LORA_RANKS
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
@@ -18,6 +19,10 @@ from skyrl_verifiers.rollout.engine import check_sampling_keys
 from skyrl_verifiers.rollout.generator import check_engine_features
 
 STRATEGIES = ("fsdp", "fsdp2", "megatron")
+DTYPES = ("bfloat16", "float16", "float32")
+WEIGHT_SYNCS = ("nccl", "delta", "sharded_rdt", "rdt")
+# The others, such as pissa, also change the base weights, and the engines are sent only the adapter.
+LORA_STARTS = ("kaiming", "gaussian", "orthogonal")
 
 
 def unused_keys(settings: Settings) -> list[str]:
@@ -39,6 +44,8 @@ def check(cfg: RunConfig) -> None:
         raise UserError("Packing sequences needs flash-attn. Set trainer.remove_microbatch_padding=false.")
     for name in ("sampling_params", "eval_sampling_params"):
         _check_sampling(name, getattr(cfg.generator, name))
+    _check_engine_arguments(cfg)
+    _check_models(cfg)
     _check_placement(cfg)
     if trainer.fully_async.enabled:
         _check_asynchronous(cfg)
@@ -55,6 +62,55 @@ def _check_sampling(name: str, config: Any) -> None:
         raise UserError(f"Change generator.{name}: {error}.") from error
     if config.top_k < -1:
         raise UserError(f"Change generator.{name}: top_k must be -1, for all tokens, or more.")
+
+
+def _check_engine_arguments(cfg: RunConfig) -> None:
+    engine = cfg.generator.inference_engine
+    for name, choices in (("model_dtype", DTYPES), ("weight_sync_backend", WEIGHT_SYNCS)):
+        if getattr(engine, name) not in choices:
+            raise UserError(
+                f"There is no {ENGINE}.{name} '{getattr(engine, name)}'. Choose from: {', '.join(choices)}."
+            )
+    for kind in ("engine", "prefill", "decode"):
+        arguments, key = getattr(engine, f"{kind}_init_kwargs"), f"{ENGINE}.{kind}_init_kwargs"
+        for name in (f"{parallel}_parallel_size" for parallel in ("tensor", "pipeline", "data")):
+            if arguments.get(name, getattr(engine, name)) != getattr(engine, name):
+                raise UserError(f"SkyRL would not reserve the GPUs for {key}.{name}. Set {ENGINE}.{name} instead.")
+        if str(arguments.get("logprobs_mode")).endswith("logits"):
+            raise UserError(f"Training needs logprobs, not logits. Leave {key}.logprobs_mode out.")
+
+
+def _check_models(cfg: RunConfig) -> None:
+    trainer, get, lora = cfg.trainer, placement.reading(cfg), cfg.trainer.policy.model.lora
+    if trainer.strategy == "megatron":
+        if trainer.policy.optimizer_config.scheduler != MEGATRON_SCHEDULER:
+            raise UserError(
+                f"Megatron has one trainer.policy.optimizer_config.scheduler. Set it to {MEGATRON_SCHEDULER}."
+            )
+        return
+    if lora.rank > VLLM_LORA_RANKS[-1]:
+        raise UserError(
+            f"vLLM takes no adapter that large. Lower trainer.policy.model.lora.rank to {VLLM_LORA_RANKS[-1]}."
+        )
+    if lora.rank and lora.init_method not in LORA_STARTS:
+        raise UserError(
+            f"With trainer.policy.model.lora.init_method={lora.init_method}, the engines could sample from another "
+            f"model than the one that is trained. Choose from: {', '.join(LORA_STARTS)}."
+        )
+    for role in placement.roles(get):
+        gpus = math.prod(placement.layout(get, role))
+        slices, shards = get(f"trainer.{role}.sequence_parallel_size"), get(f"trainer.{role}.fsdp_config.fsdp_size")
+        if gpus % slices or (0 < shards < gpus and gpus % shards):
+            raise UserError(
+                f"trainer.{role}.sequence_parallel_size and fsdp_config.fsdp_size must divide its {gpus} GPU(s). "
+                "Change them, or NUM_GPUS."
+            )
+        # SkyRL exchanges the slices only within flash-attn. Without it, each would attend to itself alone.
+        if slices > 1 and not (trainer.flash_attn and trainer.remove_microbatch_padding):
+            raise UserError(
+                f"trainer.{role}.sequence_parallel_size needs trainer.flash_attn and remove_microbatch_padding, which "
+                "the runtime 'pypi' cannot give. Turn them on, or set it to 1."
+            )
 
 
 def _check_placement(cfg: RunConfig) -> None:

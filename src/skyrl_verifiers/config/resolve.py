@@ -19,9 +19,10 @@ from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError, did_you_mean
-from skyrl_verifiers.worker.keys import check_no_keys
+from skyrl_verifiers.worker.keys import check_no_keys, map_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
+RESHAPING = ("presence_penalty", "frequency_penalty", "logit_bias", "bad_words", "allowed_token_ids")
 # With so many unused keys the config is a saved one, which names them all. Then only the changed ones are of interest.
 SPELT_OUT = 100
 # The others need arguments that SkyRL's config has no keys for.
@@ -119,9 +120,13 @@ def logger_names(cfg: RunConfig) -> list[str]:
 def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
     """Settings that run, but probably do not train what the user thinks."""
     sampling, algorithm, found = cfg.generator.sampling_params, cfg.trainer.algorithm, []
-    if sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0 or sampling.repetition_penalty != 1:
+    extra = sampling.additional_kwargs or {}
+    reshaped = any(map(extra.get, RESHAPING)) or {sampling.repetition_penalty, extra.get("repetition_penalty", 1)} != {
+        1
+    }
+    if sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0 or reshaped:
         found.append(
-            "With top_p, top_k, min_p or a repetition penalty, tokens are not drawn from the distribution that is "
+            "With top_p, top_k, min_p, a penalty or a bias, tokens are not drawn from the distribution that is "
             "trained, which biases the gradient."
         )
     if algorithm.temperature != sampling.temperature:
@@ -143,6 +148,13 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
 
 def _check_own_rules(cfg: RunConfig) -> None:
     check_no_keys(cfg.env.args)
+    for kind in ("engine", "prefill", "decode", "router"):
+        map_keys(getattr(cfg.generator.inference_engine, f"{kind}_init_kwargs"), _refuse_engine_key)
+    for name in ("sampling_params", "eval_sampling_params"):
+        for own in {"temperature", "top_p", "top_k", "min_p"}.intersection(
+            getattr(cfg.generator, name).additional_kwargs or ()
+        ):
+            raise UserError(f"SkyRL ignores {own} among additional_kwargs. Set generator.{name}.{own}.")
     members(VALIDATION, cfg.env.validation)
     if members(MIX, cfg.env.mix) and (cfg.env.id or cfg.env.args):
         raise UserError(
@@ -179,6 +191,13 @@ def _check_own_rules(cfg: RunConfig) -> None:
         raise UserError("trainer.algorithm.kl_estimator_type must be k1, k2, k3 or abs.")
     if cfg.trainer.algorithm.kl_ctrl.type not in ("fixed", "adaptive"):
         raise UserError("trainer.algorithm.kl_ctrl.type must be fixed or adaptive.")
+
+
+def _refuse_engine_key(name: str, text: str) -> str:
+    raise UserError(
+        f"The engine's argument '{name}' holds a key, which would be written to the run folder. Leave it out. For a "
+        "gated model, export HF_TOKEN."
+    )
 
 
 def _check_optimizers(cfg: RunConfig) -> None:

@@ -44,9 +44,13 @@ def on_gpus(job: Job) -> Iterator[tuple[ResumableTrainer, str]]:
                 site = worker_site(cfg.gpu)
                 preflight.play_scripted(job, site)
             with reporter.progress("Starting vLLM and SkyRL's workers"):
-                experiment = VerifiersExperiment(job, site)
-                stack.callback(stop_router, experiment)
-                trainer = set_up_trainer(experiment)
+                try:
+                    experiment = VerifiersExperiment(job, site)
+                    stack.callback(stop_router, experiment)
+                    trainer = set_up_trainer(experiment)
+                except RuntimeError as error:  # SkyRL's, when GPUs do not come in time or the router exits.
+                    logger.exception("The workers or the engines did not start.")
+                    raise RunError(_explain(error, job)) from error
             gpus = sum(claim.gpus for claim in placement.claims(placement.reading(cfg)))
             yield trainer, f"{gpus} GPU(s)"
     except (RayError, aiohttp.ClientError) as error:

@@ -57,7 +57,11 @@ class Host:
 
     async def set_variables(self, variables: dict[str, str], gateway_host: str) -> None:
         """They come as an argument because Ray logs an actor's `runtime_env`."""
-        self._secrets = {name: value for name, value in variables.items() if len(value) >= SHORTEST_KEY}
+        # HF_TOKEN comes with the job, unasked. The longest go first, since one value may hold another.
+        given = sorted(
+            ({"HF_TOKEN": os.environ.get("HF_TOKEN", "")} | variables).items(), key=lambda item: -len(item[1])
+        )
+        self._secrets = {name: value for name, value in given if len(value) >= SHORTEST_KEY}
         os.environ.update(variables)
         direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         os.environ["no_proxy"] = ",".join(filter(None, [direct, gateway_host]))

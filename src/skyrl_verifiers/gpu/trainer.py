@@ -46,7 +46,8 @@ class GpuTrainer(ResumableTrainer):
 
     def update_ref_with_policy(self) -> None:
         """SkyRL's keeps no copy of the new reference, so a resumed run would go back to the first one."""
-        folder = self._references / str(self.global_step)
+        # The asynchronous trainer has already counted the next step.
+        folder = self._references / str(self._trained.step)
         shutil.rmtree(folder, ignore_errors=True)
         self.export_policy(folder)
         self.dispatch.init_model("ref", str(folder))

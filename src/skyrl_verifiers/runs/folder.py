@@ -52,6 +52,8 @@ class RunFolder:
             if any(self.path.iterdir()):
                 earlier = (self.path / "run.json").exists()
                 fix = f", or continue it with `skyvf train --resume {self.path}`" if earlier else ""
+                if not earlier and (self.logs / "trainer.log").exists():
+                    fix = ", or delete it: its run failed before the first step"
                 raise UserError(f"The run folder {self.path} is not empty. Choose another run_dir{fix}.")
             try:
                 yield
