@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 from sokoban.config import SokobanConfig
@@ -84,3 +85,13 @@ def test_an_environment_without_an_oracle_is_refused_and_leaves_no_run(skyvf, ho
 @pytest.mark.parametrize("setting", ["warm_start.steps=-1", "warm_start.lr=0", "scratch.hidden_size=36"])
 def test_bad_settings_are_refused_by_name(skyvf, home, setting):
     assert_refused(skyvf("train", "sokoban", "--dry-run", setting), setting.partition("=")[0])
+
+
+@pytest.mark.slow
+def test_a_recipe_gives_way_to_the_length_of_the_replies_that_it_teaches(skyvf, home):
+    game = "env.args={num_train: 8, num_eval: 1, max_turns: 1, max_actions_per_turn: 10, min_solution_length: 10}"
+    result = skyvf("train", "sokoban", game, "warm_start.steps=1", "trainer.max_training_steps=1", "run_dir=run")
+    assert result.returncode == 0, result.stderr
+    limit = yaml.safe_load((home / "run/config.yaml").read_text())["generator"]["eval_sampling_params"]
+    assert limit["max_generate_length"] > 10
+    assert f"take up to {limit['max_generate_length']} tokens" in result.stderr

@@ -200,7 +200,7 @@ def is_foreign(key: str) -> bool:
 def translate(layer: Values, below: Values, merge: Callable[[Values, Values], Values], notes: list[str]) -> Values:
     """One layer of config, in our keys alone. `below` is the layer under it, and `merge` lays values over others."""
     values = {key: value for key, value in layer.items() if not is_foreign(key)}
-    givers, implied = {key: key for key in values}, {}
+    givers = {key: key for key in values}
     meanings = {key: _meaning(key, layer[key]) for key in filter(is_foreign, layer)}
     for key, (stated, _) in meanings.items():
         for ours, value in stated.items():
@@ -210,6 +210,7 @@ def translate(layer: Values, below: Values, merge: Callable[[Values, Values], Va
         values = merge(values, stated)
     # At home, a general key gives way to a particular one wherever that stands.
     settled = {*values, *(SAME[key] for key in below if key in SAME)}
+    implied: Values = {}
     for key, (stated, weak) in meanings.items():
         implied |= weak
         read = stated | {ours: value for ours, value in weak.items() if ours not in settled}

@@ -37,7 +37,7 @@ def token_rewards(
     for part, seat, score in zip(parts, output["seats"], scores, strict=True):
         peers = {"task": (part[0], seat), "environment": (sources[part[0]], seat), "batch": None}[options.grouping]
         groups[peers][part] = score
-    results = {}
+    results: dict[tuple[str, int], tuple[float, float]] = {}
     for members in groups.values():
         totals, scale = normalised(list(members.values()), options.normalization)
         results |= {part: (total, scale) for part, total in zip(members, totals, strict=True)}
