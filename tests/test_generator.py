@@ -20,7 +20,7 @@ THREE_TURNS = {"observations": ["Second?", "Third?"]}
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def warm_rig(tokenizer, scenarios):
-    async with rig_for(tokenizer, scenarios) as rig:
+    async with rig_for(tokenizer, scenarios, max_retries=0) as rig:
         yield rig
 
 

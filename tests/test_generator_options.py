@@ -2,7 +2,6 @@
 
 import asyncio
 
-import aiohttp
 import psutil
 import pytest
 from skyrl.train.config import ChatTemplateConfig, GeneratorConfig
@@ -11,7 +10,6 @@ from support.packages import running
 from support.rollouts import rig_for
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.rollout.gateway import Gateway
 
 MANY_TURNS = {"observations": ["Again?"] * 30, "score": 1}
 
@@ -73,23 +71,6 @@ async def test_without_append_only_the_template_may_rewrite_history(tokenizer, s
     assert "hmm" not in rig.text(output, 1)
 
 
-async def test_a_silent_stuck_or_dead_worker_costs_episodes_but_not_the_run(tokenizer, scenarios):
-    async with rig_for(tokenizer, scenarios, env_timeout=3, num_workers=1) as rig:
-        # Time spent waiting for the engine is not the environment's.
-        slow = {"b_0": [rig.engine.say("slow", delay=4)]}
-        assert (await rig.generate({"a_0": {"fault": "hang"}, "b_0": {}}, slow))["stop_reasons"] == ["error", "stop"]
-        for fault in ("exit", "block"):
-            assert (await rig.generate({"a_0": {"fault": fault}}))["stop_reasons"] == ["error"]
-            started = psutil.Process().children(recursive=True)
-            assert fault == "exit" or any(child.name() == "sleep" for child in started)
-            async with asyncio.timeout(60):
-                while running(started):
-                    await asyncio.sleep(0.1)
-            assert (await rig.generate({"a_0": {"score": 2}}))["rewards"] == [2]
-        assert len(workers()) == 1
-    assert not workers()
-
-
 @pytest.mark.parametrize(
     ("args", "message"),
     [
@@ -118,13 +99,3 @@ def test_workers_end_with_the_event_loop_even_without_aclose(tokenizer, scenario
 
     assert asyncio.run(play())["rewards"] == [1]
     assert not workers()
-
-
-async def test_the_gateway_is_on_loopback_and_wants_its_secret():
-    gateway = Gateway(context_window=None)
-    async with gateway.serving(), aiohttp.ClientSession() as http:
-        assert gateway.base_url.startswith("http://127.0.0.1:")
-        for key, status in (("wrong", 401), (gateway.secret, 404)):
-            url, headers = f"{gateway.base_url}/chat/completions", {"Authorization": f"Bearer {key}"}
-            async with http.post(url, json={"model": "no-such-episode"}, headers=headers) as response:
-                assert response.status == status

@@ -62,7 +62,7 @@ def test_the_self_test_learns_on_two_nodes_with_workers_that_a_node_built_for_it
     assert "Learned: yes" in run.stdout
     assert "Logprobs agree: yes" in run.stdout
     assert max(row.get(GAP, 0) for row in metrics(home / "run")) < 1e-3
-    assert metrics(home / "run")[-1]["rollout/num_failed"] == 0
+    assert not any(row.get("rollout/num_failed") for row in metrics(home / "run"))
 
     log = (home / "run/logs/environment.log").read_text()
     assert log.count(f"Loaded {cluster.stores}/other/copies/") >= 3  # The check, the run, and the lost workers' heirs.

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """The work could not go on, for a reason that we can name. Exit status 1."""
 
 
+class StorageError(RunError):
+    """The run's own files could not be written."""
+
+
 class Interrupted(Exception):
     """The user stopped a run. The message says how to resume it."""
 

@@ -18,6 +18,8 @@ class Say:
     status: int = 200
     logprob: float | None = None
     delay: float = 0.0
+    drop: bool = False
+    """The connection is cut instead."""
 
 
 @dataclass
@@ -75,6 +77,9 @@ class ScriptedEngine:
         reply = script.pop(0) if script else self.say("ok")
         reply = self.say(reply) if isinstance(reply, str) else reply
         await asyncio.sleep(reply.delay)
+        if reply.drop:
+            request.transport.abort()
+            return web.Response()
         if reply.status != 200:
             return web.json_response({"error": {"message": "the engine broke"}}, status=reply.status)
         ids = reply.ids[: min(body["sampling_params"]["max_tokens"], self.window - len(prompt))]

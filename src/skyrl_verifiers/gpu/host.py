@@ -93,6 +93,10 @@ class Host:
             self._plays.pop(ticket, None)
         return [self._without_secrets(outcome) for outcome in outcomes]
 
+    async def check(self, episode_id: str) -> None:
+        if self._pool:
+            await self._pool.check(episode_id)
+
     async def cancel(self, ticket: int) -> None:
         if play := self._plays.pop(ticket, None):
             play.cancel()

@@ -143,7 +143,7 @@ def play_scripted(job: Job, site: Site) -> None:
 async def _play(job: Job, place: Site, tasks: list[Task]) -> list[Episode]:
     cfg, tokenizer = job.plan.cfg, job.plan.tokenizer
     turns = min(cfg.rollout.max_turns or SCRIPTED_TURNS, SCRIPTED_TURNS)
-    options = dataclasses.replace(cfg.rollout, max_turns=turns, num_workers=1)
+    options = dataclasses.replace(cfg.rollout, max_turns=turns, num_workers=1, max_retries=0)
     generator = RunGenerator(cfg.generator, ScriptedEngine(tokenizer), tokenizer, ScriptedEngine.model_name, options)
     generator.attach(Reporter(), job.worker_log, place)
     episodes: list[Episode] = []

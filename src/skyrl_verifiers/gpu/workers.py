@@ -104,6 +104,7 @@ class NodeWorkers:
         self._host: Any = ray.remote(Host).options(**node.pinned, max_concurrency=MOST_CALLS).remote()
         self._tickets = itertools.count()
         self.load = 0
+        self.episode_ids: set[str] = set()
         self.lost = False
         self.starting = asyncio.create_task(self._start(order))
         self._copying_log = asyncio.create_task(self._copy_log())
@@ -127,6 +128,7 @@ class NodeWorkers:
     async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]:
         ticket = next(self._tickets)
         self.load += 1
+        self.episode_ids.update(episode_ids)
         try:
             if problem := await asyncio.shield(self.starting):
                 raise WorkerLost(problem)
@@ -141,9 +143,14 @@ class NodeWorkers:
             raise WorkerLost(f"The workers on the node {self._node.address} were lost.") from error
         finally:
             self.load -= 1
+            self.episode_ids.difference_update(episode_ids)
         if isinstance(outcomes, str):
             raise WorkerLost(outcomes)
         return outcomes
+
+    async def check(self, episode_id: str) -> None:
+        with suppress(RayError):  # `play` hears of that too.
+            await self._host.check.remote(episode_id)
 
     async def close(self) -> None:
         self.starting.cancel()
@@ -169,7 +176,7 @@ class NodeWorkers:
 
 
 class ClusterPool:
-    """A node that is lost costs the episodes that it had. One that joins, or comes back, is used."""
+    """A node that is lost is left out. One that joins, or comes back, is used."""
 
     def __init__(self, nodes: Callable[[], list[cluster.Node]], order: Order, log: IO[str] | None) -> None:
         self.classic = order.environment.api == "classic"
@@ -193,6 +200,11 @@ class ClusterPool:
         # A node that is still building would hold the batch up.
         chosen = min(usable, key=lambda node: (not node.starting.done(), node.load))
         return await chosen.play(payload, episode_ids, on_start)
+
+    async def check(self, episode_id: str) -> None:
+        for node in list(self._workers.values()):
+            if episode_id in node.episode_ids:
+                await node.check(episode_id)
 
     async def close(self) -> None:
         await asyncio.gather(*self._closing, *(node.close() for node in self._workers.values()))

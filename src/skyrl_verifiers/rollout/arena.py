@@ -6,7 +6,8 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AsyncExitStack, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import IO, Any
 
 from skyrl_verifiers.errors import UserError
@@ -16,11 +17,15 @@ from skyrl_verifiers.rollout.episodes import join
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.rollout.pool import Pool, Site, WorkerLost, allow_open_files
+from skyrl_verifiers.rollout.quarantine import Attempt, Quarantine
 from skyrl_verifiers.rollout.records import Episode, Failure, Task
 from skyrl_verifiers.rollout.session import Policy, Session
 from skyrl_verifiers.store.install import find_installed
 from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.worker.wire import Outcome
+
+# For the news of a worker's end to arrive, also from another node.
+VERDICT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -42,11 +47,14 @@ class Arena:
         self._policy, self._options, self._reporter, self._log, self._site = policy, options, reporter, log, site
         self._gateway = Gateway(policy.limits.max_total, site.host)
         self._pools: dict[tuple[str, str], Pool] = {}
-        self._slots = asyncio.Semaphore(options.max_concurrent)
+        self._quarantines: dict[Pool, Quarantine] = {}
+        self._most_at_once = allow_open_files(options.max_concurrent)
+        if self._most_at_once < options.max_concurrent:
+            reporter.note(f"The limit on open files allows {self._most_at_once} episodes at once. Raise `ulimit -Hn`.")
+        self._slots = asyncio.Semaphore(self._most_at_once)
         self._admitting = asyncio.Lock()
         self._serving = asyncio.Event()
         self.life = asyncio.create_task(self._live())
-        allow_open_files(options.max_concurrent)
 
     async def _live(self) -> None:
         async with AsyncExitStack() as stack:
@@ -57,7 +65,7 @@ class Arena:
             try:
                 await asyncio.Future()
             finally:
-                await asyncio.gather(*(pool.close() for pool in self._pools.values()))
+                await asyncio.gather(*(part.close() for pair in self._quarantines.items() for part in pair))
 
     async def close(self) -> None:
         self.life.cancel()
@@ -75,9 +83,12 @@ class Arena:
                 "base_url": self._gateway.base_url,
                 "secret": self._gateway.secret,
                 "allow_code": self._options.allow_code_execution,
+                "memory_gb": self._options.max_worker_memory_gb,
             }
             environment = find_installed(Store(), task.environment, self._reporter, job["args"])
-            self._pools[key] = self._site.pool(environment, job, self._options, self._log)
+            pool = self._pools[key] = self._site.pool(environment, job, self._options, self._log)
+            alone = replace(self._options, num_workers=1)
+            self._quarantines[pool] = Quarantine(partial(self._site.pool, environment, job, alone, self._log))
         return self._pools[key]
 
     async def play(self, entries: list[Entry], sampling: Sampling, advance: Callable[[], None]) -> list[Episode]:
@@ -93,7 +104,7 @@ class Arena:
         async def play_group(indices: list[int]) -> None:
             async with AsyncExitStack() as slots:
                 async with self._admitting:  # Two groups that each held half of their slots would wait for ever.
-                    for _ in indices[: self._options.max_concurrent]:
+                    for _ in indices[: self._most_at_once]:
                         await slots.enter_async_context(self._slots)
                 played = await self._play_together([entries[index] for index in indices], sampling)
             for index, episode in zip(indices, played, strict=True):
@@ -110,27 +121,51 @@ class Arena:
             await asyncio.gather(*running, return_exceptions=True)
 
     async def _play_together(self, entries: list[Entry], sampling: Sampling) -> list[Episode]:
-        task = entries[0].task
-        pool = await self.pool(task)
+        """Those that fail are played again. If a rubric compares episodes, they all fail, and so stay together."""
+        pool = await self.pool(entries[0].task)
+        quarantine, start = self._quarantines[pool], time.monotonic()
+        episodes: dict[int, Episode] = {}
+        failures: dict[int, list[Failure]] = {place: [] for place in range(len(entries))}
+        attempt = Attempt([])
+        for retries_left in range(self._options.max_retries, -1, -1):
+            places = [place for place in failures if place not in episodes]
+            play = partial(self._attempt, [entries[place] for place in places], sampling)
+            if not attempt.worker_lost:  # One that has killed a worker stays away from the others.
+                attempt = await play(pool)
+                for place, result in zip(places, attempt.results, strict=True):
+                    failures[place] += [result] if attempt.worker_lost and isinstance(result, Failure) else []
+            if attempt.worker_lost:
+                attempt = await quarantine.play(play, attempt)
+            for place, result in zip(places, attempt.results, strict=True):
+                if isinstance(result, Failure) and retries_left:
+                    failures[place].append(result)
+                    continue
+                trajectories, failure = ([], result) if isinstance(result, Failure) else (result, None)
+                entry, seconds = entries[place], time.monotonic() - start
+                names = entry.task, entry.data_source, entry.group, entry.sample
+                episodes[place] = Episode(*names, trajectories, failure, seconds, failures[place])
+            if not attempt.worker_lost:
+                quarantine.forgive()
+            if len(episodes) == len(entries):
+                break
+        return [episodes[place] for place in range(len(entries))]
+
+    async def _attempt(self, entries: list[Entry], sampling: Sampling, pool: Pool) -> Attempt:
         sessions = [Session(self._policy, sampling, f"{entry.group}_{entry.sample}", pool.classic) for entry in entries]
-        start = time.monotonic()
+        lost = False
         try:
             with ExitStack() as stack:
                 for session in sessions:
                     stack.enter_context(self._gateway.open(session))
-                outcomes = await self._outcomes(pool, task, sessions)
+                outcomes = await self._outcomes(pool, entries[0].task, sessions)
+        except WorkerLost as error:
+            outcomes, lost = [Outcome(error=str(error))] * len(sessions), True
         finally:
             await asyncio.gather(*(self._policy.engine.finish(session.engine_session) for session in sessions))
         for outcome in outcomes:
             if outcome.fatal:
                 raise UserError(outcome.error)
-        seconds = time.monotonic() - start
-        episodes = []
-        for entry, session, outcome in zip(entries, sessions, outcomes, strict=True):
-            result = join(session, outcome)
-            trajectories, failure = ([], result) if isinstance(result, Failure) else (result, None)
-            episodes.append(Episode(task, entry.data_source, entry.group, entry.sample, trajectories, failure, seconds))
-        return episodes
+        return Attempt([join(session, outcome) for session, outcome in zip(sessions, outcomes, strict=True)], lost)
 
     async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session]) -> list[Outcome]:
         """Only the environment's own time counts against it: not a worker's start, nor a wait for the engine."""
@@ -147,13 +182,16 @@ class Arena:
         try:
             while not playing.done():
                 idle = min(session.idle_seconds() for session in sessions) if started else 0.0
-                if idle >= limit:
+                if idle < limit:
+                    await asyncio.wait([playing], timeout=limit - idle)
+                    continue
+                # If the whole worker is blocked, this may be one of the episodes that only wait for it.
+                await pool.check(sessions[0].id)
+                await asyncio.wait([playing], timeout=VERDICT_SECONDS)
+                if not playing.done() and min(session.idle_seconds() for session in sessions) >= limit:
                     cause = f"The environment was silent for {limit:g} s (rollout.env_timeout)."
                     return [Outcome(error=cause)] * len(sessions)
-                await asyncio.wait([playing], timeout=limit - idle)
             return playing.result()
-        except WorkerLost as error:
-            return [Outcome(error=str(error))] * len(sessions)
         finally:
             playing.cancel()
             await asyncio.gather(playing, return_exceptions=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +88,8 @@ class Engine:
         return _checked_turn(prompt_ids, output)
 
     async def finish(self, session: str) -> None:
-        await self._client.finish_session(session)
+        with suppress(Exception):  # It only frees a router's memory. An engine that is down fails the turn itself.
+            await self._client.finish_session(session)
 
     async def context_window(self, configured: int | None, tokenizer: Any) -> int | None:
         """The interface does not tell it, so ask whoever knows, the best informed first."""

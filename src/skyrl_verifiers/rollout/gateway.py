@@ -13,8 +13,8 @@ from skyrl_verifiers.rollout import protocol
 from skyrl_verifiers.rollout.engine import EngineError
 from skyrl_verifiers.rollout.session import OutOfBudget, Session
 from skyrl_verifiers.worker import replies
+from skyrl_verifiers.worker.limits import LARGEST_REQUEST
 
-LARGEST_REQUEST = 256 << 20
 # Verifiers v1 sends the id of the trace, which tells the seats of an episode apart.
 CONVERSATION_HEADER = "X-Session-ID"
 
@@ -65,6 +65,8 @@ class Gateway:
 
     async def _chat(self, request: web.Request) -> web.Response:
         try:
+            if (request.content_length or 0) > LARGEST_REQUEST:  # Without reading it.
+                raise web.HTTPRequestEntityTooLarge(LARGEST_REQUEST, request.content_length or 0)
             body = orjson.loads(await request.read())
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"A request may hold {LARGEST_REQUEST >> 20} MiB at most.", "request_too_large")

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from skyrl_verifiers.errors import UserError
 
+MAY_BE_ZERO = ("max_retries", "max_failed_share")
+
 
 @dataclass(frozen=True)
 class RolloutOptions:
@@ -23,8 +25,19 @@ class RolloutOptions:
     """Seconds that an environment may take between model calls, or to score."""
     engine_timeout: float = 3600.0
     """Seconds that the engine may take over one turn."""
+    max_retries: int = 2
+    """How often a failed episode is played again, from its start."""
+    max_worker_memory_gb: float | None = None
+    """A worker that holds more is replaced. None means half of its machine's memory."""
+    max_failed_share: float = 0.5
+    """A run stops when a larger share of its episodes fails in each of `failure_patience` steps in a row."""
+    failure_patience: int = 3
 
     def __post_init__(self) -> None:
+        if self.max_retries < 0:
+            raise UserError(f"rollout.max_retries is {self.max_retries}. Give 0 or more.")
+        if not 0 <= self.max_failed_share <= 1:
+            raise UserError(f"rollout.max_failed_share is {self.max_failed_share}. Give a share from 0 to 1.")
         for name, value in vars(self).items():
-            if value is not None and not isinstance(value, bool) and not value > 0:
+            if name not in MAY_BE_ZERO and value is not None and not isinstance(value, bool) and not value > 0:
                 raise UserError(f"rollout.{name} is {value}. Give a positive number.")

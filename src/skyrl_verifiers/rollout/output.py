@@ -61,6 +61,7 @@ def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
     metrics = {
         "rollout/num_episodes": len(episodes),
         "rollout/num_failed": sum(episode.failure is not None for episode in episodes),
+        "rollout/num_retries": sum(len(episode.retried) for episode in episodes),
     }
     if not trajectories:
         return dict(metrics)

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any, Protocol
 
+import psutil
+
 from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.store.environment import Environment
 from skyrl_verifiers.store.process import JobError, in_use, kill_group, worker_command
@@ -20,6 +22,10 @@ LONGEST_LINE = 1 << 30
 GRACE_SECONDS = 5.0
 # An episode holds a few sockets in each process, and some systems allow only 256 open files by default.
 OPEN_FILES_AN_EPISODE = 16
+# What must be left for each, with an engine's server in this process too, and for everything else.
+LEAST_FILES_AN_EPISODE, OTHER_FILES = 6, 96
+MEMORY_SECONDS = 0.5
+BLOCKED = "was ended, as something had blocked its event loop for too long (rollout.env_timeout)"
 
 
 class WorkerLost(Exception):
@@ -31,12 +37,15 @@ def default_size() -> int:
     return max(1, min(8, cores // 4))
 
 
-def allow_open_files(episodes: int) -> None:
+def allow_open_files(episodes: int) -> int:
+    """Raise the limit as far as is needed and allowed, and return how many of the episodes it has room for."""
     wanted = 1024 + OPEN_FILES_AN_EPISODE * episodes
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < wanted:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return episodes if soft < 0 else max(1, min(episodes, (soft - OTHER_FILES) // LEAST_FILES_AN_EPISODE))
 
 
 class Pool(Protocol):
@@ -45,6 +54,9 @@ class Pool(Protocol):
     async def started(self) -> None: ...
 
     async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]: ...
+
+    async def check(self, episode_id: str) -> None:
+        """End the worker that has this episode, unless its event loop still turns."""
 
     async def close(self) -> None: ...
 
@@ -73,6 +85,9 @@ class Worker:
         self._ready: asyncio.Future[asyncio.subprocess.Process] = asyncio.get_running_loop().create_future()
         self._waiting: dict[int, asyncio.Future[list[Outcome]]] = {}
         self._kill_timers: dict[int, asyncio.TimerHandle] = {}
+        self._answered = asyncio.Event()
+        self._cause: str | None = None
+        self.episode_ids: set[str] = set()
         self._numbers = itertools.count()
         self.load = 0
         self.ended = False
@@ -84,6 +99,7 @@ class Worker:
     async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]:
         number = next(self._numbers)
         self.load += 1
+        self.episode_ids.update(episode_ids)
         try:
             process = await self.started()
             if self.ended:
@@ -96,11 +112,35 @@ class Worker:
             if number in self._waiting and not self.ended:
                 # A worker that cannot even acknowledge this is stuck, and would stall every later episode.
                 _send(process, {"id": number, "cancel": True})
-                self._kill_timers[number] = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.life.cancel)
+                self._kill_timers[number] = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.end, BLOCKED)
             raise
         finally:
             self._waiting.pop(number, None)
             self.load -= 1
+            self.episode_ids.difference_update(episode_ids)
+
+    async def check(self) -> None:
+        if not self.ended:
+            self._answered.clear()
+            _send(await self.started(), {"ping": True})
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._answered.wait(), GRACE_SECONDS)
+                return
+            self.end(BLOCKED)
+        await asyncio.wait([self.life])
+
+    def end(self, cause: str | None = None) -> None:
+        if not self.ended:
+            self.ended, self._cause = True, cause
+            self.life.cancel()
+
+    async def _watch_memory(self, pid: int, limit_gb: float | None) -> None:
+        limit = limit_gb or psutil.virtual_memory().total / 2e9
+        with suppress(psutil.Error):
+            process = psutil.Process(pid)
+            while process.memory_info().rss <= limit * 1e9:
+                await asyncio.sleep(MEMORY_SECONDS)
+            self.end(f"outgrew {limit:.3g} GB (rollout.max_worker_memory_gb)")
 
     async def _live(self, environment: Environment, job: dict[str, Any], log: IO[str] | None) -> None:
         command = worker_command(environment)
@@ -116,17 +156,19 @@ class Worker:
                     limit=LONGEST_LINE,
                     start_new_session=True,
                 )
+                watching = asyncio.create_task(self._watch_memory(process.pid, job.get("memory_gb")))
                 try:
                     _send(process, {"op": "serve", "modules": [environment.module], **job})
                     await self._read(process)
                 finally:
                     self.ended = True
+                    watching.cancel()
                     cause = f"ended with status {await self._stop(process)}"
         except OSError as error:
             cause = f"could not start ({error})"
         finally:
             self.ended = True
-            self._fail_all(cause)
+            self._fail_all(self._cause or cause)
 
     async def _read(self, process: asyncio.subprocess.Process) -> None:
         assert process.stdout is not None
@@ -138,6 +180,8 @@ class Worker:
                 if not self._ready.done():
                     self._ready.set_exception(JobError(self._name, message["error"], message["known"]))
                 return
+            elif "pong" in message:
+                self._answered.set()
             elif "cancelled" in message:
                 self._kill_timers.pop(message["id"]).cancel()
             elif (waiter := self._waiting.get(message["id"])) and not waiter.done():
@@ -178,16 +222,23 @@ class WorkerPool:
         self.classic = environment.api == "classic"
         self._start = lambda: Worker(environment, job, log)
         self._workers = [self._start() for _ in range(size)]
+        self._ending: list[Worker] = []
 
     async def started(self) -> None:
         await asyncio.gather(*(worker.started() for worker in self._workers))
 
     async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]:
+        self._ending = [worker for worker in (*self._workers, *self._ending) if worker.ended and not worker.life.done()]
         self._workers = [self._start() if worker.ended else worker for worker in self._workers]
         return await min(self._workers, key=lambda worker: worker.load).play(payload, episode_ids, on_start)
 
+    async def check(self, episode_id: str) -> None:
+        for worker in (*self._workers, *self._ending):
+            if episode_id in worker.episode_ids:
+                await worker.check()
+
     async def close(self) -> None:
         for worker in self._workers:
-            if not (worker.ended or worker.life.cancelling()):
-                worker.life.cancel()
-        await asyncio.gather(*(worker.life for worker in self._workers), return_exceptions=True)
+            if not worker.life.cancelling():
+                worker.end()
+        await asyncio.gather(*(worker.life for worker in (*self._workers, *self._ending)), return_exceptions=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 from skyrl_verifiers.rollout.chat_format import Reply, Tools
 from skyrl_verifiers.rollout.records import Message
+from skyrl_verifiers.worker.limits import DEEPEST_JSON, is_nested_too_deeply
 
 
 class BadRequest(Exception):
@@ -22,6 +23,8 @@ class ChatRequest:
 
 def parse_request(body: dict[str, Any]) -> ChatRequest:
     """Other sampling settings are dropped: the trainer must know the distribution that a token was drawn from."""
+    if is_nested_too_deeply(body):
+        raise BadRequest(f"A model call is nested over {DEEPEST_JSON} levels deep.")
     if body.get("n") not in (None, 1):
         raise BadRequest("A model call may ask for one reply only (n=1).")
     messages = body.get("messages")

@@ -88,3 +88,5 @@ class Episode:
     trajectories: list[Trajectory]
     failure: Failure | None
     seconds: float
+    retried: list[Failure] = field(default_factory=list)
+    """The failures after which it was played again."""

@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 
 from skyrl_verifiers.rollout.chat_format import ChatFormat, Reply, Tools
 from skyrl_verifiers.rollout.engine import ContextFull, Engine, Sampling
-from skyrl_verifiers.rollout.protocol import ChatRequest, assistant_message
+from skyrl_verifiers.rollout.protocol import BadRequest, ChatRequest, assistant_message
 from skyrl_verifiers.rollout.records import Message, Turn
+from skyrl_verifiers.worker.limits import MOST_CALLS_AN_EPISODE
 
 # Text with more characters than this for each token of room cannot fit, and is refused without tokenising it.
 MOST_CHARACTERS_A_TOKEN = 128
@@ -73,6 +74,8 @@ class Session:
         limits = self._policy.limits
         if limits.max_turns is not None and len(earlier) >= limits.max_turns:
             self._cut_off(conversation, "max_turns")
+        if self._started >= MOST_CALLS_AN_EPISODE:
+            raise BadRequest(f"An episode may make {MOST_CALLS_AN_EPISODE:,} model calls. Set rollout.max_turns.")
         self._started += 1
         number = self._started
         self._in_flight += 1

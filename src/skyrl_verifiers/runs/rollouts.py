@@ -31,6 +31,7 @@ SCHEMA = pa.schema(
         "messages": pa.string(),
         "error": pa.string(),
         "traceback": pa.string(),
+        "retried": pa.string(),
     },
     metadata={VERSION_KEY: str(FORMAT_VERSION)},
 )
@@ -60,6 +61,7 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
         "group": episode.group,
         "sample": episode.sample,
         "seconds": episode.seconds,
+        "retried": json.dumps([{"error": one.cause, "traceback": one.traceback} for one in episode.retried]),
     }
     if failure := episode.failure:
         yield shared | {

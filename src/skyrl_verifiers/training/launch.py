@@ -1,10 +1,11 @@
 """Start or resume a run, and leave its folder in order however it ends."""
 
 import asyncio
+import errno
 import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO
@@ -13,7 +14,7 @@ from loguru import logger
 
 from skyrl_verifiers.config.resolve import as_yaml
 from skyrl_verifiers.config.settings import Settings
-from skyrl_verifiers.errors import Interrupted, RunError, UserError, describe
+from skyrl_verifiers.errors import Interrupted, RunError, StorageError, UserError, describe
 from skyrl_verifiers.files import write_text
 from skyrl_verifiers.local.backend import LocalBackend
 from skyrl_verifiers.reporter import Reporter
@@ -104,6 +105,10 @@ class _Launch:
                 raise
             if isinstance(error, KeyboardInterrupt):
                 raise Interrupted(self._stop("interrupted")) from None
+            if isinstance(error, StorageError):
+                raise RunError(f"{error}\n{self._stop('failed')}") from error
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise RunError(f"The disk is full ({error}). Free some space.\n{self._stop('failed')}") from error
             if isinstance(error, RunError):
                 log = self._run.logs / "environment.log"
                 raise RunError(f"{error}\nAny tracebacks are in {log}.\n{self._stop('failed')}") from error
@@ -189,7 +194,8 @@ class _Launch:
             pass  # The user will not wait.
         except Exception as error:  # A scheduler's signal may have ended Ray's workers too.
             self._reporter.warn(f"The last step could not be saved. {describe(error)}")
-        self._summarise(status)
+        with suppress(OSError):  # The disk may be full.
+            self._summarise(status)
         where = f"after step {trainer.committed.step}" if trainer.committed.step else "from the start"
         return f"To resume {where}:\n  {self._reporter.program} train --resume {shlex.quote(str(self._run.path))}"
 

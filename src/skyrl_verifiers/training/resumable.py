@@ -1,11 +1,13 @@
 """Checkpoints that a run can be resumed from exactly, also after Ctrl-C."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from skyrl.train.utils.trainer_utils import ResumeMode
 
+from skyrl_verifiers.errors import StorageError, describe
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
 from skyrl_verifiers.training.collapse import CollapseWatch, Row
 from skyrl_verifiers.training.taught import TaughtTrainer
@@ -26,6 +28,7 @@ class ResumableTrainer(TaughtTrainer):
         self.committed = start
         """The last step that has a whole checkpoint."""
         self._written = start.step
+        self._unwritable = False
         self._trained = start
         self._updates_when_trained = 0
         if start.step:
@@ -85,7 +88,7 @@ class ResumableTrainer(TaughtTrainer):
     def save_last_step(self) -> None:
         """Checkpoint the last finished step, unless the weights have already moved on from it."""
         unsaved = self._trained.step > self.committed.step and self.cfg.trainer.ckpt_interval > 0
-        if unsaved and self.dispatch.num_updates == self._updates_when_trained:
+        if unsaved and not self._unwritable and self.dispatch.num_updates == self._updates_when_trained:
             self.global_step = self._trained.step
             if self.logged.step < self.global_step:
                 self.flush_pending_metrics()
@@ -94,8 +97,17 @@ class ResumableTrainer(TaughtTrainer):
             self._commit()
 
     def _write(self) -> None:
-        super().save_checkpoints()
-        self.dispatch.finalize_pending_saves("policy")  # Megatron may write in the background.
+        try:
+            super().save_checkpoints()
+            self.dispatch.finalize_pending_saves("policy")  # Megatron may write in the background.
+        except (OSError, RuntimeError) as error:  # torch reports a full disk as the second.
+            folder = self._checkpoints.folder(self.global_step)
+            shutil.rmtree(folder, ignore_errors=True)  # It may hold the last free space.
+            self._unwritable = True
+            raise StorageError(
+                f"The checkpoint {folder} could not be written. {describe(error)[-500:]}\nIf the disk is full, free "
+                "some space, or lower trainer.max_ckpts_to_keep."
+            ) from error
         self._written = self.global_step
 
     def _commit(self) -> None:

@@ -12,6 +12,7 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.output import commonest_failure, rollout_metrics
 from skyrl_verifiers.rollout.records import Episode
 from skyrl_verifiers.training.advantages import TOKEN_ESTIMATORS, token_rewards
+from skyrl_verifiers.training.budget import FailureBudget
 from skyrl_verifiers.training.groups import Spread, kept_groups, spread_metrics, spreads
 from skyrl_verifiers.training.metrics import evaluation_metrics, metrics_by_source
 from skyrl_verifiers.training.order import TaskLoader
@@ -24,7 +25,6 @@ from skyrl_verifiers.training.selection import (
 )
 from skyrl_verifiers.training.updates import EPISODE_SCORES, UpdatingTrainer
 
-MOST_EMPTY_STEPS = 3
 SCORES = ("avg_score", "pass_at_", "mean_positive_reward")
 BOUNDARIES = ("policy_mini_batch_boundaries", "policy_prompt_boundaries", "critic_mini_batch_boundaries")
 
@@ -45,7 +45,7 @@ class VerifiersTrainer(UpdatingTrainer):
         self._trained_rows: list[int] = []
         self._scores: list[float] = []
         self._sources: dict[str, str] = {}
-        self._empty_steps = 0
+        self._budget = FailureBudget(self.cfg.rollout, self.total_training_steps)
         self._several_sources = self.train_dataset.num_sources() > 1
         self.generator.observe(self._episodes.extend)
 
@@ -103,10 +103,7 @@ class VerifiersTrainer(UpdatingTrainer):
         self._trained_rows = trainable_rows(
             generator_output, uids, compared and self.cfg.generator.n_samples_per_prompt > 1
         )
-        self._empty_steps = 0 if self._trained_rows else self._empty_steps + 1
-        if self._empty_steps >= min(MOST_EMPTY_STEPS, self.total_training_steps):
-            cause = commonest_failure(episodes) or "No seat was played twice for the same task."
-            raise RunError(f"There was nothing to train on for {self._empty_steps} step(s) in a row. {cause}")
+        self._budget.spend(episodes, trainable=bool(self._trained_rows))
         groups = spreads(episodes)
         self.all_metrics.update(spread_metrics("rollout/in_group_", groups.values()))
         if self.cfg.filter.active and self._trained_rows:

@@ -23,7 +23,7 @@ from skyrl_verifiers.worker.adapter import Adapter, Play, Tasks
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import import_environment
 from skyrl_verifiers.worker.probe import probe
-from skyrl_verifiers.worker.tasks import Task, content_hash, without_seeds
+from skyrl_verifiers.worker.tasks import Task, content_hash, stored_text, without_seeds
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Channel, Outcome
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
@@ -115,9 +115,10 @@ def _send_tasks(source: Tasks, keys: Keys, channel: Channel) -> None:
 
 
 def _exported(task: Task, keys: Keys) -> dict[str, Any]:
+    payload = stored_text(task.payload)
     content = json.loads(keys.hide(json.dumps(task.content)))
     ids = {"task_id": content_hash(content), "unseeded_id": content_hash(without_seeds(content))}
-    return {"prompt": task.prompt, **ids, "payload": keys.hide(json.dumps(task.payload))}
+    return {"prompt": task.prompt, **ids, "payload": keys.hide(payload)}
 
 
 def _serve_extras(v1_module: str | None, keys: Keys, channel: Channel, inbox: Inbox) -> None:
@@ -158,6 +159,9 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         threading.Thread(target=relay, daemon=True).start()
         channel.send({"ready": True})
         while (message := await messages.get()) is not None:
+            if message.get("ping"):
+                channel.send({"pong": True})
+                continue
             if not message.get("cancel"):
                 start(play, message)
                 continue

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_TASK, is_nested_too_deeply
 
 NOT_A_CHAT = "Its prompts are plain strings for the completions API, and only chats can be trained on."
 # Columns that say where a classic row stands.
@@ -24,6 +25,14 @@ class Task:
     """All that is needed to play the task."""
     content: dict[str, Any]
     """The payload without positions and labels: what makes two tasks the same."""
+
+
+def stored_text(payload: dict[str, Any]) -> str:
+    if is_nested_too_deeply(payload):
+        raise UserError(f"One of its tasks is nested over {DEEPEST_JSON} levels deep. Keep such data as text.")
+    if len(text := json.dumps(payload)) > LARGEST_TASK:
+        raise UserError(f"One of its tasks is over {LARGEST_TASK >> 20} MiB. Let the task name a file instead.")
+    return text
 
 
 def content_hash(content: Any) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import random
+import signal
 import time
 from typing import Literal
 
@@ -120,6 +121,11 @@ class Game(vf.Env[Seats]):
         data = task.data
         if data.fault == "exit":
             os._exit(7)
+        if data.fault == "kill":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if data.fault == "hoard":
+            self.hoard = b"x" * 10**9
+            await asyncio.Future()
         if data.fault == "hang":
             await asyncio.Future()
         async with agents.player.interaction(task) as player:

@@ -1,0 +1,212 @@
+"""Each fault costs the episode that has it and no other, and input past a limit is refused."""
+
+import asyncio
+import json
+import resource
+import statistics
+import sys
+
+import aiohttp
+import psutil
+import pytest
+import torch
+from support.engine import Say
+from support.packages import ROOT, run, running
+from support.rollouts import rig_for
+from support.runs import episodes, metrics, quick
+
+from skyrl_verifiers.errors import RunError, UserError
+from skyrl_verifiers.rollout.gateway import Gateway
+from skyrl_verifiers.rollout.options import RolloutOptions
+from skyrl_verifiers.rollout.protocol import BadRequest, parse_request
+from skyrl_verifiers.rollout.quarantine import MOST_DEATHS_IN_A_ROW, Attempt, Quarantine
+from skyrl_verifiers.rollout.records import Episode, Failure
+from skyrl_verifiers.training.budget import FailureBudget
+from skyrl_verifiers.training.selection import trainable_rows
+from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_REQUEST, LARGEST_TASK
+from skyrl_verifiers.worker.tasks import stored_text
+
+SCORES = [1, 2, 6]
+
+
+async def with_healthy_siblings(rig, fields, script=()):
+    """The faulty episode's record, once the others have been checked. They are still in play when it fails."""
+    played = []
+    rig.generator._observer = played.extend
+    tasks = {"a_0": fields} | {f"a_{score}": {"score": score} for score in SCORES}
+    slow = {f"a_{score}": [rig.engine.say("ok", delay=2)] for score in SCORES}
+    output = await rig.generate(tasks, slow | {"a_0": list(script)})
+    assert output["rewards"][1:] == SCORES
+    assert output["rollout_metrics"]["rollout/num_retries"] == sum(len(episode.retried) for episode in played)
+    if played[0].failure:
+        assert trainable_rows(output, ["a"] * 4, needs_peers=True) == [1, 2, 3]
+        assert output["rewards"][0] == statistics.mean(SCORES)
+    return played[0]
+
+
+async def test_a_passing_fault_is_retried_from_the_start_and_a_lasting_one_only_so_often(tokenizer, scenarios):
+    async with rig_for(tokenizer, scenarios, num_workers=1) as rig:
+        script = ["first", Say([], status=500), "second", Say([100], reason="abort"), "third", "last"]
+        episode = await with_healthy_siblings(rig, {"observations": ["Go on."], "score": 9}, script)
+        assert [message["content"] for message in episode.trajectories[0].messages[1::2]] == ["third", "last"]
+        assert ["broke" in episode.retried[0].cause, "abort" in episode.retried[1].cause] == [True, True]
+
+        episode = await with_healthy_siblings(rig, {"fault": "raise"})
+        assert ["the scorer broke" in one.traceback for one in (*episode.retried, episode.failure)] == [True] * 3
+
+        episode = await with_healthy_siblings(rig, {"score": 9}, [Say([], drop=True)])
+        assert episode.trajectories[0].reward == 9
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("exit", "ended with status 7"),
+        ("hang", "was silent for 3 s"),
+        pytest.param("kill", "ended with status -9", marks=pytest.mark.slow),
+        pytest.param("block", "blocked its event loop", marks=pytest.mark.slow),
+        pytest.param("hoard", "rollout.max_worker_memory_gb", marks=pytest.mark.slow),
+    ],
+)
+async def test_the_deadly_episode_is_found_and_its_siblings_are_kept(tokenizer, scenarios, fault, cause):
+    options = {"env_timeout": 3 if fault in ("hang", "block") else 600, "max_worker_memory_gb": 0.9, "max_retries": 0}
+    async with rig_for(tokenizer, scenarios, num_workers=1, **options) as rig:
+        assert cause in (await with_healthy_siblings(rig, {"fault": fault})).failure.cause
+        # Time spent waiting for the engine is not the environment's.
+        slow = {"b_0": [rig.engine.say("slow", delay=4 * (fault == "hang"))]}
+        assert (await rig.generate({"b_0": {"score": 2}}, slow))["rewards"] == [2]
+    assert not [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", "3599"]]
+    assert not [child for child in running(psutil.Process().children()) if "launch.py" in " ".join(child.cmdline())]
+
+
+class Crowd:
+    """Stands for a worker: if a deadly episode is in play, all that are in play are lost."""
+
+    def __init__(self, deadly):
+        self.deadly, self.playing, self.deaths = deadly, set(), 0
+        self.quarantine = Quarantine(lambda: self)
+
+    def judge(self, number):
+        async def play(pool):
+            self.playing.add(number)
+            try:
+                await asyncio.sleep(0)
+                lost, first = bool(self.playing & self.deadly), number == min(self.playing)
+                self.deaths += lost and first
+                await asyncio.sleep(3600 if number < 0 else 0)
+                return Attempt([number], lost)
+            finally:
+                self.playing.discard(number)
+
+        return self.quarantine.play(play, Attempt([number], True))
+
+
+async def test_halving_singles_out_the_deadly_and_gives_up_when_all_are():
+    crowd = Crowd({3, 200})
+    verdicts = await asyncio.gather(*map(crowd.judge, range(256)))
+    assert [verdict.results for verdict in verdicts] == [[number] for number in range(256)]
+    assert {verdict.results[0] for verdict in verdicts if verdict.worker_lost} == {3, 200}
+    assert crowd.deaths == 17
+
+    crowd = Crowd(set(range(256)))
+    assert all(verdict.worker_lost for verdict in await asyncio.gather(*map(crowd.judge, range(256))))
+    assert crowd.deaths < 2 * MOST_DEATHS_IN_A_ROW
+
+
+async def test_a_cancelled_suspect_stops_playing():
+    crowd = Crowd(set())
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(crowd.judge(-1), 0.05)
+    assert (await crowd.judge(1)).results == [1]
+    assert not crowd.playing
+
+
+FEW_FILES = """
+import asyncio, sys
+from transformers import AutoTokenizer
+from support.rollouts import rig_for
+from skyrl_verifiers.store.store import Store
+
+async def main():
+    async with rig_for(AutoTokenizer.from_pretrained(sys.argv[1]), Store().resolve("scenarios"), max_retries=0) as rig:
+        tasks = {f"t{number}_0": {"score": number} for number in range(300)}
+        print((await rig.generate(tasks, {name: [rig.engine.say("ok", delay=0.2)] for name in tasks}))["rewards"])
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+def test_a_hard_limit_on_open_files_lowers_the_concurrency_and_loses_nothing(scenarios, tiny_model):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+    output = run(sys.executable, "-c", FEW_FILES, tiny_model, cwd=ROOT / "tests", preexec_fn=limit).stdout
+    assert json.loads(output.splitlines()[-1]) == list(range(300))
+
+
+def test_the_budget_is_spent_by_steps_in_a_row():
+    def step(failed):
+        return [
+            Episode(None, "", "", 0, [], Failure("It broke.", None, []) if at < failed else None, 0) for at in range(4)
+        ]
+
+    budget = FailureBudget(RolloutOptions(), total_steps=99)
+    for failed in (3, 3, 2, 3, 3):
+        budget.spend(step(failed), trainable=True)
+    with pytest.raises(RunError, match=r"Over 50% .* 3 step.*It broke"):
+        budget.spend(step(3), trainable=True)
+
+
+def test_a_spent_budget_or_a_full_disk_stops_a_run_that_can_be_resumed(skyvf, scenarios, home, tiny_model, monkeypatch):
+    budget = ["env.args.fault=sometimes", "rollout.max_failed_share=0", "trainer.max_training_steps=5"]
+    result = skyvf("train", "scenarios", "run_dir=run", *quick(tiny_model), *budget, "trainer.eval_interval=-1")
+    assert result.returncode == 1
+    assert all(text in result.stderr.partition("error:")[2] for text in ("the scorer broke", "resume after step 2"))
+    failed = [row for row in episodes(home / "run") if row["error"] and row["step"] == 1]
+    assert metrics(home / "run")[0]["rollout/num_retries"] == 2 * len(failed) > 0
+    assert all("in judged" in attempt["traceback"] for row in failed for attempt in json.loads(row["retried"]))
+
+    again, save = ["train", "--resume", "run", "rollout.max_failed_share=1", "trainer.ckpt_interval=2"], torch.save
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", lambda state, path: save(state, "/dev/full"))
+        result = skyvf(*again)
+    assert result.returncode == 1
+    assert all(text in result.stderr for text in ("If the disk is full", "resume after step 2"))
+    assert [path.name for path in (home / "run").glob("checkpoints/global_step_*")] == ["global_step_2"]
+
+    assert skyvf(*again).returncode == 0
+    assert [row["step"] for row in metrics(home / "run")] == [1, 2, 3, 4, 5]
+    assert len(episodes(home / "run")) == 5 * 4 * 3
+
+
+def nested(depth):
+    return json.loads('{"a":' * depth + "1" + "}" * depth)
+
+
+def test_a_task_or_a_call_past_a_limit_is_refused():
+    assert json.loads(stored_text(nested(DEEPEST_JSON))) == nested(DEEPEST_JSON)
+    for payload, message in ((nested(DEEPEST_JSON + 1), "levels deep"), ({"a": "x" * LARGEST_TASK}, "over 64 MiB")):
+        with pytest.raises(UserError, match=message):
+            stored_text(payload)
+    with pytest.raises(BadRequest, match="levels deep"):
+        parse_request({"messages": [{"role": "user", "content": "Hi"}], "tools": [nested(DEEPEST_JSON)]})
+
+
+async def test_an_endless_episode_fails_and_a_finished_one_is_not_served(tokenizer, scenarios, monkeypatch):
+    monkeypatch.setattr("skyrl_verifiers.rollout.session.MOST_CALLS_AN_EPISODE", 2)
+    gateways, ids, opening = [], [], Gateway.open
+    monkeypatch.setattr(
+        Gateway, "open", lambda self, one: gateways.append(self) or ids.append(one.id) or opening(self, one)
+    )
+    async with rig_for(tokenizer, scenarios, max_retries=0) as rig, aiohttp.ClientSession() as http:
+        episode = await with_healthy_siblings(rig, {"observations": ["Again?"] * 5})
+        assert "may make 2 model calls" in episode.failure.cause
+
+        gateway = gateways[0]
+        assert gateway.base_url.startswith("http://127.0.0.1:")
+        huge = {"Content-Length": str(LARGEST_REQUEST + 1)}
+        for key, extra, status in (("wrong", {}, 401), (gateway.secret, {}, 404), (gateway.secret, huge, 413)):
+            url, headers = f"{gateway.base_url}/chat/completions", {"Authorization": f"Bearer {key}", **extra}
+            async with http.post(url, json={"model": ids[0]}, headers=headers) as response:
+                assert response.status == status
