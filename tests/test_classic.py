@@ -99,7 +99,7 @@ async def test_a_shuffled_batch_is_exact_and_a_fault_costs_only_its_own_episode(
         "2_2": ["break"],
         "2_3": ["fine", Say([], status=500)],
     }
-    async with rig_for(tokenizer, game) as rig:
+    async with rig_for(tokenizer, game, max_retries=0) as rig:
         output = await rig.generate(rows_for(scripts), scripts)
     assert output["stop_reasons"] == ["stop", "error", "stop", "length", "error", "error"]
     assert output["rewards"] == pytest.approx([9.3, 2.5, 9.0, 2.5, 2.5, 2.5])
@@ -122,10 +122,18 @@ async def test_tools_are_called_and_a_bad_call_is_scored(game, tokenizer):
 @pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
 async def test_a_group_is_scored_together_and_fails_together(game, tokenizer):
     scripts = {"1_0": ["x", "a"], "2_0": ["x", "abcd"], "1_1": ["x", "ab"], "3_0": ["break"], "3_1": ["x", "a"]}
-    async with rig_for(tokenizer, game, max_concurrent=1) as rig:
+    async with rig_for(tokenizer, game, max_concurrent=1, max_retries=0) as rig:
         output = await rig.generate(rows_for(scripts), scripts, args={"compare": True})
     assert output["rewards"][:3] == pytest.approx([1.1, 102.4, 101.2])
     assert output["stop_reasons"][3:] == ["error", "error"]
+
+
+@pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
+async def test_a_group_that_is_compared_is_retried_whole(game, tokenizer):
+    scripts = {"1_0": [Say([], status=500), "x", "a"], "1_1": ["x", "ab", "x", "abc"]}
+    async with rig_for(tokenizer, game) as rig:
+        output = await rig.generate(rows_for(scripts), scripts, args={"compare": True})
+    assert output["rewards"] == pytest.approx([1.1, 101.3])
 
 
 @pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
@@ -133,7 +141,7 @@ async def test_a_fault_in_disguise_is_not_a_reward(game, tokenizer):
     call = '<tool_call>{"name": "add", "arguments": {"a": %s, "b": 1}}</tool_call>'
     # A dead sandbox, a scorer's error that the rubric clamps away, and a mistake of the policy's own.
     scripts = {"1_0": [call % "-1"], "2_0": ["crash"], "3_0": [call % "null"]}
-    async with rig_for(tokenizer, game) as rig:
+    async with rig_for(tokenizer, game, max_retries=0) as rig:
         output = await rig.generate(rows_for(scripts), scripts, args={"stops": True})
     assert output["stop_reasons"] == ["error", "error", "stop"]
 
@@ -212,7 +220,7 @@ async def test_rows_reach_the_environment_as_it_made_them(game, tokenizer, tmp_p
 @pytest.mark.parametrize("game", ["0.3.1", pytest.param("0.1.9.post3", marks=pytest.mark.slow)], indirect=True)
 async def test_a_rubrics_own_scoring_is_used_or_the_release_is_refused(game, tokenizer):
     scripts = {"1_0": ["four"], "1_1": [Say([2])]}
-    async with rig_for(tokenizer, game) as rig:
+    async with rig_for(tokenizer, game, max_retries=0) as rig:
         output = await rig.generate(rows_for(scripts), scripts, args={"kind": "own score"})
         assert (output["rewards"][0], output["stop_reasons"]) == (0.25, ["stop", "error"])
         with pytest.raises(UserError, match=r"never calls OldScore\.score_rollout"):

@@ -5,6 +5,7 @@ import json
 import resource
 import statistics
 import sys
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
@@ -16,15 +17,17 @@ from support.rollouts import rig_for
 from support.runs import episodes, metrics, quick
 
 from skyrl_verifiers.errors import RunError, UserError
+from skyrl_verifiers.rollout.episodes import join_all
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.rollout.protocol import BadRequest, parse_request
-from skyrl_verifiers.rollout.quarantine import MOST_DEATHS_IN_A_ROW, Attempt, Quarantine
+from skyrl_verifiers.rollout.quarantine import Attempt, Quarantine
 from skyrl_verifiers.rollout.records import Episode, Failure
 from skyrl_verifiers.training.budget import FailureBudget
 from skyrl_verifiers.training.selection import trainable_rows
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_REQUEST, LARGEST_TASK
 from skyrl_verifiers.worker.tasks import stored_text
+from skyrl_verifiers.worker.wire import Outcome
 
 SCORES = [1, 2, 6]
 
@@ -98,7 +101,7 @@ class Crowd:
             finally:
                 self.playing.discard(number)
 
-        return self.quarantine.play(play, Attempt([number], True))
+        return self.quarantine.play(number // 16, number, play)
 
 
 async def test_halving_singles_out_the_deadly_and_gives_up_when_all_are():
@@ -108,9 +111,21 @@ async def test_halving_singles_out_the_deadly_and_gives_up_when_all_are():
     assert {verdict.results[0] for verdict in verdicts if verdict.worker_lost} == {3, 200}
     assert crowd.deaths == 17
 
-    crowd = Crowd(set(range(256)))
-    assert all(verdict.worker_lost for verdict in await asyncio.gather(*map(crowd.judge, range(256))))
-    assert crowd.deaths < 2 * MOST_DEATHS_IN_A_ROW
+    crowd = Crowd(set(range(48)))  # Three tasks, in all their samples.
+    for _ in range(2):
+        verdicts = await asyncio.gather(*map(crowd.judge, range(256)))
+        assert [bool(verdict and not verdict.worker_lost) for verdict in verdicts] == [False] * 48 + [True] * 208
+    assert crowd.deaths < 40
+
+    crowd = Crowd(set(range(4096)))
+    assert all(not verdict or verdict.worker_lost for verdict in await asyncio.gather(*map(crowd.judge, range(4096))))
+    assert crowd.deaths < 60
+
+
+def test_an_error_that_the_environment_swallowed_fails_the_whole_of_a_compared_group():
+    sessions = [SimpleNamespace(failure=cause, calls={}) for cause in ("The engine failed.", "Another cause.")]
+    for relative, causes in ((True, 1), (False, 2)):
+        assert len({failure.cause for failure in join_all(sessions, [Outcome(relative=relative)] * 2)}) == causes
 
 
 async def test_a_cancelled_suspect_stops_playing():

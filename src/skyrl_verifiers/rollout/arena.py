@@ -13,14 +13,15 @@ from typing import IO, Any
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.engine import Sampling
-from skyrl_verifiers.rollout.episodes import join
+from skyrl_verifiers.rollout.episodes import join_all
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.rollout.pool import Pool, Site, WorkerLost, allow_open_files
 from skyrl_verifiers.rollout.quarantine import Attempt, Quarantine
-from skyrl_verifiers.rollout.records import Episode, Failure, Task
+from skyrl_verifiers.rollout.records import Episode, Failure, Task, Trajectory
 from skyrl_verifiers.rollout.session import Policy, Session
 from skyrl_verifiers.store.install import find_installed
+from skyrl_verifiers.store.process import JobError
 from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.worker.wire import Outcome
 
@@ -48,6 +49,7 @@ class Arena:
         self._gateway = Gateway(policy.limits.max_total, site.host)
         self._pools: dict[tuple[str, str], Pool] = {}
         self._quarantines: dict[Pool, Quarantine] = {}
+        self._have_run: set[tuple[str, str]] = set()
         self._most_at_once = allow_open_files(options.max_concurrent)
         if self._most_at_once < options.max_concurrent:
             reporter.note(f"The limit on open files allows {self._most_at_once} episodes at once. Raise `ulimit -Hn`.")
@@ -100,6 +102,8 @@ class Arena:
             together = (await self.pool(entry.task)).classic
             groups[(entry.group, entry.task) if together else index].append(index)
         episodes: dict[int, Episode] = {}
+        for quarantine in self._quarantines.values():
+            quarantine.forgive()
 
         async def play_group(indices: list[int]) -> None:
             async with AsyncExitStack() as slots:
@@ -122,50 +126,55 @@ class Arena:
 
     async def _play_together(self, entries: list[Entry], sampling: Sampling) -> list[Episode]:
         """Those that fail are played again. If a rubric compares episodes, they all fail, and so stay together."""
-        pool = await self.pool(entries[0].task)
-        quarantine, start = self._quarantines[pool], time.monotonic()
-        episodes: dict[int, Episode] = {}
-        failures: dict[int, list[Failure]] = {place: [] for place in range(len(entries))}
-        attempt = Attempt([])
-        for retries_left in range(self._options.max_retries, -1, -1):
-            places = [place for place in failures if place not in episodes]
+        task, start = entries[0].task, time.monotonic()
+        pool = await self.pool(task)
+        quarantine, name = self._quarantines[pool], (entries[0].group, entries[0].sample)
+        played: dict[int, list[Trajectory]] = {}
+        failures: list[list[Failure]] = [[] for _ in entries]
+        tries, suspected = 0, False
+        while len(played) < len(entries) and tries <= self._options.max_retries:
+            places = [place for place in range(len(entries)) if place not in played]
             play = partial(self._attempt, [entries[place] for place in places], sampling)
-            if not attempt.worker_lost:  # One that has killed a worker stays away from the others.
-                attempt = await play(pool)
-                for place, result in zip(places, attempt.results, strict=True):
-                    failures[place] += [result] if attempt.worker_lost and isinstance(result, Failure) else []
-            if attempt.worker_lost:
-                attempt = await quarantine.play(play, attempt)
-            for place, result in zip(places, attempt.results, strict=True):
-                if isinstance(result, Failure) and retries_left:
-                    failures[place].append(result)
-                    continue
-                trajectories, failure = ([], result) if isinstance(result, Failure) else (result, None)
-                entry, seconds = entries[place], time.monotonic() - start
-                names = entry.task, entry.data_source, entry.group, entry.sample
-                episodes[place] = Episode(*names, trajectories, failure, seconds, failures[place])
-            if not attempt.worker_lost:
-                quarantine.forgive()
-            if len(episodes) == len(entries):
+            if (attempt := await (quarantine.play(task, name, play) if suspected else play(pool))) is None:
                 break
-        return [episodes[place] for place in range(len(entries))]
+            tries += suspected or not attempt.worker_lost  # A shared worker's loss may be another's doing.
+            if not (suspected := attempt.worker_lost):
+                quarantine.forgive(task)
+            for place, result in zip(places, attempt.results, strict=True):
+                if isinstance(result, Failure):
+                    failures[place].append(result)
+                else:
+                    played[place] = result
+
+        def episode(place: int, entry: Entry) -> Episode:
+            failure = None if place in played else failures[place].pop()
+            names = task, entry.data_source, entry.group, entry.sample
+            return Episode(*names, played.get(place, []), failure, time.monotonic() - start, failures[place])
+
+        return [episode(place, entry) for place, entry in enumerate(entries)]
 
     async def _attempt(self, entries: list[Entry], sampling: Sampling, pool: Pool) -> Attempt:
         sessions = [Session(self._policy, sampling, f"{entry.group}_{entry.sample}", pool.classic) for entry in entries]
-        lost = False
+        task, lost = entries[0].task, False
         try:
             with ExitStack() as stack:
                 for session in sessions:
                     stack.enter_context(self._gateway.open(session))
-                outcomes = await self._outcomes(pool, entries[0].task, sessions)
-        except WorkerLost as error:
+                outcomes = await self._outcomes(pool, task, sessions)
+        except (WorkerLost, JobError) as error:
+            # Once the environment has run, a worker that dies as it starts is only one more that is lost.
+            if isinstance(error, JobError) and (task.environment, task.env_args) not in self._have_run:
+                raise
             outcomes, lost = [Outcome(error=str(error))] * len(sessions), True
         finally:
             await asyncio.gather(*(self._policy.engine.finish(session.engine_session) for session in sessions))
+        if self.life.cancelling() or self.life.done():
+            raise RuntimeError("The generator was closed while a batch was in play.")
+        self._have_run.add((task.environment, task.env_args))
         for outcome in outcomes:
             if outcome.fatal:
                 raise UserError(outcome.error)
-        return Attempt([join(session, outcome) for session, outcome in zip(sessions, outcomes, strict=True)], lost)
+        return Attempt(join_all(sessions, outcomes), lost)
 
     async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session]) -> list[Outcome]:
         """Only the environment's own time counts against it: not a worker's start, nor a wait for the engine."""

@@ -11,6 +11,14 @@ PROMPT_TOO_LONG = (
 )
 
 
+def join_all(sessions: list[Session], outcomes: list[Outcome]) -> list[list[Trajectory] | Failure]:
+    """Of episodes that were scored together."""
+    results = list(map(join, sessions, outcomes))
+    failure = next((result for result in results if isinstance(result, Failure)), None)
+    # The others' rewards would be relative to a group that is not the one trained on.
+    return [failure] * len(results) if failure and any(outcome.relative for outcome in outcomes) else results
+
+
 def join(session: Session, outcome: Outcome) -> list[Trajectory] | Failure:
     # A seat may never get a turn, as when the other player folds first.
     seats = [seat for seat in outcome.seats if seat.calls]

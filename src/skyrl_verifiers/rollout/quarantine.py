@@ -1,14 +1,16 @@
 """Find the episode that killed a worker, so that those that only shared the worker are not lost with it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from skyrl_verifiers.rollout.pool import Pool
 from skyrl_verifiers.rollout.records import Failure, Trajectory
 
-# Enough to single one out of a million. After so many in a row the environment is broken, and each costs a new process.
-MOST_DEATHS_IN_A_ROW = 24
+# Each death costs a new process. So a task is given up once so many of its episodes have proved deadly, and all are
+# given up once so many tasks have, unless an episode ends well in between.
+MOST_DEADLY_EPISODES, MOST_DEADLY_TASKS = 4, 5
 
 
 @dataclass(frozen=True)
@@ -24,33 +26,35 @@ Play = Callable[[Pool], Awaitable[Attempt]]
 
 @dataclass(frozen=True)
 class Suspect:
+    task: Hashable
+    name: Hashable
     play: Play
-    verdict: asyncio.Future[Attempt]
+    verdict: asyncio.Future[Attempt | None]
 
 
 class Quarantine:
-    """Suspects are played again by workers of their own. If those die too, each half of the suspects is tried alone."""
+    """Suspects are played again, away from the rest. If that worker dies too, each half of them is tried alone."""
 
     def __init__(self, new_pool: Callable[[], Pool]) -> None:
         self._new_pool = new_pool
         self._pool: Pool | None = None
         self._waiting: list[Suspect] = []
         self._trying: asyncio.Task[None] | None = None
-        self._deaths = 0
+        self._deadly_episodes: dict[Hashable, set[Hashable]] = {}
+        self._deadly_tasks: set[Hashable] = set()
 
-    async def play(self, play: Play, last: Attempt) -> Attempt:
-        """If its worker is lost here too, that is the episode's own doing. `last` stands if trying is hopeless."""
-        if self._deaths >= MOST_DEATHS_IN_A_ROW:
-            return last
-        suspect = Suspect(play, asyncio.get_running_loop().create_future())
+    async def play(self, task: Hashable, name: Hashable, play: Play) -> Attempt | None:
+        """If its worker is lost here too, that is the episode's own doing. None if it is not worth trying."""
+        suspect = Suspect(task, name, play, asyncio.get_running_loop().create_future())
         self._waiting.append(suspect)
         if self._trying is None or self._trying.done():
             self._trying = asyncio.create_task(self._try_all())
         return await suspect.verdict
 
-    def forgive(self) -> None:
-        """An episode has ended well, so the environment is not wholly broken."""
-        self._deaths = 0
+    def forgive(self, task: Hashable = None) -> None:
+        """An episode of this task has ended with its worker alive, or a new batch begins."""
+        self._deadly_tasks.clear()
+        self._deadly_episodes.pop(task, None)
 
     async def close(self) -> None:
         if self._trying:
@@ -76,18 +80,32 @@ class Quarantine:
             self._waiting = []
 
     async def _sift(self, pool: Pool, suspects: list[Suspect]) -> None:
+        for suspect in suspects:
+            if not suspect.verdict.done() and self._is_hopeless(suspect.task):
+                suspect.verdict.set_result(None)
         suspects = [suspect for suspect in suspects if not suspect.verdict.done()]
         attempts = await asyncio.gather(*(_attempt(pool, suspect) for suspect in suspects))
-        lost = [(suspect, attempt) for suspect, attempt in zip(suspects, attempts, strict=True) if attempt]
-        self._deaths += bool(lost)
-        if len(suspects) == 1 or self._deaths >= MOST_DEATHS_IN_A_ROW:
-            for suspect, attempt in lost:
-                if not suspect.verdict.done():
-                    suspect.verdict.set_result(attempt)
-        elif lost:
-            left = [suspect for suspect, _ in lost]
-            await self._sift(pool, left[: len(left) // 2])
-            await self._sift(pool, left[len(left) // 2 :])
+        lost = [suspect for suspect, attempt in zip(suspects, attempts, strict=True) if attempt]
+        if lost and len(suspects) > 1:
+            for half in _halves(lost):
+                await self._sift(pool, half)
+        elif lost and not (culprit := lost[0]).verdict.done():
+            self._deadly_episodes.setdefault(culprit.task, set()).add(culprit.name)
+            self._deadly_tasks.add(culprit.task)
+            culprit.verdict.set_result(attempts[0])
+
+    def _is_hopeless(self, task: Hashable) -> bool:
+        deadly = self._deadly_episodes.get(task, ())
+        return len(deadly) >= MOST_DEADLY_EPISODES or len(self._deadly_tasks) >= MOST_DEADLY_TASKS
+
+
+def _halves(suspects: list[Suspect]) -> tuple[list[Suspect], list[Suspect]]:
+    """Between tasks while there are several, since a deadly task is often so in every sample."""
+    tasks = list(dict.fromkeys(suspect.task for suspect in suspects))
+    if len(tasks) == 1:
+        return suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
+    first = set(tasks[: len(tasks) // 2])
+    return [one for one in suspects if one.task in first], [one for one in suspects if one.task not in first]
 
 
 async def _attempt(pool: Pool, suspect: Suspect) -> Attempt | None:
@@ -95,7 +113,8 @@ async def _attempt(pool: Pool, suspect: Suspect) -> Attempt | None:
     playing = asyncio.ensure_future(suspect.play(pool))
     try:
         # The verdict is done early if the caller has been cancelled.
-        await asyncio.wait([playing, suspect.verdict], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [playing, suspect.verdict]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         if suspect.verdict.done():
             return None
         if error := playing.exception():

@@ -67,6 +67,9 @@ class VerifiersTrainer(UpdatingTrainer):
     def handle_dynamic_sampling(self, generator_output: Any, uids: list[str]) -> tuple[Any, list[str], bool]:
         all_alike = len(set(zip(uids, generator_output["rewards"], strict=True))) == len(set(uids)) < len(uids)
         limit = self.cfg.trainer.algorithm.dynamic_sampling.max_sample_batches
+        if not scored_rows(generator_output):  # Drawing again would hide that everything fails.
+            self._record(self.global_step, "train", self._step_episodes)
+            self._budget.spend(self._episodes, trainable=False)
         if all_alike:  # SkyRL fails an assertion on a batch of which it would keep nothing.
             state = self.dynamic_sampling_state = self.dynamic_sampling_state or {"sample_batch_count": 0}
             state["sample_batch_count"] += 1

@@ -60,6 +60,8 @@ class Outcome:
     """Whether only the user can cure the error, so that the run must stop."""
     in_scoring: bool = False
     """Whether the episode was played, and the error is a reward function's."""
+    relative: bool = False
+    """Whether its reward depends on the other episodes that it was played with."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":

@@ -8,6 +8,7 @@ import os
 import traceback
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -90,9 +91,7 @@ async def _play(env: Any, form: Form, compares: bool, payload: str, episode_ids:
     ]
     if scoring.errors and not any(outcome in scoring.errors for outcome in outcomes):
         return [scoring.errors[0]] * len(outcomes)  # The rubric has clamped the NaN away, so any reward may be false.
-    # The others' rewards would be relative to a group that is not the one trained on.
-    failure = next((outcome for outcome in outcomes if outcome.error), None)
-    return [failure] * len(outcomes) if compares and failure else outcomes
+    return [replace(outcome, relative=compares) for outcome in outcomes]
 
 
 def _outcome(rollout: Rollout, score: Score, scoring: Scoring) -> Outcome:
