@@ -53,6 +53,7 @@ def test_a_mix_keeps_its_weights_and_its_metrics_apart_and_resumes_exactly(skyvf
     assert drawn(home / "broken") == drawn(home / "whole")
 
 
+@pytest.mark.slow
 def test_validation_has_its_own_list_and_its_tasks_leave_training(skyvf, scenarios, home, tiny_model):
     validation = "env.validation=[{id: scenarios, name: more, num_eval: 8}, {id: reverse-words, num_eval: 3}]"
     overrides = [*quick(tiny_model), "trainer.train_batch_size=2"]

@@ -51,6 +51,7 @@ def test_a_folder_is_installed_listed_and_follows_its_edits(skyvf, home, empty_s
     assert not first.build.exists()
 
 
+@pytest.mark.slow
 def test_a_wheel_outlives_its_file(skyvf, home):
     run(find_uv_bin(), "build", "--wheel", "--python", sys.executable, write_package(home / "echo"), "-o", home)
     (wheel,) = home.glob("*.whl")
@@ -60,6 +61,7 @@ def test_a_wheel_outlives_its_file(skyvf, home):
     assert pq.read_table(home / "data/echo-env/train.parquet")["verifiers"][0]["environment"].as_py() == str(wheel)
 
 
+@pytest.mark.slow
 def test_a_git_url_is_locked_to_its_commit(skyvf, home):
     write_package(home / "repo" / "environments" / "echo")
     commit = commit_all(home / "repo")

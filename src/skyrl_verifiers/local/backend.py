@@ -40,5 +40,6 @@ class LocalBackend:
 
     def attach(self, trainer: Any) -> None:
         """In place of `build_models`, which would start Ray."""
-        trainer.dispatch = LocalDispatch(self._cfg.trainer, self._policy, self.engine, trainer.scheduled_steps)
+        steps = getattr(trainer, "scheduled_steps", trainer.total_training_steps)  # SkyRL's own has no filter.
+        trainer.dispatch = LocalDispatch(self._cfg.trainer, self._policy, self.engine, steps)
         trainer.ref_model = trainer.dispatch.networks.get("ref") and True  # SkyRL only asks whether there is one.
