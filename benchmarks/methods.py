@@ -1,13 +1,12 @@
 """Losses, the filter and curricula, at one budget of rollouts: `uv run python benchmarks/methods.py FOLDER [SEED ...]`.
 
 Every run starts from one warm start of the recipe `sokoban_one_turn`. The runs stay in FOLDER, and a finished one is
-not repeated. It prints a table, and draws `FOLDER/methods.png`.
+not repeated. It ends with a table, and draws `FOLDER/methods.png`.
 """
 
 import json
 import shutil
 import sys
-from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -35,9 +34,8 @@ def train(run: Path, *overrides: str) -> RunFolder:
     if RunFolder(run).status() != "finished":
         shutil.rmtree(run, ignore_errors=True)
         common = ["backend=local", f"env.args.num_eval={BOARDS}", f"env.data_dir={run.parent}/data", f"run_dir={run}"]
-        with redirect_stdout(sys.stderr):
-            if status := skyvf(["train", "--config-name", "sokoban_one_turn", *common, *overrides]):
-                sys.exit(status)
+        if status := skyvf(["train", "--config-name", "sokoban_one_turn", *common, *overrides]):
+            sys.exit(status)
     return RunFolder(run)
 
 
