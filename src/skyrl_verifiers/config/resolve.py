@@ -121,9 +121,8 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
     """Settings that run, but probably do not train what the user thinks."""
     sampling, algorithm, found = cfg.generator.sampling_params, cfg.trainer.algorithm, []
     extra = sampling.additional_kwargs or {}
-    reshaped = any(map(extra.get, RESHAPING)) or {sampling.repetition_penalty, extra.get("repetition_penalty", 1)} != {
-        1
-    }
+    repetition = sampling.repetition_penalty != 1 or extra.get("repetition_penalty", 1) != 1
+    reshaped = repetition or any(map(extra.get, RESHAPING))
     if sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0 or reshaped:
         found.append(
             "With top_p, top_k, min_p, a penalty or a bias, tokens are not drawn from the distribution that is "

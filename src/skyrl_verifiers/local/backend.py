@@ -8,19 +8,24 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.local.dispatch import LocalDispatch
 from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
-from skyrl_verifiers.local.network import Compute, choose_device, load_language_model
+from skyrl_verifiers.local.network import Compute, LanguageModel, choose_device, load_language_model
 
 # For a model that does not state its context window.
 ASSUMED_WINDOW = 2048
 
 
+def load_policy(cfg: RunConfig) -> LanguageModel:
+    device = choose_device(cfg.local.device)
+    bf16 = cfg.trainer.bf16 and device.type == "cuda" and torch.cuda.is_bf16_supported()
+    torch.manual_seed(cfg.trainer.seed)  # For new weights: an adapter's, or the critic's head.
+    return load_language_model(cfg.trainer.policy, Compute(device, bf16, cfg.local.pack_tokens))
+
+
 class LocalBackend:
     def __init__(self, cfg: RunConfig, tokenizer: Any) -> None:
         self._cfg = cfg
-        self.device = choose_device(cfg.local.device)
-        bf16 = cfg.trainer.bf16 and self.device.type == "cuda" and torch.cuda.is_bf16_supported()
-        torch.manual_seed(cfg.trainer.seed)  # For new weights: an adapter's, or the critic's head.
-        self._policy = load_language_model(cfg.trainer.policy, Compute(self.device, bf16, cfg.local.pack_tokens))
+        self._policy = load_policy(cfg)
+        self.device = self._policy.compute.device
         engine_config = cfg.generator.inference_engine
         own_window = getattr(self._policy.model.config.get_text_config(), "max_position_embeddings", None)
         window = engine_config.engine_init_kwargs.get("max_model_len") or own_window or ASSUMED_WINDOW

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, require_positive
 
 MAY_BE_ZERO = ("max_retries", "max_failed_share")
 
@@ -38,6 +38,5 @@ class RolloutOptions:
             raise UserError(f"rollout.max_retries is {self.max_retries}. Give 0 or more.")
         if not 0 <= self.max_failed_share <= 1:
             raise UserError(f"rollout.max_failed_share is {self.max_failed_share}. Give a share from 0 to 1.")
-        for name, value in vars(self).items():
-            if name not in MAY_BE_ZERO and value is not None and not isinstance(value, bool) and not value > 0:
-                raise UserError(f"rollout.{name} is {value}. Give a positive number.")
+        numbers = {name: value for name, value in vars(self).items() if not isinstance(value, bool)}
+        require_positive("rollout", **{name: value for name, value in numbers.items() if name not in MAY_BE_ZERO})

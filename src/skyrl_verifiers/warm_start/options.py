@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, require_positive
 
 SCRATCH = "scratch"
 """As `trainer.policy.model.path`, it asks for a new model."""
@@ -22,7 +22,7 @@ class WarmStartOptions:
     def __post_init__(self) -> None:
         if self.steps < 0:
             raise UserError(f"warm_start.steps is {self.steps}. Give a positive number, or 0 for no warm start.")
-        _require_positive("warm_start", batch_size=self.batch_size, lr=self.lr, max_turns=self.max_turns)
+        require_positive("warm_start", batch_size=self.batch_size, lr=self.lr, max_turns=self.max_turns)
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,6 @@ class ScratchOptions:
     num_heads: int = 4
 
     def __post_init__(self) -> None:
-        _require_positive("scratch", **vars(self))
+        require_positive("scratch", **vars(self))
         if self.hidden_size % (2 * self.num_heads):
             raise UserError("scratch.hidden_size must be a multiple of twice scratch.num_heads. Change either.")
-
-
-def _require_positive(section: str, **values: float | None) -> None:
-    for name, value in values.items():
-        if value is not None and not value > 0:
-            raise UserError(f"{section}.{name} is {value}. Give a positive number.")

@@ -13,11 +13,11 @@ import torch
 
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.config.settings import POLICY, Settings
 from skyrl_verifiers.dataset.original import OriginalRows
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import write_record
-from skyrl_verifiers.local.network import Compute, choose_device, load_language_model
+from skyrl_verifiers.local.backend import load_policy
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat_format import chat_format
 from skyrl_verifiers.rollout.extras import ORACLE, BaselineEpisode, extras_of
@@ -29,7 +29,6 @@ from skyrl_verifiers.warm_start.options import SCRATCH
 from skyrl_verifiers.warm_start.scratch import save_scratch_model
 from skyrl_verifiers.warm_start.supervised import ChatEncoder, fit
 
-POLICY_KEY = "trainer.policy.model.path"
 REPLY_KEY = "generator.sampling_params.max_generate_length"
 FOLDER, RECORD_FILE, FORMAT_VERSION = "warm_start", "warm_start.json", 1
 TOKENIZER_TASKS, TOKENIZER_BASELINES = 500, (ORACLE, "random")
@@ -50,7 +49,7 @@ def with_scratch_model(settings: Settings, reporter: Reporter) -> Settings:
                     chats += [extras.play(name, task).messages for name in names] or [prompt]
         folder = Path(str(cfg.run_dir)) / SCRATCH
         save_scratch_model(cfg.scratch, chats, cfg.trainer.seed, folder)
-    return settings.updated({POLICY_KEY: str(folder)}, chosen=False)
+    return settings.updated({POLICY: str(folder)}, chosen=False)
 
 
 def warm_started(settings: Settings, tokenizer: Any, tasks: TaskDataset, reporter: Reporter) -> Settings:
@@ -80,7 +79,7 @@ def warm_started(settings: Settings, tokenizer: Any, tasks: TaskDataset, reporte
         f"{losses[0]:.2f} to {losses[-1]:.2f}. Step 0 is that model, so any gain from there is RL's own."
     )
     # With no steps left, the saved config repeats the RL and does not warm the model twice.
-    return settings.updated({POLICY_KEY: str(folder), "warm_start.steps": 0}, chosen=False)
+    return settings.updated({POLICY: str(folder), "warm_start.steps": 0}, chosen=False)
 
 
 def _with_room_for_replies(
@@ -100,10 +99,7 @@ def _with_room_for_replies(
 
 
 def _train(cfg: RunConfig, episodes: list[list[Row]], folder: Path, reporter: Reporter) -> list[float]:
-    device = choose_device(cfg.local.device)
-    bf16 = cfg.trainer.bf16 and device.type == "cuda" and torch.cuda.is_bf16_supported()
-    torch.manual_seed(cfg.trainer.seed)
-    policy = load_language_model(cfg.trainer.policy, Compute(device, bf16, cfg.local.pack_tokens))
+    policy = load_policy(cfg)
     longest = max(len(row.prompt_ids) + len(row.response_ids) for rows in episodes for row in rows)
     window = getattr(policy.model.config.get_text_config(), "max_position_embeddings", None) or longest
     if longest > window:
