@@ -25,8 +25,35 @@ def build_parser() -> argparse.ArgumentParser:
     prepare.add_argument("env_id", metavar="ENV_ID", help=ENV_HELP)
     add_prepare_flags(prepare)
     add_train_arguments(command("train", "train a model, installing and preparing first if need be"))
+    _add_check_arguments(command("check", "play a few tasks, and say whether training on them could work"))
+    _add_eval_arguments(command("eval", "score a model on the validation tasks"))
+    _add_report_arguments(command("report", "write a page about one run, or about several side by side"))
     _add_gpu_actions(command("gpu", "set up the GPU runtime, or test it"))
     return parser
+
+
+def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s ENV_ID [--config-name NAME | --config FILE] [--tasks N] [--json] [key=value ...]"
+    _add_settings(parser)
+    parser.add_argument("--tasks", metavar="N", type=int, default=8, help="training tasks to play (default: 8)")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+
+
+def _add_eval_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s ENV_ID [--model NAME_OR_DIR] [--base-url URL] [options] [key=value ...]"
+    _add_settings(parser)
+    parser.add_argument("--model", metavar="NAME_OR_DIR", help="a model's name or folder, a run folder or an adapter")
+    parser.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server, such as http://host:8000/v1")
+    parser.add_argument("--api-key-var", metavar="NAME", help="the variable that holds that server's key")
+    parser.add_argument("--tasks", metavar="N", type=int, help="validation tasks to play (default: all)")
+    parser.add_argument("--samples", metavar="K", type=int, help="episodes of each task")
+    parser.add_argument("--output-dir", metavar="DIR", help="where to save the episodes and the result")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+
+
+def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run folder, finished or not")
+    parser.add_argument("--output", metavar="FILE", help="where to write the page")
 
 
 def _add_gpu_actions(parser: argparse.ArgumentParser) -> None:
@@ -64,14 +91,19 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s [ENV_ID] [--config-name NAME | --config FILE | --resume RUN_DIR] [--dry-run] [key=value ...]"
     )
+    source = _add_settings(parser)
+    source.add_argument("--resume", metavar="RUN_DIR", help="continue a run from its last checkpoint")
+    parser.add_argument("--dry-run", action="store_true", help="print the resolved config, and do nothing else")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:
     parser.add_argument(
         "words", nargs="*", metavar="ENV_ID key=value", help=f"{ENV_HELP}; then overrides of config keys"
     )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--config-name", metavar="NAME", help="a bundled recipe")
     source.add_argument("--config", metavar="FILE", help="a YAML file of config keys")
-    source.add_argument("--resume", metavar="RUN_DIR", help="continue a run from its last checkpoint")
-    parser.add_argument("--dry-run", action="store_true", help="print the resolved config, and do nothing else")
+    return source
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:

@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from importlib import import_module
 from types import FrameType
 from typing import Any
 
@@ -13,6 +14,17 @@ from skyrl_verifiers.errors import Interrupted, RunError, UserError
 
 # `uv run` passes on a Ctrl-C that has already reached us, and the echo must not cut the clean-up short.
 ECHO_SECONDS = 1.0
+# Each command's module and function. Those of `gpu` are named as its actions are.
+COMMANDS = {
+    "install": ("commands", "install"),
+    "envs": ("commands", "envs"),
+    "prepare": ("commands", "prepare"),
+    "train": ("train", "train"),
+    "check": ("check", "check"),
+    "eval": ("evaluate", "evaluate"),
+    "report": ("report", "report"),
+    "gpu": ("gpu", None),
+}
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -21,19 +33,9 @@ def main(argv: list[str] | None = None) -> int:
     args.again = ["skyrl_verifiers.cli.main", *(sys.argv[1:] if argv is None else argv)]
 
     def command(terminal: Terminal) -> None:
-        # Imported only now, so that `--help` is quick and only `train` loads torch.
-        if args.command == "train":
-            from skyrl_verifiers.cli.train import train
-
-            train(args, terminal)
-        elif args.command == "gpu":
-            from skyrl_verifiers.cli import gpu
-
-            getattr(gpu, args.action)(args, terminal)
-        else:
-            from skyrl_verifiers.cli import commands
-
-            getattr(commands, args.command)(args, terminal)
+        # Imported only now, so that `--help` is quick and only the commands that need torch load it.
+        module, function = COMMANDS[args.command]
+        getattr(import_module(f"skyrl_verifiers.cli.{module}"), function or args.action)(args, terminal)
 
     return run_command(command)
 
