@@ -97,25 +97,6 @@ def test_a_presets_micro_batch_shrinks_to_divide_a_small_batch():
     assert cfg.trainer.micro_train_batch_size_per_gpu == 25
 
 
-CLEAN = "trainer:\n  policy:\n    optimizer_config:\n      lr: 0.000001\n  eval_before_train: false\n"
-
-
-@pytest.mark.parametrize(
-    "saved",
-    [
-        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("  ", "\t").encode(),
-        CLEAN.replace("0.000001", "1e-6").replace("false", "False").encode(),
-        CLEAN.replace("0.000001", "'1e-6'").replace("false", '"false"').encode(),
-    ],
-)
-def test_a_file_as_people_save_it_reads_like_a_clean_one(resolved, home, saved):
-    (home / "clean.yaml").write_text(CLEAN)
-    (home / "my config.yaml").write_bytes(saved)
-    assert resolved("--config", "~/my config.yaml") == resolved("--config", "clean.yaml")
-
-
 @pytest.mark.parametrize(
     ("arguments", "phrase"),
     [

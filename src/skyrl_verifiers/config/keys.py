@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from skyrl_verifiers.config.errors import WrongSetting
 from skyrl_verifiers.config.foreign import ROOTS, is_foreign
 from skyrl_verifiers.config.renamed import DROPPED, RENAMED, note_about
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.errors import UserError
 
 Values = dict[str, Any]
 
@@ -75,14 +75,17 @@ def flatten(tree: dict[Any, Any], prefix: str = "", notes: list[str] | None = No
             values = overlay(values, flatten(value, f"{key}.", notes))
         elif key in sections():
             example = next(leaf for leaf in key_types() if leaf.startswith(f"{key}."))
-            raise UserError(f"'{key}' is a section, not a setting. Set a key in it, such as {example}.")
+            raise WrongSetting(key, f"'{key}' is a section, not a setting. Set a key in it, such as {example}.")
         elif key.startswith(ROOTS):
-            raise UserError(
+            raise WrongSetting(
+                key,
                 f"'{key}' is a key of GRL, RAGEN or ROLL that means nothing here. Leave it out. Our nearest key is "
-                f"'{nearest_key(key)}'."
+                f"'{nearest_key(key)}'.",
             )
         else:
-            raise UserError(f"Unknown config key '{key}'. Did you mean '{nearest_key(key)}'? --dry-run lists them all.")
+            raise WrongSetting(
+                key, f"Unknown config key '{key}'. Did you mean '{nearest_key(key)}'? --dry-run lists them all."
+            )
     return values
 
 
@@ -117,18 +120,20 @@ def nearest_key(key: str) -> str:
 
 
 def typed(key: str, value: Any) -> Any:
-    """`value` as the key's type. A quoted number is a number, and one item is a list of one."""
+    """`value` as the key's type. A quoted number is a number, None is null, and one item is a list of one."""
     annotation = key_types()[key]
     adapter = TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
     kinds = {annotation, *typing.get_args(annotation)}
+    if value == "None" and type(None) in kinds:
+        return None
     if isinstance(value, bool) and bool not in kinds:  # Pydantic would take `true` for 1.
-        raise UserError(f"{key} cannot be {str(value).lower()}. Give it a value of type {_name(annotation)}.")
+        raise WrongSetting(key, f"{key} cannot be {str(value).lower()}. Give it a value of type {_name(annotation)}.")
     for candidate in (value, [value]) if isinstance(value, str) else (value,):
         try:
             return adapter.validate_python(candidate)
         except ValidationError:
             continue
-    raise UserError(f"{key} cannot be {value!r}. Give it a value of type {_name(annotation)}.")
+    raise WrongSetting(key, f"{key} cannot be {value!r}. Give it a value of type {_name(annotation)}.")
 
 
 def _name(annotation: Any) -> str:

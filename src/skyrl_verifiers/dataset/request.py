@@ -1,6 +1,7 @@
 """What to export."""
 
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,9 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.keys import check_no_keys
 
 ALL = -1
+# A JSON string is matched first, so that nothing inside one is changed.
+PYTHON_SPELLING = re.compile(r""""(?:[^"\\]|\\.)*"|'[^'\\]*'|\b(?:True|False|None)\b|,(?=\s*[}\]])""", re.DOTALL)
+IN_JSON = {"True": "true", "False": "false", "None": "null", ",": " "}
 
 
 @dataclass(frozen=True)
@@ -28,14 +32,22 @@ class ExportRequest:
 
 
 def parse_env_args(text: str) -> dict[str, Any]:
+    """JSON, in which Python's True, False, None, single quotes and trailing commas are understood too."""
     example = """as in --env-args '{"num_words": 4}'"""
+    text = PYTHON_SPELLING.sub(_in_json, text.removeprefix("\ufeff"))
     try:
-        args = json.loads(text.removeprefix("\ufeff").strip() or "{}")
+        args = json.loads(text if text.strip() else "{}", strict=False)
     except json.JSONDecodeError as error:
+        found = f", but found {text[error.pos]!r}" if error.msg.startswith("Expecting") and text[error.pos :] else ""
         where = f"line {error.lineno}, column {error.colno}"
-        raise UserError(f"--env-args is not valid JSON: {error.msg} ({where}). Write it {example}.") from error
+        raise UserError(f"--env-args is not valid JSON: {error.msg}{found} ({where}). Write it {example}.") from error
     except RecursionError as error:
         raise UserError(f"--env-args is nested too deeply. Write it {example}.") from error
     if not isinstance(args, dict):
         raise UserError(f"--env-args must be a JSON object, {example}.")
     return args
+
+
+def _in_json(match: re.Match[str]) -> str:
+    word = match[0]
+    return json.dumps(word[1:-1], ensure_ascii=False) if word.startswith("'") else IN_JSON.get(word, word)

@@ -1,0 +1,120 @@
+"""The user's config file, read as people save it. An error in it names the line."""
+
+import re
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from skyrl_verifiers.config.errors import WrongSetting, first_line
+from skyrl_verifiers.config.groups import RECIPE, group_options
+from skyrl_verifiers.config.keys import ALIASES, flatten
+from skyrl_verifiers.config.layers import Layer
+from skyrl_verifiers.config.renamed import RENAMED
+from skyrl_verifiers.config.spelling import as_meant
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import read_text
+
+LARGEST_FILE = 1 << 20
+DEFAULTS = "defaults"
+# What is wrong with a line is often hard to see in an editor.
+HINTS = {
+    r"\xa0": "The line has a no-break space, as text copied from a page may. Type a plain one.",
+    r"^ *\t": "The line is indented with a tab, which counts as 4 spaces. Indent it as its neighbours are.",
+    r"^\s*[\w.+]+=": "In a file, write `key: value`, not key=value.",
+    r"^\s*[\w.]+:[^\s/]": "Put a space after the colon.",
+    r'"[A-Za-z]:\\': "Put a path with backslashes in single quotes.",
+}
+
+
+class ConfigFile:
+    def __init__(self, path: Path) -> None:
+        if path.is_file() and path.stat().st_size > LARGEST_FILE:
+            raise UserError(f"{path} is over 1 MiB, so it is not a config. Give --config a YAML file.")
+        self._path, self._text = path, read_text(path)
+        try:
+            text = _without_indenting_tabs(self._text)
+            self._root = yaml.compose(text, yaml.SafeLoader)
+            if not isinstance(yaml.safe_load(text), dict | None):
+                raise self._error(
+                    self._root.start_mark.line, "it must hold keys and values, such as `trainer: {epochs: 2}`."
+                )
+            self._tree: Any = OmegaConf.to_container(OmegaConf.create(text))
+            self._lines = dict(_lines_of_keys(self._root, ""))
+        except yaml.MarkedYAMLError as error:
+            # A missing colon, bracket or quote shows only on a later line.
+            unclosed = re.search("simple key|flow (sequence|mapping)|quoted scalar", error.context or "")
+            mark = error.context_mark if unclosed else error.problem_mark
+            problem = f"{error.context}, {error.problem}" if unclosed else error.problem
+            raise self._error(mark.line if mark else 0, f"{problem}. Fix the YAML there.") from error
+        except yaml.reader.ReaderError as error:
+            line = self._text.partition(chr(error.character))[0].count("\n")
+            raise self._error(line, f"{first_line(error)}. Delete that character.") from error
+        except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+            raise UserError(f"{path} cannot be read: {first_line(error)}. Fix the YAML.") from error
+
+    def layer(self, notes: list[str] | None) -> Layer:
+        """Other trainers' keys are still as they were written."""
+        tree = as_meant("", self._tree, self._root)
+        groups = _selected_groups(tree.pop(DEFAULTS, None) or [])
+        groups |= {group: str(tree.pop(group)) for group in group_options() if isinstance(tree.get(group), str)}
+        return Layer(groups, flatten(tree, notes=notes))
+
+    @contextmanager
+    def naming_lines(self, overridden: Container[str] = ()) -> Iterator[None]:
+        """Add the line to an error about a key, if its value is this file's."""
+        try:
+            yield
+        except WrongSetting as error:
+            line = self._lines.get(f"{error.key}.name", self._lines.get(error.key))
+            if line is None or error.key in overridden:
+                raise
+            raise self._error(line, str(error)) from error
+
+    def _error(self, index: int, problem: str) -> UserError:
+        line = "".join(self._text.split("\n")[index : index + 1])
+        hint = next((f" {hint}" for pattern, hint in HINTS.items() if re.search(pattern, line)), "")
+        return UserError(f"{self._path}, line {index + 1}: {problem}{hint}")
+
+
+def _without_indenting_tabs(text: str) -> str:
+    """YAML forbids them, but editors write them. In a file that is valid as it is, a tab is part of some text."""
+    try:
+        yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError:
+        return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
+    return text
+
+
+def _lines_of_keys(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, int]]:
+    for name, child in node.value if isinstance(node, yaml.MappingNode) else ():
+        key = prefix + str(name.value)
+        yield (key := (ALIASES | RENAMED).get(key, key)), name.start_mark.line
+        yield from _lines_of_keys(child, f"{key}.")
+        for entry in child.value if key == DEFAULTS and isinstance(child, yaml.SequenceNode) else ():
+            if isinstance(entry, yaml.MappingNode):
+                yield from ((_group(group.value), group.start_mark.line) for group, _ in entry.value)
+            elif entry.value not in ("_self_", "base"):
+                yield RECIPE, entry.start_mark.line
+
+
+def _group(name: Any) -> str:
+    return str(name).removeprefix("override ").strip("/ ")
+
+
+def _selected_groups(defaults: Any) -> dict[str, str]:
+    """Read a Hydra defaults list, in which a bare name is a recipe."""
+    groups = {}
+    for entry in defaults if isinstance(defaults, list) else [defaults]:
+        if entry in ("_self_", "base"):
+            continue
+        for name, option in entry.items() if isinstance(entry, dict) else [(RECIPE, entry)]:
+            if _group(name) not in group_options():
+                choices = ", ".join(sorted(group_options()))
+                raise WrongSetting(DEFAULTS, f"there is no group '{_group(name)}'. Choose from: {choices}.")
+            groups[_group(name)] = str(option)
+    return groups

@@ -1,0 +1,47 @@
+"""What the base, the groups and a recipe set, and which recipe a bundled environment brings."""
+
+from typing import Any
+
+from hydra import compose, initialize_config_dir
+from omegaconf import OmegaConf
+
+from skyrl_verifiers.config.groups import AUTO, CONF, RECIPE, SECTION_GROUPS, group_options, option_named
+from skyrl_verifiers.config.keys import Values, flatten
+from skyrl_verifiers.config.placement import reading
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.store.ids import bundled_folders, normal_name
+from skyrl_verifiers.warm_start.options import SCRATCH
+
+
+def presets(groups: dict[str, str]) -> Values:
+    overrides = [f"{group}={option_named(group, given)}" for group, given in {"backend": AUTO, **groups}.items()]
+    with initialize_config_dir(str(CONF), version_base=None):
+        tree: Any = OmegaConf.to_container(compose("base", overrides))
+    values = flatten(tree)
+    if values.get("trainer.max_training_steps"):  # A recipe's steps take the place of the GPU backend's epochs.
+        values.pop("trainer.epochs", None)
+    return values
+
+
+def own_recipe(env_id: str, model: str | None, groups: dict[str, str]) -> str | None:
+    """A bundled environment's recipe has the name of its folder. `model` is the one that the user named."""
+    folder, recipes = bundled_folders().get(normal_name(env_id)), group_options()[RECIPE]
+    if not folder or folder.name not in recipes:
+        return None
+    # A model that is big enough for a game's usual recipe would take days on a laptop.
+    tiny = model == SCRATCH or (model is None and presets(groups | {RECIPE: folder.name})["backend"] == "local")
+    return f"{folder.name}_cpu" if tiny and f"{folder.name}_cpu" in recipes else folder.name
+
+
+def without_swapped_presets(from_file: Values, groups: dict[str, str]) -> Values:
+    """A saved config spells out what its presets gave it. When one is swapped, those values must go with it."""
+    default, kept = reading(RunConfig()), dict(from_file)
+    for group in SECTION_GROUPS:
+        old = kept.get(f"{group}.name")
+        if old in (None, groups.get(group)):
+            continue
+        before, after = presets(groups | {group: old}), presets(groups)
+        for key in kept.keys() & {key for key in before | after if before.get(key) != after.get(key)}:
+            if kept[key] == before.get(key, default(key)):
+                del kept[key]
+    return kept
