@@ -7,6 +7,11 @@ from collections.abc import Iterable
 class UserError(ValueError):
     """The user's input is wrong. Exit status 2."""
 
+    def __init__(self, message: str | None, flaw: str | None = None) -> None:
+        super().__init__(message)
+        self.flaw = flaw
+        """If the environment or its tasks are at fault, not the command: the code of `skyvf check`'s finding."""
+
 
 class RunError(RuntimeError):
     """The work could not go on, for a reason that we can name. Exit status 1."""

@@ -159,9 +159,10 @@ class _Export:
             if remaining.left_out:
                 raise UserError(
                     f"Every training task is also a validation task. Pass --eval-split {split.name or 'train'} to "
-                    "hold tasks out of it instead, or pass --num-eval 0."
+                    "hold tasks out of it instead, or pass --num-eval 0.",
+                    "split_overlap",
                 )
-            raise UserError("The environment has no training tasks. Check its arguments.")
+            raise UserError("The environment has no training tasks. Check its arguments.", "no_tasks")
         if count < num_train:
             self._reporter.note(f"There are only {count} training tasks, not the {num_train} asked for.")
         # Each held-out task passes by once, which is no overlap.

@@ -31,7 +31,8 @@ class HoldOut:
             fix = "Lower --num-eval" if wanted > 1 else "Pass --num-eval 0 to train without validation"
             raise UserError(
                 f"The environment has {len(ranked)} distinct task(s), too few to hold out {wanted} and train on the "
-                f"rest. {fix}."
+                f"rest. {fix}.",
+                "no_tasks",
             )
         self.held_out = frozenset(ranked[:wanted])
 

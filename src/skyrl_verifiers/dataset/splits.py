@@ -24,7 +24,7 @@ class EvaluationOnly(UserError):
     """The environment offers nothing to train on. `split` holds what it does offer."""
 
     def __init__(self, message: str, split: Split) -> None:
-        super().__init__(message)
+        super().__init__(message, "no_tasks")
         self.split = split
 
 

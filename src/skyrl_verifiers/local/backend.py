@@ -22,9 +22,9 @@ def load_policy(cfg: RunConfig) -> LanguageModel:
 
 
 class LocalBackend:
-    def __init__(self, cfg: RunConfig, tokenizer: Any) -> None:
+    def __init__(self, cfg: RunConfig, tokenizer: Any, policy: LanguageModel | None = None) -> None:
         self._cfg = cfg
-        self._policy = load_policy(cfg)
+        self._policy = policy or load_policy(cfg)
         self.device = self._policy.compute.device
         engine_config = cfg.generator.inference_engine
         own_window = getattr(self._policy.model.config.get_text_config(), "max_position_embeddings", None)

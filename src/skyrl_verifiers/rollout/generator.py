@@ -77,7 +77,7 @@ class VerifiersGenerator(GeneratorInterface):
         with self._progress(evaluating, len(entries)) as advance:
             episodes = await arena.play(entries, sampling, advance)
         if self._switch("zero_reward_on_non_stop", "zero_truncated_completions"):
-            episodes = [_zero_truncated(episode) for episode in episodes]
+            episodes = [zero_truncated(episode) for episode in episodes]
         if cause := commonest_failure(episodes):
             count = sum(episode.failure is not None for episode in episodes)
             self._reporter.warn(f"{count} of {len(episodes)} episodes failed and are not trained on. {cause}")
@@ -163,6 +163,6 @@ def _entries(input_batch: GeneratorInput) -> list[Entry]:
     return entries
 
 
-def _zero_truncated(episode: Episode) -> Episode:
+def zero_truncated(episode: Episode) -> Episode:
     zeroed = [item if item.stop_reason == "stop" else replace(item, reward=0.0) for item in episode.trajectories]
     return replace(episode, trajectories=zeroed)

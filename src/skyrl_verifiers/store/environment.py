@@ -12,8 +12,13 @@ from skyrl_verifiers.store.ids import Kind, bundled_folders
 
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
 NOT_SOURCE = ("__pycache__", "build", "dist", "node_modules", "outputs", "wandb")
-# A folder that holds all the files of one of these is a virtualenv, a run or an export.
-OUTPUT_MARKERS = (("pyvenv.cfg",), ("logs/trainer.log",), ("manifest.json", "train.parquet"))
+# A folder that holds all the files of one of these is a virtualenv, a run, an export or an evaluation.
+OUTPUT_MARKERS = (
+    ("pyvenv.cfg",),
+    ("logs/trainer.log",),
+    ("manifest.json", "train.parquet"),
+    ("result.json", "rollouts"),
+)
 LARGEST_HASHED_FILE = 4 << 20
 
 

@@ -22,9 +22,10 @@ LAUNCHER = Path(__file__).parents[1] / "worker" / "launch.py"
 class JobError(UserError):
     """An environment could not do what a worker asked of it."""
 
-    def __init__(self, name: str, cause: str, known: bool = False) -> None:
+    def __init__(self, name: str, cause: str, known: bool = False, flaw: str | None = None) -> None:
         advice = "" if known else " Fix that in the environment, or check its arguments."
-        super().__init__(f"The environment '{name}' cannot be used. {cause.rstrip('.')}.{advice}")
+        message = f"The environment '{name}' cannot be used. {cause.rstrip('.')}.{advice}"
+        super().__init__(message, flaw if known else "environment_error")
         self.cause = cause
         self.is_final = known
         """Whether the cause is one that we recognise, and that another Verifiers release would not cure."""
@@ -123,7 +124,7 @@ def _answers(name: str, process: subprocess.Popen[bytes], log: IO[bytes]) -> Ite
             break
         message = json.loads(line)
         if "error" in message:
-            raise JobError(name, message["error"], message["known"])
+            raise JobError(name, message["error"], message["known"], message.get("flaw"))
         if "end" in message:
             return
         yield message

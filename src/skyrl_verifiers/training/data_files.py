@@ -25,24 +25,32 @@ from skyrl_verifiers.training.tasks import TaskDataset
 TRAIN_DATA, VAL_DATA = "data.train_data", "data.val_data"
 
 
-def with_data_paths(settings: Settings, cfg: RunConfig, run: RunFolder, reporter: Reporter) -> Settings:
-    """The settings with the run's files pinned. Installs the environments and exports their tasks if need be."""
+def with_data_paths(
+    settings: Settings, cfg: RunConfig, run: RunFolder, reporter: Reporter, validation_only: bool = False
+) -> Settings:
+    """The settings with the run's files pinned. Installs the environments and exports their tasks if need be.
+
+    With `validation_only`, the training files need not exist.
+    """
     mix, validation = members(MIX, cfg.env.mix), members(VALIDATION, cfg.env.validation)
     single = Member(cfg.env.id or "", args=cfg.env.args, data_dir=settings.values.get("env.data_dir"))
     pinned: Values = {TRAIN_DATA: cfg.data.train_data, VAL_DATA: cfg.data.val_data}
     own_validation: Values = {}
-    if TRAIN_DATA in settings.values:
+    if validation_only and (VAL_DATA in settings.values or validation):
+        if not (mix or validation):
+            _check_given_files(cfg.data.val_data, single, reporter)
+    elif TRAIN_DATA in settings.values:
         if not mix:
             _check_given_files(cfg.data.train_data, single, reporter)
         _check_listed_files(MIX, mix, cfg.data.train_data, reporter)
     elif mix:
         if single.data_dir:
             reporter.warn("A mix does not use DATA_DIR or env.data_dir. Give each entry its own data_dir.")
-        found = [_find(member, run.data / member.name, reporter) for member in mix]
-        pinned |= _listing(MIX, found)
+        found = [_find(member, run.data / member.name, reporter, validation_only) for member in mix]
+        pinned |= {} if validation_only else _listing(MIX, found)
         own_validation = _listing(VALIDATION, [entry for entry in found if (entry[1] / VALIDATION_FILE).exists()])
     elif single.id:
-        single, folder = _find(single, run.data, reporter)
+        single, folder = _find(single, run.data, reporter, validation_only)
         pinned |= {TRAIN_DATA: [str(folder / TRAIN_FILE)], "env.id": single.id, "env.data_dir": str(folder)}
         own_validation = {VAL_DATA: [str(path) for path in [folder / VALIDATION_FILE] if path.exists()]}
     else:

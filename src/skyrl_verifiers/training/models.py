@@ -36,7 +36,12 @@ def load_tokenizer(cfg: RunConfig) -> Any:
         raise UserError(
             f"The vocabularies of {' and '.join(configs)} differ. Choose a critic and reference of the policy's family."
         )
-    tokenizer = _fetch(AutoTokenizer, MODEL_KEYS[0], trainer.policy.model.path, cfg)
+    return tokenizer_at(trainer.policy.model.path, cfg)
+
+
+def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> Any:
+    """`key` is the setting that an error names."""
+    tokenizer = _fetch(AutoTokenizer, key, path, cfg)
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
     # Saved with the model, which must be prompted as it was trained.

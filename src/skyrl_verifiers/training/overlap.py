@@ -28,7 +28,8 @@ def disjoint(
     if overlap and not several:
         raise UserError(
             f"{len(overlap)} validation task(s) are also training tasks, so the held-out reward would mislead. Use "
-            "both files of one `skyvf prepare`, or set data.val_data=[]."
+            "both files of one `skyvf prepare`, or set data.val_data=[].",
+            "split_overlap",
         )
     if several or train.original_ids:
         overlap |= _same_questions(train, validation)
@@ -50,10 +51,16 @@ def _same_questions(train: TaskDataset, validation: TaskDataset) -> set[str]:
     return {task_id for task_ids in matches.values() if len(task_ids) == 1 for task_id in task_ids}
 
 
+def unlabelled(task: Task) -> dict[str, Any]:
+    """The payload, less what only says where the task stands and what it is called."""
+    return {
+        name: value for name, value in json.loads(task.payload).items() if name not in (*CLASSIC_LABELS, *V1_LABELS)
+    }
+
+
 def _question(task: Task) -> str:
-    content: dict[str, Any] = json.loads(task.payload)
-    for name in (*CLASSIC_LABELS, *V1_LABELS, "system_prompt"):
-        content.pop(name, None)
+    content = unlabelled(task)
+    content.pop("system_prompt", None)
     if isinstance(content.get("task"), str):  # Some classic releases add it, as a label.
         del content["task"]
     if isinstance(content.get("prompt"), list):

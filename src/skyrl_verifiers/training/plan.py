@@ -105,8 +105,8 @@ def plan_resumed_run(settings: Settings, start: dict[str, Any], reporter: Report
     return plan
 
 
-def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str], notes: list[str]) -> Settings:
-    """The run's settings with the overrides on top, and with its paths put right if the folder has moved."""
+def stored_settings(run: RunFolder, start: dict[str, Any]) -> Settings:
+    """The run's settings, with its paths put right if the folder has moved."""
     old = start["settings"]["run_dir"]
 
     def moved(value: Any) -> Any:
@@ -115,7 +115,12 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
         inside = isinstance(value, str) and f"{value}/".startswith(f"{old}/")
         return str(run.path) + value.removeprefix(old) if inside else value
 
-    before = Settings({key: moved(value) for key, value in start["settings"].items()}, frozenset(start["chosen"]))
+    return Settings({key: moved(value) for key, value in start["settings"].items()}, frozenset(start["chosen"]))
+
+
+def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str], notes: list[str]) -> Settings:
+    """The run's settings with the overrides on top."""
+    before = stored_settings(run, start)
     groups, values = parse_overrides(overrides, notes)
     in_effect = derive(before)
     for group, option in groups.items():
@@ -160,11 +165,13 @@ def _plan(run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter) -
 def _with_smaller_batch(settings: Settings, cfg: RunConfig, num_tasks: int, reporter: Reporter) -> Settings:
     for_ranks = placement.task_multiple(placement.reading(cfg))
     if for_ranks > num_tasks:
-        raise UserError(f"There are only {num_tasks} training tasks, too few to share among the GPUs. Lower NUM_GPUS.")
+        raise UserError(
+            f"There are only {num_tasks} training tasks, too few to share among the GPUs. Lower NUM_GPUS.", "no_tasks"
+        )
     unit = math.lcm(for_ranks, *(settings.values[key] for key in MINI_BATCHES if key in settings.chosen))
     if BATCH in settings.chosen or unit > num_tasks:
         key = BATCH if BATCH in settings.chosen else MINI_BATCHES[0]
-        raise UserError(f"There are only {num_tasks} training tasks, too few for a batch. Lower {key}.")
+        raise UserError(f"There are only {num_tasks} training tasks, too few for a batch. Lower {key}.", "no_tasks")
     size = num_tasks // unit * unit
     reporter.note(f"There are only {num_tasks} training tasks, so {BATCH} is {size}.")
     return settings.updated({BATCH: size})

@@ -11,6 +11,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_TASK, is_nested_too_deeply
 
 NOT_A_CHAT = "Its prompts are plain strings for the completions API, and only chats can be trained on."
+NOT_EXPORTED = "tasks_lost_in_export"
 # Columns that say where a classic row stands.
 CLASSIC_LABELS = ("example_id", "id", "src_id")
 # These say where a v1 task stands and what it is called. Tasks that differ in nothing else are the same task.
@@ -29,9 +30,13 @@ class Task:
 
 def stored_text(payload: dict[str, Any]) -> str:
     if is_nested_too_deeply(payload):
-        raise UserError(f"One of its tasks is nested over {DEEPEST_JSON} levels deep. Keep such data as text.")
+        raise UserError(
+            f"One of its tasks is nested over {DEEPEST_JSON} levels deep. Keep such data as text.", NOT_EXPORTED
+        )
     if len(text := json.dumps(payload)) > LARGEST_TASK:
-        raise UserError(f"One of its tasks is over {LARGEST_TASK >> 20} MiB. Let the task name a file instead.")
+        raise UserError(
+            f"One of its tasks is over {LARGEST_TASK >> 20} MiB. Let the task name a file instead.", NOT_EXPORTED
+        )
     return text
 
 
@@ -52,14 +57,15 @@ def without_seeds(value: Any) -> Any:
 
 def classic_task(row: dict[str, Any]) -> Task:
     if not isinstance(row.get("prompt"), list):
-        raise UserError(NOT_A_CHAT)
+        raise UserError(NOT_A_CHAT, NOT_EXPORTED)
     prompt = [{"role": message["role"], "content": text_of(message.get("content"))} for message in row["prompt"]]
     for name, value in row.items():
         try:
             json.dumps(value)
         except TypeError as error:
             raise UserError(
-                f"Its column '{name}' cannot be stored ({error}). Only text environments are supported, not images."
+                f"Its column '{name}' cannot be stored ({error}). Only text environments are supported, not images.",
+                NOT_EXPORTED,
             ) from error
     content = {name: value for name, value in row.items() if name not in CLASSIC_LABELS}
     return Task(prompt or [{"role": "user", "content": ""}], row, content)
@@ -71,5 +77,7 @@ def text_of(content: Any) -> str:
         return content or ""
     parts = [dict(part) for part in content]
     if any(part.get("type") != "text" for part in parts):
-        raise UserError("Its prompts hold images, and only text can be trained on. Choose a text environment.")
+        raise UserError(
+            "Its prompts hold images, and only text can be trained on. Choose a text environment.", NOT_EXPORTED
+        )
     return "\n".join(part["text"] for part in parts)

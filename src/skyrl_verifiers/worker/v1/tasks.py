@@ -9,7 +9,7 @@ from typing import Any
 import verifiers.v1 as vf
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.tasks import V1_LABELS, Task, text_of
+from skyrl_verifiers.worker.tasks import NOT_EXPORTED, V1_LABELS, Task, text_of
 
 # Present only if a task's class or config is not the one that its taskset declares.
 CLASS_KEY = "__class__"
@@ -67,7 +67,8 @@ def _lost_state(task: vf.Task, rebuilt: vf.Task) -> dict[str, dict[str, str]]:
             if not _is_literal(value):
                 raise UserError(
                     f"{type(task).__name__} cannot be rebuilt from its data: {name} would be lost or changed. Keep a "
-                    "task's state in typed fields of the TaskData class that it declares, as in `vf.Task[MyData]`."
+                    "task's state in typed fields of the TaskData class that it declares, as in `vf.Task[MyData]`.",
+                    NOT_EXPORTED,
                 )
             state.setdefault(place, {})[name] = repr(value)
     return state
