@@ -113,7 +113,8 @@ def imports(folder):
 
 
 def test_only_the_worker_imports_verifiers_and_it_needs_nothing_of_the_trainers():
-    allowed = {*sys.stdlib_module_names, "verifiers", "aiohttp", "numpy", "openai", "pydantic"}
+    allowed = {*sys.stdlib_module_names, "verifiers", "aiohttp", "httpx", "numpy", "openai", "pydantic"}
+    allowed.add("pydantic_core")
     for file, module in imports(PACKAGE):
         if PACKAGE / "worker" in file.parents:
             ours = module.startswith(("skyrl_verifiers.worker", "skyrl_verifiers.errors"))

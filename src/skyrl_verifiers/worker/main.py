@@ -28,6 +28,8 @@ from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Channel, Outcome
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
 SHUTDOWN_SECONDS = 3
+# With hundreds of episodes in play, most objects outlive Python's default of 700 and are walked over again and again.
+YOUNG_OBJECTS = 20_000
 
 Inbox = queue.SimpleQueue[dict[str, Any] | None]
 
@@ -46,7 +48,8 @@ def main() -> None:
     except BaseException as error:  # An environment may also call sys.exit().
         print(channel.hide(traceback.format_exc()), file=sys.stderr)
         with suppress(BrokenPipeError):
-            channel.send({"error": _explain(error, job["modules"]), "known": isinstance(error, UserError)})
+            kind = {"known": True, "flaw": error.flaw} if isinstance(error, UserError) else {"known": False}
+            channel.send({"error": _explain(error, job["modules"]), **kind})
     _clean_up()
     os._exit(0)  # Threads that the environment started must not keep the process alive.
 
@@ -155,6 +158,8 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         task.add_done_callback(lambda _: running.pop(request["id"]))
 
     async with adapter.serving(keys.args, job["base_url"], job["allow_code"]) as play:
+        gc.freeze()
+        gc.set_threshold(YOUNG_OBJECTS)
         _seed(None)  # Workers must not all play the same "random" moves.
         threading.Thread(target=relay, daemon=True).start()
         channel.send({"ready": True})

@@ -44,7 +44,8 @@ class ClassicAdapter:
         env = self._load(args)
         compares = guard_rewards(env)
         mend_rubrics(env)
-        yield partial(_play, env, form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]), compares)
+        async with form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]) as form:
+            yield partial(_play, env, form, compares)
 
     def _load(self, args: dict[str, Any]) -> Any:
         """A worker is only ever given one set of arguments."""

@@ -8,8 +8,8 @@ import asyncio
 import copy
 import inspect
 import json
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -37,18 +37,36 @@ class Form(Protocol):
     async def score(self, rollouts: list[Rollout]) -> list[Score]: ...
 
 
-def form_for(env: Any, base_url: str, secret: str) -> Form:
-    # The gateway has its own time-outs, and a retried call would be sampled twice.
-    client: Any = openai.AsyncOpenAI(base_url=base_url, api_key=secret, max_retries=0, timeout=None)
-    if not hasattr(env, "run_group"):
-        return PromptForm(env, client)
+@asynccontextmanager
+async def form_for(env: Any, base_url: str, secret: str) -> AsyncIterator[Form]:
+    async with _http_client(base_url) as http:
+        # The gateway has its own time-outs, and a retried call would be sampled twice.
+        client = openai.AsyncOpenAI(base_url=base_url, api_key=secret, max_retries=0, timeout=None, http_client=http)
+        yield StateForm(env, _wrapped(client, base_url)) if hasattr(env, "run_group") else PromptForm(env, client)
+
+
+def _http_client(base_url: str) -> AbstractAsyncContextManager[Any]:
     try:
-        from verifiers.clients import resolve_client
+        from skyrl_verifiers.worker.classic.transport import http_client
+    except ImportError:  # Not every release depends on both of the libraries that it needs.
+        return nullcontext()
+    return http_client(base_url)
+
+
+def _wrapped(client: openai.AsyncOpenAI, base_url: str) -> Any:
+    """Later releases take a client of their own."""
+    try:
+        from verifiers.clients import OpenAIChatCompletionsClient
     except ImportError:
-        return StateForm(env, client)
-    # Left out, these would point at Prime's service with ten retries.
+        return client
+
+    class GatewayClient(OpenAIChatCompletionsClient):
+        def setup_client(self, config: Any) -> openai.AsyncOpenAI:
+            return client
+
+    # An environment may build more clients from this. Left out, these would point at Prime's service with ten retries.
     config = vf.ClientConfig(api_base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE, max_retries=0, timeout=10.0**6)
-    return StateForm(env, resolve_client(config))
+    return GatewayClient(config)
 
 
 def _call(function: Callable[..., Any], **offered: Any) -> Any:

@@ -9,8 +9,11 @@ from typing import Any
 import verifiers.v1 as vf
 
 from skyrl_verifiers.worker.adapter import Play, Tasks, split_argument
+from skyrl_verifiers.worker.connections import http_session
 from skyrl_verifiers.worker.v1 import chat_harness
+from skyrl_verifiers.worker.v1.client import route_to_gateway
 from skyrl_verifiers.worker.v1.config import env_config, with_safe_seats
+from skyrl_verifiers.worker.v1.internals import cache_factory_signatures
 from skyrl_verifiers.worker.v1.outcomes import outcome_of
 from skyrl_verifiers.worker.v1.tasks import export_task, rebuild_task
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Outcome
@@ -31,7 +34,10 @@ class V1Adapter:
     @asynccontextmanager
     async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AsyncIterator[Play]:
         client = vf.EvalClientConfig(base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE)
-        async with chat_harness.installed(allow_code):
+        cache_factory_signatures()
+        async with http_session() as http:
+            chat_harness.install(http, allow_code)
+            route_to_gateway(base_url, http)
             env = vf.load_environment(with_safe_seats(env_config(self._module, args), args, allow_code))
 
             async def play_one(payload: str, episode_id: str) -> Outcome:

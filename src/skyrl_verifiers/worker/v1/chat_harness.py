@@ -5,8 +5,7 @@ It plays as Verifiers' `null` harness does, but that one starts a process for ev
 
 import json
 import sys
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack
 from typing import Any, ClassVar, NoReturn
 
 import aiohttp
@@ -35,14 +34,10 @@ COMMAND_REFUSED = (
 Message = dict[str, Any]
 
 
-@asynccontextmanager
-async def installed(allow_code: bool) -> AsyncIterator[None]:
-    """Make the harness loadable by its id, with one connection pool for all episodes."""
+def install(http: aiohttp.ClientSession, allow_code: bool) -> None:
+    """Make the harness loadable by its id."""
     sys.modules[ID] = sys.modules[__name__]
-    connector = aiohttp.TCPConnector(limit=0)
-    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http:
-        ChatHarness.http, ChatHarness.allow_code = http, allow_code
-        yield
+    ChatHarness.http, ChatHarness.allow_code = http, allow_code
 
 
 class ChatHarness(vf.Harness[vf.HarnessConfig]):

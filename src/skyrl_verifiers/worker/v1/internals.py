@@ -1,12 +1,22 @@
-"""Every name that we use from Verifiers v1 and that `verifiers.v1` does not export.
+"""Every name that we use from Verifiers v1 and that `verifiers.v1` does not export, and one of pydantic's.
 
 `tests/test_contracts.py` fails when an upgrade moves one.
 """
 
+import functools
+import importlib
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import to_json
+from verifiers.v1.clients.client import SESSION_ID_HEADER, Client, resolve_client
+from verifiers.v1.clients.eval import EvalClient
 from verifiers.v1.configs.client import resolve_api_key
 from verifiers.v1.dialects.chat import message_to_wire
+from verifiers.v1.errors import model_error
 from verifiers.v1.harnesses.utils.compaction import bound_tool_message
 from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
+from verifiers.v1.interception import server as interception_server
 from verifiers.v1.runtimes import runtime_is_local
 
 # The methods through which a runtime starts a process.
@@ -14,10 +24,27 @@ RUNTIME_COMMANDS = ("run", "open_process", "run_background")
 
 __all__ = [
     "RUNTIME_COMMANDS",
+    "SESSION_ID_HEADER",
+    "Client",
+    "EvalClient",
     "bound_tool_message",
+    "cache_factory_signatures",
     "call_mcp",
     "connect_mcp",
+    "interception_server",
     "message_to_wire",
+    "model_error",
     "resolve_api_key",
+    "resolve_client",
     "runtime_is_local",
+    "to_json",
 ]
+
+
+def cache_factory_signatures() -> None:
+    """For each message of a trace, pydantic parses the signature of `list` anew, and copies `sys.modules` to do so."""
+    with suppress(ImportError, AttributeError):  # An environment may bring any release of pydantic.
+        fields: Any = importlib.import_module("pydantic._internal._fields")
+        inspected = fields.takes_validated_data_argument
+        cached = functools.lru_cache(maxsize=256)(inspected)
+        fields.takes_validated_data_argument = lambda made: (cached if isinstance(made, type) else inspected)(made)
