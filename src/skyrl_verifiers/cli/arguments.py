@@ -1,16 +1,24 @@
 """The command line's grammar."""
 
 import argparse
-from importlib.metadata import version
+from typing import Any
 
 ENV_HELP = "owner/name[@version] on the Hub, a bundled or installed name, a folder, a wheel or a git+ URL"
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version  # Slower to import than all else that `--help` needs.
+
+        print(f"skyrl-verifiers {version('skyrl-verifiers')}")
+        parser.exit()
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="skyvf", description="Train a language model on a Verifiers environment with SkyRL."
     )
-    parser.add_argument("--version", action="version", version=f"skyrl-verifiers {version('skyrl-verifiers')}")
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
@@ -29,6 +37,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_eval_arguments(command("eval", "score a model on the validation tasks"))
     _add_report_arguments(command("report", "write a page about one run, or about several side by side"))
     _add_gpu_actions(command("gpu", "set up the GPU runtime, or test it"))
+    completion = command("completion", "print the code that makes a shell complete skyvf's arguments")
+    completion.add_argument("shell", choices=("bash", "zsh", "fish"))
+    completion.epilog = 'Add eval "$(skyvf completion bash)" to ~/.bashrc. For fish: skyvf completion fish | source'
     return parser
 
 

@@ -1,16 +1,19 @@
 """`skyvf`. Exit status 0 means done, 2 that the input is wrong, and 1 anything else."""
 
+import os
 import signal
 import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from skyrl_verifiers.cli.arguments import build_parser, parse
-from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.errors import Interrupted, RunError, UserError
+
+if TYPE_CHECKING:
+    from skyrl_verifiers.cli.terminal import Terminal
 
 # `uv run` passes on a Ctrl-C that has already reached us, and the echo must not cut the clean-up short.
 ECHO_SECONDS = 1.0
@@ -24,15 +27,19 @@ COMMANDS = {
     "eval": ("evaluate", "evaluate"),
     "report": ("report", "report"),
     "gpu": ("gpu", None),
+    "completion": ("completion", "print_code"),
 }
 
 
 def main(argv: list[str] | None = None) -> int:
-    args = parse(build_parser(), argv)
+    parser = build_parser()
+    if "_ARGCOMPLETE" in os.environ:  # A shell is asking, and this exits with the answer.
+        import_module("skyrl_verifiers.cli.completion").answer(parser)
+    args = parse(parser, argv)
     # How the GPU runtime's Python runs the same command.
     args.again = ["skyrl_verifiers.cli.main", *(sys.argv[1:] if argv is None else argv)]
 
-    def command(terminal: Terminal) -> None:
+    def command(terminal: "Terminal") -> None:
         # Imported only now, so that `--help` is quick and only the commands that need torch load it.
         module, function = COMMANDS[args.command]
         getattr(import_module(f"skyrl_verifiers.cli.{module}"), function or args.action)(args, terminal)
@@ -40,7 +47,9 @@ def main(argv: list[str] | None = None) -> int:
     return run_command(command)
 
 
-def run_command(command: Callable[[Terminal], None]) -> int:
+def run_command(command: Callable[["Terminal"], None]) -> int:
+    from skyrl_verifiers.cli.terminal import Terminal
+
     terminal = Terminal()
     previous = _interrupt_at_once()
     try:

@@ -19,15 +19,23 @@ class AlgoOptions:
     """PPO's and CISPO's bounds are SkyRL's own keys."""
 
     name: str = NONE
+    """The loss: `none`, `vanilla`, `ppo`, `tis`, `topr`, `cispo` or `kimi15`. `algo=NAME` is the same."""
     anchor: str = "old"
-    """Ratios are against the trainer's logprobs before the update (old), or the sampler's (rollout)."""
+    """Ratios are against the trainer's logprobs before the update (`old`), or the sampler's (`rollout`)."""
     dual_clip_loss: bool = False
+    """For `ppo`: also bound the loss of a negative advantage, by `trainer.algorithm.clip_ratio_c`."""
     tis_lower_bound: float = 0.0
+    """For `tis`: the least weight of a token."""
     tis_upper_bound: float = 1.0
+    """For `tis`: the greatest weight of a token."""
     topr_positive_weight: float = 1.0
+    """For `topr`: the weight of episodes whose raw reward is above 0."""
     topr_negative_weight: float = 1.0
+    """For `topr`: the weight of the other episodes."""
     cispo_use_unified_mask: bool = False
+    """For `cispo`: drop the tokens that PPO would clip."""
     kimi15_tau: float = 0.1
+    """For `kimi15`: the strength of the penalty on the squared log-ratio."""
 
     def __post_init__(self) -> None:
         _one_of("algo.anchor", self.anchor, "old", "rollout")
@@ -40,11 +48,13 @@ class AlgoOptions:
 @dataclass(frozen=True)
 class AdvantageOptions:
     whiten: bool | None = None
-    """By default gae and reinforce++ are whitened, and the group estimators are not."""
+    """Mean 0 and variance 1 over the batch's sampled tokens. By default, only for `gae` and `reinforce++`."""
     turn_rewards: bool = True
-    """For gae and reinforce++, a turn's reward lands on that turn, if the environment gives one."""
+    """For `gae` and `reinforce++`: a turn's reward lands on its last sampled token, and not on the episode's."""
     normalization: str = "identity"
+    """Of episodes' rewards: `identity`, `mean`, `mean_std`, or `asym_clip`, which is `mean_std` cut to -1 to 3."""
     grouping: str = "task"
+    """Among which episodes to normalise: `task`, `environment` or `batch`. The first two keep seats apart."""
 
     def __post_init__(self) -> None:
         _one_of("advantage.normalization", self.normalization, "identity", "mean", "mean_std", "asym_clip")
@@ -58,11 +68,13 @@ class AdvantageOptions:
 @dataclass(frozen=True)
 class FilterOptions:
     name: str = NONE
+    """The filter: `none`, `std`, `std_rev` or `top_p`. `filter=NAME` is the same."""
     ratio: float = 1.0
-    """The share of the groups that std and std_rev keep."""
+    """For `std` and `std_rev`: the share of the groups to keep."""
     top_p: float = 0.9
+    """For `top_p`: the share of the summed deviations to keep."""
     mode: str = "linear"
-    """Whether top_p adds up the deviations themselves (linear), or their softmax."""
+    """For `top_p`: add up the deviations themselves (`linear`), or their `softmax`."""
     include_zero: bool = True
     """Whether a group of equal rewards may be kept."""
 
@@ -87,23 +99,31 @@ class CurriculumOptions:
     """The two sizes are numbers of tasks. Left unset, they follow the batch size and the number of tasks."""
 
     name: str = RANDOM
+    """The curriculum: `random`, `sfl`, `plr`, `robust_plr` or `accel`. `curriculum=NAME` is the same."""
     score: str = "learnability"
+    """What makes a task worth playing: `learnability`, `positive_advantage` or `regret`."""
     success_threshold: float | None = None
-    """A reward of at least this is a success. By default the environment's `success` metric says so."""
+    """The least reward of a success. By default the environment's `success` metric tells."""
     buffer_size: int | None = None
+    """Tasks in the buffer. By default 16 batches, and for `sfl` 2, or a quarter of those scouted if that is less."""
     scout_size: int | None = None
-    """sfl: the tasks that are played to fill the buffer."""
+    """For `sfl`: tasks that are played to refill the buffer, at most all. By default 8 batches, or 4 buffers."""
     refresh_interval: int = 16
-    """sfl: the batches that one buffer serves."""
+    """For `sfl`: batches between refills."""
     buffer_ratio: float = 0.5
-    """sfl: the share of a batch that comes from the buffer."""
+    """For `sfl`: the share of a batch that comes from the buffer."""
     replay_prob: float = 0.5
+    """For PLR and ACCEL: the chance that a batch is a replay."""
     minimum_fill_ratio: float = 0.25
+    """For PLR and ACCEL: how full the buffer must be before the first replay."""
     staleness: float = 0.3
+    """For PLR and ACCEL: the share of a task's chance of a replay that comes from how long it has waited."""
     temperature: float = 1.0
+    """For PLR and ACCEL: the rest of that chance goes by rank^(-1 / temperature)."""
     train_on_new: bool = True
-    """If false, new and mutated tasks are only scored. That is robust PLR."""
+    """For PLR and ACCEL: if false, fresh tasks and mutants are only scouted."""
     num_edits: int = 2
+    """For `accel`: mutations from a task to its child."""
 
     def __post_init__(self) -> None:
         _one_of("curriculum.score", self.score, "learnability", "positive_advantage", "regret")

@@ -22,13 +22,13 @@ from skyrl_verifiers.warm_start.options import ScratchOptions, WarmStartOptions
 @dataclass
 class EnvConfig:
     id: str | None = None
-    """The ENV_ID."""
+    """The `ENV_ID`."""
     args: dict[str, Any] = field(default_factory=dict)
-    """The environment's arguments."""
+    """The environment's arguments. Set one with `env.args.NAME=VALUE`."""
     data_dir: str | None = None
-    """Where `skyvf prepare` put the tasks."""
+    """Where `skyvf prepare` put the tasks. By default `~/data/<name>`."""
     mix: list[str | dict[str, Any]] = field(default_factory=list)
-    """Several environments to train on, in place of `id`."""
+    """Several environments to train on, in place of `env.id`."""
     validation: list[str | dict[str, Any]] = field(default_factory=list)
     """The environments to validate on, if not those that are trained on."""
 
@@ -36,7 +36,7 @@ class EnvConfig:
 @dataclass
 class LocalConfig:
     device: str = "auto"
-    """auto, cpu, mps, cuda or cuda:N."""
+    """`cuda`, `cuda:N`, `mps` or `cpu`. `auto` takes the first that is present."""
     pack_tokens: int = 1024
     """About how many distinct tokens go through the model at once. Lower it to save memory."""
     cache_tokens: int = 32768
@@ -46,13 +46,16 @@ class LocalConfig:
 @dataclass
 class GpuConfig:
     worker_nodes: str = "trainer"
-    """Where environments run: trainer, all, cpu (the nodes without a GPU), or the name of a custom Ray resource."""
+    """Where environments run: beside the `trainer`, on `all` nodes, on the `cpu` nodes that have no GPU, or on those
+    with the custom Ray resource of this name."""
     forward_variables: list[str] = field(default_factory=list)
-    """The names of environment variables that workers on other nodes get from this one."""
+    """Names of variables that workers on other nodes get from your shell. One that an argument names as `env:NAME`
+    always goes."""
     autoscale: bool = False
     """The cluster adds nodes on demand, so its GPUs are not counted first."""
     scripted_rollout: bool = True
-    """Play a task against a scripted model before any GPU is claimed."""
+    """Play a task against a scripted model before any GPU is claimed. Turn it off for an environment that fails only on
+    scripted replies."""
 
 
 @dataclass
@@ -64,7 +67,9 @@ class SystemConfig:
 @dataclass
 class RunConfig(SkyRLTrainConfig):
     backend: str = "auto"
+    """`gpu` or `local`. `auto` means `gpu` on Linux with an NVIDIA GPU."""
     run_dir: str | None = None
+    """The run folder, which must be new or empty. By default `runs/<name>-<time>-<random>`."""
     env: EnvConfig = field(default_factory=EnvConfig)
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
     algo: AlgoOptions = field(default_factory=AlgoOptions)

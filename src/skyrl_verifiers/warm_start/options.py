@@ -15,9 +15,9 @@ class WarmStartOptions:
     batch_size: int = 32
     """Episodes in each update."""
     lr: float = 1e-4
-    """The peak rate. It rises for a twentieth of the steps, and then falls to 0."""
+    """The peak rate of AdamW. It rises for a twentieth of the steps, and then falls to 0."""
     max_turns: int | None = None
-    """Imitate only so many replies of each episode, and leave the later turns to RL."""
+    """Imitate only so many replies of each episode, and leave the later turns to RL. By default, all."""
 
     def __post_init__(self) -> None:
         if self.steps < 0:
@@ -28,8 +28,11 @@ class WarmStartOptions:
 @dataclass(frozen=True)
 class ScratchOptions:
     num_layers: int = 4
+    """The new model's layers."""
     hidden_size: int = 64
+    """Its width, a multiple of twice its heads."""
     num_heads: int = 4
+    """Its attention heads."""
 
     def __post_init__(self) -> None:
         require_positive("scratch", **vars(self))
