@@ -90,7 +90,7 @@ class Crowd:
         self.quarantine = Quarantine(lambda: self)
 
     def judge(self, number):
-        async def play(pool):
+        async def play(pool, crowded):
             self.playing.add(number)
             try:
                 await asyncio.sleep(0)

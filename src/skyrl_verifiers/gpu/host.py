@@ -77,7 +77,7 @@ class Host:
         return None
 
     async def begin(self, ticket: int, payload: str, episode_ids: list[str]) -> None:
-        """Returns once a worker has the task, which is when the environment's clock starts."""
+        """Returns once a worker turns to the task, which is when the environment's clock starts."""
         assert self._pool is not None
         begun = asyncio.Event()
         self._plays[ticket] = asyncio.create_task(self._pool.play(payload, episode_ids, begun.set))

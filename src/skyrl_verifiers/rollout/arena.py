@@ -27,6 +27,8 @@ from skyrl_verifiers.worker.wire import Outcome
 
 # For the news of a worker's end to arrive, also from another node.
 VERDICT_SECONDS = 0.5
+# Ending a worker that suspects share only halves them, so its event loop is checked long before any of them times out.
+CROWDED_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ class Arena:
         while len(played) < len(entries) and tries <= self._options.max_retries:
             places = [place for place in range(len(entries)) if place not in played]
             play = partial(self._attempt, [entries[place] for place in places], sampling)
-            if (attempt := await (quarantine.play(task, name, play) if suspected else play(pool))) is None:
+            if (attempt := await (quarantine.play(task, name, play) if suspected else play(pool, False))) is None:
                 break
             tries += suspected or not attempt.worker_lost  # A shared worker's loss may be another's doing.
             if not (suspected := attempt.worker_lost):
@@ -153,14 +155,14 @@ class Arena:
 
         return [episode(place, entry) for place, entry in enumerate(entries)]
 
-    async def _attempt(self, entries: list[Entry], sampling: Sampling, pool: Pool) -> Attempt:
+    async def _attempt(self, entries: list[Entry], sampling: Sampling, pool: Pool, crowded: bool) -> Attempt:
         sessions = [Session(self._policy, sampling, f"{entry.group}_{entry.sample}", pool.classic) for entry in entries]
         task, lost = entries[0].task, False
         try:
             with ExitStack() as stack:
                 for session in sessions:
                     stack.enter_context(self._gateway.open(session))
-                outcomes = await self._outcomes(pool, task, sessions)
+                outcomes = await self._outcomes(pool, task, sessions, crowded)
         except (WorkerLost, JobError) as error:
             # Once the environment has run, a worker that dies as it starts is only one more that is lost.
             if isinstance(error, JobError) and (task.environment, task.env_args) not in self._have_run:
@@ -176,8 +178,8 @@ class Arena:
                 raise UserError(outcome.error)
         return Attempt(join_all(sessions, outcomes), lost)
 
-    async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session]) -> list[Outcome]:
-        """Only the environment's own time counts against it: not a worker's start, nor a wait for the engine."""
+    async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session], crowded: bool) -> list[Outcome]:
+        """Only the environment's own time counts against it: not a worker's start or queue, nor the engine's."""
         started = False
 
         def start_clock() -> None:
@@ -192,7 +194,9 @@ class Arena:
             while not playing.done():
                 idle = min(session.idle_seconds() for session in sessions) if started else 0.0
                 if idle < limit:
-                    await asyncio.wait([playing], timeout=limit - idle)
+                    await asyncio.wait([playing], timeout=min(limit - idle, CROWDED_SECONDS if crowded else limit))
+                    if crowded and started and not playing.done():
+                        await pool.check(sessions[0].id)
                     continue
                 # If the whole worker is blocked, this may be one of the episodes that only wait for it.
                 await pool.check(sessions[0].id)

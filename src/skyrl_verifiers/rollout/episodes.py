@@ -1,7 +1,7 @@
 """Join what the gateway sampled to what the environment made of it."""
 
-from skyrl_verifiers.rollout.records import Failure, Row, Trajectory, Turn, TurnReward
-from skyrl_verifiers.rollout.rows import turns_to_rows
+from skyrl_verifiers.rollout.records import Failure, Trajectory, Turn, TurnReward
+from skyrl_verifiers.rollout.rows import last_tokens, turns_to_rows
 from skyrl_verifiers.rollout.session import Session
 from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
 
@@ -35,31 +35,26 @@ def join(session: Session, outcome: Outcome) -> list[Trajectory] | Failure:
 def _trajectory(session: Session, seat: SeatOutcome) -> Trajectory:
     calls = [session.calls[number] for number in seat.calls]
     last, turns = calls[-1], [call.turn for call in calls]
-    rows = turns_to_rows(turns)
     return Trajectory(
         seat=seat.name,
         reward=seat.reward,
-        rows=rows,
+        rows=turns_to_rows(turns),
         stop_reason=session.cutoffs.get(last.conversation) or seat.cut_short or last.turn.finish_reason,
         num_turns=len(calls),
         metrics=seat.metrics,
         messages=last.messages,
-        turn_rewards=place_rewards(turns, seat.turn_rewards, rows) if seat.turn_rewards else [],
+        turn_rewards=place_rewards(turns, seat.turn_rewards) if seat.turn_rewards else [],
     )
 
 
-def place_rewards(turns: list[Turn], rewards: list[float], rows: list[Row]) -> list[TurnReward]:
+def place_rewards(turns: list[Turn], rewards: list[float]) -> list[TurnReward]:
     """Each reward on the last token that its turn sampled. A turn that sampled none passes its reward on."""
+    ends = last_tokens(turns)
     placed: list[TurnReward] = []
     owed = 0.0
-    for turn, reward in zip(turns, rewards, strict=True):
+    for number, (_, reward) in enumerate(zip(turns, rewards, strict=True)):
         owed += reward
-        ids = turn.prompt_ids + turn.token_ids
-        for index, row in enumerate(rows if turn.token_ids else ()):
-            position = len(ids) - len(row.prompt_ids) - 1
-            holds = position >= 0 and row.prompt_ids + row.response_ids[: position + 1] == ids
-            if holds and row.loss_mask[position] and (index, position) not in {(at.row, at.position) for at in placed}:
-                placed.append(TurnReward(index, position, owed))
-                owed = 0.0
-                break
+        if number in ends:
+            placed.append(TurnReward(*ends[number], owed))
+            owed = 0.0
     return placed

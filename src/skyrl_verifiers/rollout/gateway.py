@@ -1,6 +1,7 @@
 """The OpenAI-compatible endpoint that environments call. It listens on one address and requires a secret."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -17,6 +18,7 @@ from skyrl_verifiers.worker.limits import LARGEST_REQUEST
 
 # Verifiers v1 sends the id of the trace, which tells the seats of an episode apart.
 CONVERSATION_HEADER = "X-Session-ID"
+MODEL_FIELD = re.compile(rb'"model":\s*"(\w+)"')
 
 
 class Gateway:
@@ -67,11 +69,11 @@ class Gateway:
         try:
             if (request.content_length or 0) > LARGEST_REQUEST:  # Without reading it.
                 raise web.HTTPRequestEntityTooLarge(LARGEST_REQUEST, request.content_length or 0)
-            body = orjson.loads(await request.read())
+            body = orjson.loads(raw := await request.read())
         except web.HTTPRequestEntityTooLarge:
             return _error(413, f"A request may hold {LARGEST_REQUEST >> 20} MiB at most.", "request_too_large")
         except orjson.JSONDecodeError as error:
-            return _error(400, f"The request is not valid JSON: {error}", "invalid_json")
+            return _error(400, self._fail_sender(raw, f"A model call is not valid JSON: {error}"), "invalid_json")
         model = body.get("model") if isinstance(body, dict) else None
         if not isinstance(model, str) or model not in self._sessions:
             return _error(404, f"The model {model!r} is not an episode in play.", "model_not_found")
@@ -95,6 +97,13 @@ class Gateway:
         if body.get("stream"):
             return web.Response(text=replies.as_event_stream(reply), content_type="text/event-stream")
         return web.Response(body=orjson.dumps(reply), content_type="application/json")
+
+    def _fail_sender(self, request: bytes, cause: str) -> str:
+        """Its environment may swallow the error, and score what little was played."""
+        for name in MODEL_FIELD.findall(request):
+            if name.decode() in self._sessions:
+                self._sessions[name.decode()][0].failure = cause
+        return cause
 
 
 def _error(status: int, message: str, code: str) -> web.Response:

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import resource
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -84,6 +85,7 @@ class Worker:
         self._name = environment.name
         self._ready: asyncio.Future[asyncio.subprocess.Process] = asyncio.get_running_loop().create_future()
         self._waiting: dict[int, asyncio.Future[list[Outcome]]] = {}
+        self._in_line: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._kill_timers: dict[int, asyncio.TimerHandle] = {}
         self._answered = asyncio.Event()
         self._cause: str | None = None
@@ -106,7 +108,9 @@ class Worker:
                 raise WorkerLost(f"The worker of '{self._name}' has ended.")
             self._waiting[number] = asyncio.get_running_loop().create_future()
             _send(process, {"id": number, "payload": payload, "episodes": episode_ids})
-            on_start()
+            self._in_line[number] = on_start
+            if len(self._in_line) == 1:
+                on_start()
             return await self._waiting[number]
         except asyncio.CancelledError:
             if number in self._waiting and not self.ended:
@@ -115,9 +119,17 @@ class Worker:
                 self._kill_timers[number] = asyncio.get_running_loop().call_later(GRACE_SECONDS, self.end, BLOCKED)
             raise
         finally:
+            self._leave_line(number)
             self._waiting.pop(number, None)
             self.load -= 1
             self.episode_ids.difference_update(episode_ids)
+
+    def _leave_line(self, number: int) -> None:
+        """The first in line already has its clock running, so that a blocked worker is always noticed."""
+        was_first = next(iter(self._in_line), None) == number
+        self._in_line.pop(number, None)
+        if was_first and self._in_line:
+            next(iter(self._in_line.values()))()
 
     async def check(self) -> None:
         if not self.ended:
@@ -182,6 +194,8 @@ class Worker:
                 return
             elif "pong" in message:
                 self._answered.set()
+            elif "begun" in message:
+                self._leave_line(message["id"])
             elif "cancelled" in message:
                 self._kill_timers.pop(message["id"]).cancel()
             elif (waiter := self._waiting.get(message["id"])) and not waiter.done():

@@ -23,8 +23,7 @@ class ChatRequest:
 
 def parse_request(body: dict[str, Any]) -> ChatRequest:
     """Other sampling settings are dropped: the trainer must know the distribution that a token was drawn from."""
-    if is_nested_too_deeply(body):
-        raise BadRequest(f"A model call is nested over {DEEPEST_JSON} levels deep.")
+    _check_depth(body.get("tools"))
     if body.get("n") not in (None, 1):
         raise BadRequest("A model call may ask for one reply only (n=1).")
     messages = body.get("messages")
@@ -38,10 +37,18 @@ def parse_request(body: dict[str, Any]) -> ChatRequest:
     return ChatRequest([_message(message) for message in messages], body.get("tools") or None, max_tokens, stops)
 
 
+def _check_depth(value: Any) -> None:
+    if is_nested_too_deeply([value]):
+        raise BadRequest(f"A model call is nested over {DEEPEST_JSON} levels deep.")
+
+
 def _message(raw: Any) -> Message:
     if not isinstance(raw, dict) or not isinstance(raw.get("role"), str):
         raise BadRequest("Each message must be an object with a role.")
     content = raw.get("content") or ""
+    if len(raw) == 2 and isinstance(raw.get("content"), str):  # Most are, and each comes again with every later turn.
+        return raw
+    _check_depth(raw)
     if isinstance(content, list):
         if any(part.get("type") != "text" for part in content):
             raise BadRequest("A message holds an image or a file, and only text can be trained on.")

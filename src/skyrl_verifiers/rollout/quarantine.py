@@ -21,7 +21,8 @@ class Attempt:
     worker_lost: bool = False
 
 
-Play = Callable[[Pool], Awaitable[Attempt]]
+# The second argument says that other suspects share the worker.
+Play = Callable[[Pool, bool], Awaitable[Attempt]]
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Quarantine:
             if not suspect.verdict.done() and self._is_hopeless(suspect.task):
                 suspect.verdict.set_result(None)
         suspects = [suspect for suspect in suspects if not suspect.verdict.done()]
-        attempts = await asyncio.gather(*(_attempt(pool, suspect) for suspect in suspects))
+        attempts = await asyncio.gather(*(_attempt(pool, suspect, len(suspects) > 1) for suspect in suspects))
         lost = [suspect for suspect, attempt in zip(suspects, attempts, strict=True) if attempt]
         if lost and len(suspects) > 1:
             for half in _halves(lost):
@@ -108,9 +109,9 @@ def _halves(suspects: list[Suspect]) -> tuple[list[Suspect], list[Suspect]]:
     return [one for one in suspects if one.task in first], [one for one in suspects if one.task not in first]
 
 
-async def _attempt(pool: Pool, suspect: Suspect) -> Attempt | None:
+async def _attempt(pool: Pool, suspect: Suspect, crowded: bool) -> Attempt | None:
     """The attempt, if its worker was lost. Any other clears the suspect at once."""
-    playing = asyncio.ensure_future(suspect.play(pool))
+    playing = asyncio.ensure_future(suspect.play(pool, crowded))
     try:
         # The verdict is done early if the caller has been cancelled.
         either: list[asyncio.Future[Any]] = [playing, suspect.verdict]

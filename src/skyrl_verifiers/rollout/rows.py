@@ -1,26 +1,39 @@
 """Turns to rows: the one place that decides which tokens are trained."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 from skyrl_verifiers.rollout.records import Row, Turn
 
 
-def turns_to_rows(turns: Iterable[Turn]) -> list[Row]:
+def turns_to_rows(turns: Sequence[Turn]) -> list[Row]:
     """Join each turn to the row that its prompt extends, token for token. Any other turn starts a row.
 
     So every sampled token is trained once, after the very tokens that it was sampled after. With capitals for
     sampled tokens, the turns `ab→C`, `abCd→E` and `abx→F` give the rows `ab|CdE` and `abx|F`.
     """
-    chains: list[list[Turn]] = []
-    for turn in turns:
+    return [_row([turns[number] for number in chain]) for chain in _chains(turns)]
+
+
+def last_tokens(turns: Sequence[Turn]) -> dict[int, tuple[int, int]]:
+    """For each turn that sampled any, the row that holds its last token and that token's place in the response."""
+    return {
+        number: (row, _end(turns[number]) - len(turns[chain[0]].prompt_ids) - 1)
+        for row, chain in enumerate(_chains(turns))
+        for number in chain
+    }
+
+
+def _chains(turns: Sequence[Turn]) -> list[list[int]]:
+    chains: list[list[int]] = []
+    for number, turn in enumerate(turns):
         if not turn.token_ids:
             continue
-        extended = [chain for chain in chains if _extends(turn, chain[-1])]
+        extended = [chain for chain in chains if _extends(turn, turns[chain[-1]])]
         if extended:
-            max(extended, key=lambda chain: _end(chain[-1])).append(turn)
+            max(extended, key=lambda chain: _end(turns[chain[-1]])).append(number)
         else:
-            chains.append([turn])
-    return [_row(chain) for chain in chains]
+            chains.append([number])
+    return chains
 
 
 def _end(turn: Turn) -> int:

@@ -90,7 +90,11 @@ class Session:
             self.touch()
         reply = self._reply(turn, request)
         message = assistant_message(reply.for_classic() if self._classic else reply, number)
-        self.calls[number] = Call(number, conversation, request.tools, [*request.messages, message], turn)
+        # Every request brings a new copy of the history, and keeping each would take memory by the square of the turns.
+        known = earlier[-1].messages if earlier else []
+        history = [old if old == new else new for old, new in zip(known, request.messages, strict=False)]
+        messages = [*history, *request.messages[len(history) :], message]
+        self.calls[number] = Call(number, conversation, request.tools, messages, turn)
         self.cutoffs.pop(conversation, None)
         return self.calls[number]
 

@@ -153,8 +153,17 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
     channel.hide = keys.hide
     running: dict[int, asyncio.Task[None]] = {}
 
+    entrance = asyncio.Lock()
+
+    async def in_turn(play: Play, request: dict[str, Any]) -> None:
+        # Let in all at once, a batch would move in step, and none of it would reach the engine until all was set up.
+        async with entrance:
+            await asyncio.sleep(0)
+        channel.send({"id": request["id"], "begun": True})
+        await _answer(play, request, keys, channel)
+
     def start(play: Play, request: dict[str, Any]) -> None:
-        running[request["id"]] = task = asyncio.create_task(_answer(play, request, keys, channel))
+        running[request["id"]] = task = asyncio.create_task(in_turn(play, request))
         task.add_done_callback(lambda _: running.pop(request["id"]))
 
     async with adapter.serving(keys.args, job["base_url"], job["allow_code"]) as play:

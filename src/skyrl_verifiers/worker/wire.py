@@ -7,8 +7,8 @@ The parent's first line is the job, and `op` names it:
   If `{"args", "extras": true}` follows, the answer is `{"baselines", "can_mutate"}`. Then each `{"payload", "seed"}` is
   answered by a mutated task or `{}`, and with a `"baseline"` by the episode that it plays.
 - `serve` answers `{"ready": true}`. Then `{"id", "payload", "episodes"}` plays a task once for each episode id, and is
-  answered by `{"id", "outcomes"}`. `{"id", "cancel": true}` ends that work early. `{"ping": true}` is answered by
-  `{"pong": true}`, from the event loop.
+  answered by `{"id", "begun": true}` when its turn comes and then by `{"id", "outcomes"}`. `{"id", "cancel": true}`
+  ends that work early. `{"ping": true}` is answered by `{"pong": true}`, from the event loop.
 
 A job that fails answers `{"error"}`. The worker exits when its input closes, so it cannot outlive its parent.
 """

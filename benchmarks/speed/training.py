@@ -1,0 +1,49 @@
+"""A step of the quick start on the local backend, beside TRL's `GRPOTrainer` with the same model, tasks and sizes."""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import rig
+
+STEPS, ROUNDS = 10, 2
+# Those that keep float32 weights to train, as ours does. The precision, and micro-batches in a step.
+TRL_SETTINGS = [("autocast", "1"), ("autocast", "4"), ("float32", "4")]
+
+
+def _ours(folder: Path, name: str) -> tuple[list[float], int]:
+    settings = [f"run_dir={folder / name}", f"env.data_dir={folder}", f"trainer.max_training_steps={STEPS}"]
+    only_steps = ["trainer.eval_interval=-1", "trainer.ckpt_interval=-1"]
+    done = rig.run([sys.executable, "-m", "skyrl_verifiers.cli.main", "train", "reverse-words", *settings, *only_steps])
+    rows = map(json.loads, (folder / name / "metrics.jsonl").read_text().splitlines())
+    return [row["timing/step"] for row in rows][1:], done.memory
+
+
+def _trl(folder: Path, settings: tuple[str, str], steps: int) -> tuple[list[float], int]:
+    done = rig.run(
+        [sys.executable, str(rig.HERE / "trl_step.py"), str(folder / "train.parquet"), str(steps), *settings]
+    )
+    return json.loads(done.output.splitlines()[-1])[1:], done.memory
+
+
+async def step() -> list[bool]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        rig.run([sys.executable, "-m", "skyrl_verifiers.cli.main", "prepare", "reverse-words", "--output-dir", scratch])
+        best = min(TRL_SETTINGS, key=lambda settings: min(_trl(folder, settings, 2)[0]))
+        rounds = [(_ours(folder, f"run-{number}"), _trl(folder, best, STEPS)) for number in range(ROUNDS)]
+    ours, trl = ([median(pair[side][0]) for pair in rounds] for side in (0, 1))
+    our_memory, trl_memory = (max(pair[side][1] for pair in rounds) / 1e9 for side in (0, 1))
+    ratios = [theirs / own for own, theirs in zip(ours, trl, strict=True)]
+    return [
+        rig.report(
+            "A training step of `reverse-words`",
+            f"{median(ours):.1f} s, {our_memory:.1f} GB",
+            f"TRL ({best[0]}, {best[1]} micro-batches), {median(trl):.1f} s, {trl_memory:.1f} GB",
+            f"{rig.spread(ratios, '.1f')} times faster",
+            "at least 5, in less memory",
+            met=median(ratios) >= 5 and our_memory < trl_memory,
+        )
+    ]
