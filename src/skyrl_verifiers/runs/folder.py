@@ -42,7 +42,11 @@ class RunFolder:
         return self.path / "rollouts"
 
     @property
-    def _metrics(self) -> Path:
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
     @contextmanager
@@ -58,7 +62,7 @@ class RunFolder:
             try:
                 yield
             except (UserError, KeyboardInterrupt) as error:
-                if not (self._metrics if isinstance(error, UserError) else self.path / "run.json").exists():
+                if not (self.metrics if isinstance(error, UserError) else self.path / "run.json").exists():
                     for entry in self.path.iterdir():
                         shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
                 raise
@@ -71,6 +75,14 @@ class RunFolder:
             except BlockingIOError as error:
                 raise UserError(f"Another run is using {self.path}. Stop it, or choose another folder.") from error
             yield
+
+    def in_use(self) -> bool:
+        """Whether a run holds the folder. A process that was killed does not."""
+        try:
+            with locked(self.path, shared=True, wait=False):
+                return False
+        except BlockingIOError:
+            return True
 
     def write_start(self, record: dict[str, Any]) -> None:
         """`run.json`: what a resumed run must agree with."""
@@ -91,29 +103,29 @@ class RunFolder:
         return read_record(path, FORMAT_VERSION).get("status") if path.exists() else None
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        with self._metrics.open("a", encoding="utf-8") as file:
+        with self.metrics.open("a", encoding="utf-8") as file:
             file.write(_line({"step": step, **metrics}))
             file.flush()
             os.fsync(file.fileno())
 
     def read_metrics(self) -> list[dict[str, Any]]:
         """A last line that a crash cut short is left out."""
-        if not self._metrics.exists():
+        if not self.metrics.exists():
             return []
-        *lines, _ = self._metrics.read_text(encoding="utf-8").split("\n")
+        *lines, _ = self.metrics.read_text(encoding="utf-8").split("\n")
         try:
             return [json.loads(line) for line in lines if line.strip()]
         except json.JSONDecodeError as error:
             raise UserError(
-                f"{self._metrics} has a line that is not JSON. Restore the file, or delete that line."
+                f"{self.metrics} has a line that is not JSON. Restore the file, or delete that line."
             ) from error
 
     def write_metrics(self, rows: list[dict[str, Any]]) -> None:
-        write_text(self._metrics, "".join(map(_line, rows)))
+        write_text(self.metrics, "".join(map(_line, rows)))
 
     def rewind(self, step: int) -> None:
         """Forget what was logged after `step`, since a resumed run does those steps again."""
-        if self._metrics.exists():
+        if self.metrics.exists():
             self.write_metrics([row for row in self.read_metrics() if row["step"] <= step])
         for file in self.rollouts.glob("*-*.parquet"):
             number = file.stem.split("-")[1]

@@ -1,7 +1,9 @@
 """`rollouts/`: every episode of a run, in a Parquet file for each step and phase."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from skyrl_verifiers.dataset.schema import VERSION_KEY
+from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import replacing
 from skyrl_verifiers.rollout.records import Episode
 
@@ -35,18 +38,62 @@ SCHEMA = pa.schema(
     },
     metadata={VERSION_KEY: str(FORMAT_VERSION)},
 )
+NAME = re.compile(r"step-(\d+)-(\w+)\.parquet")
+# Small groups let a reader take a few long episodes without unpacking the rest.
+ROW_GROUP_BYTES = 4 << 20
+
+
+@dataclass(frozen=True, order=True)
+class RolloutFile:
+    step: int
+    phase: str
+    path: Path
+
+    def rows(
+        self, columns: list[str], wanted: Callable[[int], bool] | None = None
+    ) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Rows with their places, a few in memory at a time. A column that the file lacks is left out."""
+        with pq.ParquetFile(self.path, buffer_size=1 << 20, pre_buffer=False) as file:
+            if int((file.schema_arrow.metadata or {}).get(VERSION_KEY, FORMAT_VERSION)) > FORMAT_VERSION:
+                raise UserError(f"{self.path} was written by a later release of skyrl-verifiers. Upgrade to read it.")
+            present, end = [name for name in columns if name in file.schema_arrow.names], 0
+            for number in range(file.num_row_groups):
+                group = file.metadata.row_group(number)
+                start, end = end, end + group.num_rows
+                if wanted and not any(map(wanted, range(start, end))):
+                    continue
+                for batch in file.iter_batches(64 if wanted else 4096, [number], present, use_threads=False):
+                    if wanted is None:
+                        yield from enumerate(batch.to_pylist(), start)
+                    else:
+                        for place in filter(wanted, range(start, start + len(batch))):
+                            yield place, batch.slice(place - start, 1).to_pylist()[0]
+                    start += len(batch)
+
+
+def list_rollouts(folder: Path) -> list[RolloutFile]:
+    """In the order of their steps. A file that is still being written has another name."""
+    names = (NAME.fullmatch(path.name) for path in folder.glob("*.parquet"))
+    return sorted(RolloutFile(int(name[1]), name[2], folder / name[0]) for name in names if name)
 
 
 def write_rollouts(folder: Path, step: int, phase: str, episodes: list[Episode]) -> None:
     folder.mkdir(exist_ok=True)
     rows = [{"step": step, "phase": phase, **row} for episode in episodes for row in _rows(episode)]
+    table = pa.Table.from_pylist(rows, SCHEMA)
+    group_rows = max(1, len(rows) * ROW_GROUP_BYTES // max(table.nbytes, 1))
     with replacing(_path(folder, step, phase)) as temporary:
-        pq.write_table(pa.Table.from_pylist(rows, SCHEMA), temporary, compression="zstd")
+        pq.write_table(table, temporary, row_group_size=group_rows, compression="zstd")
 
 
 def read_rollouts(folder: Path, step: int, phase: str) -> list[dict[str, Any]]:
     path = _path(folder, step, phase)
     return pq.ParquetFile(path).read().to_pylist() if path.exists() else []
+
+
+def task_of(row: dict[str, Any]) -> tuple[str, str, str]:
+    """What two episodes must share to be compared: the environment, the task and the seat."""
+    return row["data_source"], row["task_id"], row["seat"] or ""
 
 
 def _path(folder: Path, step: int, phase: str) -> Path:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.runs.rollouts import read_rollouts
+from skyrl_verifiers.runs.rollouts import read_rollouts, task_of
 
 HELD_OUT = "eval/all/avg_score"
 NUM_EXAMPLES = 3
@@ -69,9 +69,9 @@ def summarise(run: RunFolder, status: str) -> Summary:
 def _examples(run: RunFolder, first: int, last: int) -> list[Example]:
     """The first few held-out tasks, not the best few."""
 
-    def by_task(step: int) -> dict[str, dict[str, Any]]:
+    def by_task(step: int) -> dict[tuple[str, str, str], dict[str, Any]]:
         rows = read_rollouts(run.rollouts, step, "eval")
-        return {row["task_id"]: row for row in rows if row["sample"] == 0 and row["reward"] is not None}
+        return {task_of(row): row for row in rows if row["sample"] == 0 and row["reward"] is not None}
 
     def attempt(row: dict[str, Any]) -> Attempt:
         replies = [message["content"] for message in json.loads(row["messages"]) if message["role"] == "assistant"]

@@ -48,9 +48,9 @@ def judge(run: RunFolder, summary: Summary) -> Verdict:
     return Verdict(fmean(gains), stdev(gains) / math.sqrt(len(gains)), widest(f"{GAP}_mean"), widest(f"{GAP}_max"))
 
 
-def _rewards(run: RunFolder, step: int) -> dict[str, float]:
+def _rewards(run: RunFolder, step: int) -> dict[tuple[str, str], float]:
     rewards = defaultdict(list)
     for row in read_rollouts(run.rollouts, step, "eval"):
         if row["reward"] is not None:
-            rewards[row["task_id"]].append(row["reward"])
+            rewards[row["data_source"], row["task_id"]].append(row["reward"])
     return {task: fmean(values) for task, values in rewards.items()}

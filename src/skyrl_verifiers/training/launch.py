@@ -17,6 +17,7 @@ from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import Interrupted, RunError, StorageError, UserError, describe
 from skyrl_verifiers.files import write_text
 from skyrl_verifiers.local.backend import LocalBackend
+from skyrl_verifiers.report.live import LiveReport
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
@@ -95,12 +96,13 @@ class _Launch:
     def __init__(self, job: Job, trainer: ResumableTrainer, place: str) -> None:
         self._job, self._trainer, self._place = job, trainer, place
         self._run, self._reporter = job.run, job.reporter
+        self._report = LiveReport(job.run, job.reporter)
         self._begun = False
 
     def finish(self) -> Summary:
         try:
             asyncio.run(self._train())
-        except (KeyboardInterrupt, Exception) as error:
+        except BaseException as error:
             if not self._begun:
                 raise
             if isinstance(error, KeyboardInterrupt):
@@ -114,9 +116,9 @@ class _Launch:
                 raise RunError(f"{error}\nAny tracebacks are in {log}.\n{self._stop('failed')}") from error
             if isinstance(error, UserError) and self._trainer.logged.step:
                 raise UserError(f"{error}\n{self._stop('failed')}") from error
-            self._summarise("failed")
+            self._end("failed")
             raise
-        return self._summarise("finished")
+        return self._end("finished")
 
     async def _train(self) -> None:
         trainer, data, start = self._trainer, self._job.plan.data, self._job.start
@@ -133,6 +135,7 @@ class _Launch:
                 with self._reporter.progress("Training", total, start.step) as advance:
                     listeners.append(lambda step, metrics: self._reporter.step(step, total, metrics))
                     listeners.append(lambda step, metrics: advance() if step else None)
+                    listeners.append(self._report.step_logged)
                     await trainer.train()
                 if trainer.logged.step == start.step == 0:
                     raise RunError(
@@ -164,6 +167,8 @@ class _Launch:
             f"{len(plan.data.train)} tasks with {len(plan.data.validation)} held out.\nRun folder: {run.path}"
         )
         self._begun = True
+        if run.report.exists():  # It shows steps that were just forgotten, and says that the run has ended.
+            self._report.write("running")
 
     async def _complete_last_step(self) -> None:
         """No step is left, and SkyRL's loop would take one anyway. The last evaluation may still be missing."""
@@ -195,9 +200,17 @@ class _Launch:
         except Exception as error:  # A scheduler's signal may have ended Ray's workers too.
             self._reporter.warn(f"The last step could not be saved. {describe(error)}")
         with suppress(OSError):  # The disk may be full.
-            self._summarise(status)
+            self._end(status)
         where = f"after step {trainer.committed.step}" if trainer.committed.step else "from the start"
         return f"To resume {where}:\n  {self._reporter.program} train --resume {shlex.quote(str(self._run.path))}"
+
+    def _end(self, status: str) -> Summary:
+        try:
+            return self._summarise(status)
+        finally:
+            with suppress(KeyboardInterrupt):  # The user will not wait for the page, but still needs our last words.
+                if self._report.write(status):
+                    self._reporter.note(f"Report: {self._run.report}")
 
     def _summarise(self, status: str) -> Summary:
         summary = summarise(self._run, status)

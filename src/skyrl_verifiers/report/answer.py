@@ -1,0 +1,167 @@
+"""Whether a run learned, in numbers and in plain words, for each environment and seat."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from skyrl_verifiers.report.scores import Scores
+from skyrl_verifiers.report.sizes import Record, count, label, number
+from skyrl_verifiers.report.transcript import environment_name
+from skyrl_verifiers.runs.statistics import FEWEST_CHANGED_TASKS, Gain, mean_of, paired_gain
+
+BETTER, WORSE, NOISE, SAME, UNKNOWN = "better", "worse", "noise", "same", "unknown"
+MINUS = "\N{MINUS SIGN}"
+ALONE = {
+    BETTER: "The model improved on held-out tasks.",
+    WORSE: "The model got worse on held-out tasks.",
+    NOISE: "The change on held-out tasks could be noise.",
+    SAME: "The held-out reward did not change.",
+    UNKNOWN: "There is no before and after to compare.",
+}
+AMONG = {
+    BETTER: "improved",
+    WORSE: "got worse",
+    NOISE: "changed by what could be noise",
+    SAME: "did not change",
+    UNKNOWN: "had no before and after",
+}
+AGAINST = {
+    BETTER: "ended higher",
+    WORSE: "ended lower",
+    NOISE: "differed by what could be noise",
+    SAME: "ended the same",
+}
+
+
+def answers(before: Scores | None, after: Scores | None, rival: Scores | None) -> Iterator[Record]:
+    """`rival` is the last evaluation of the run that this one is compared with."""
+    sides = [side for side in (before, after) if side]
+    if not sides:
+        sentence = "The run folder holds no evaluation. It needs validation tasks, and trainer.eval_interval above 0."
+        yield {"environment": "", "seat": "", "verdict": UNKNOWN, "sentence": sentence}
+    for source in sorted({source for side in sides for source in side.failed}):
+        seats = sorted({key[2] for side in sides for key in side.tasks if key[0] == source}) or [""]
+        for seat in seats:
+            names = {"environment": environment_name(source), "seat": label(seat) if len(seats) > 1 else ""}
+            found = _paired(before, after, source, seat) if before and after else None
+            answer = names | (found or {"verdict": UNKNOWN, "sentence": _unpaired(before, after, source, seat)})
+            if after and not found and (rewards := after.rewards(source, seat)):
+                mean = mean_of(rewards.values())
+                answer["after"] = _written(mean.mean, _digits(mean.mean, mean.low, mean.high))
+            if after and rival and (lead := paired_gain(rival.rewards(source, seat), after.rewards(source, seat))):
+                answer["lead"] = _figures(lead)
+            yield answer
+
+
+def headline(found: Sequence[Record], num_runs: int) -> str:
+    if len(found) == 1:
+        return ALONE[found[0]["verdict"]]
+    if num_runs > 1:
+        noun = "runs" if len(found) == num_runs else "results"
+    else:
+        environments = len({answer["environment"] for answer in found})
+        noun = "environments" if environments == len(found) else "seats" if environments == 1 else "results"
+    tally = Counter(answer["verdict"] for answer in found)
+    if tally[UNKNOWN] == len(found):
+        leads = Counter(answer["lead"]["verdict"] for answer in found if "lead" in answer)
+        return f"Against the first run, {_listed(leads, AGAINST)}." if leads else ALONE[UNKNOWN]
+    if len(tally) == 1:
+        return f"{'Both' if len(found) == 2 else f'All {len(found)}'} {noun} {AMONG[found[0]['verdict']]}."
+    return f"Of {len(found)} {noun}, {_listed(tally, AMONG)}."
+
+
+def _listed(tally: Counter[str], words: dict[str, str]) -> str:
+    *parts, last = (f"{tally[verdict]} {words[verdict]}" for verdict in words if tally[verdict])
+    return f"{', '.join(parts)} and {last}" if parts else last
+
+
+def _paired(before: Scores, after: Scores, source: str, seat: str) -> Record | None:
+    first, last = before.rewards(source, seat), after.rewards(source, seat)
+    if (gain := paired_gain(first, last)) is None:
+        return None
+    reward = _figures(gain)
+    answer: Record = {"verdict": reward["verdict"], "step": after.file.step, "reward": reward}
+    sentences = [_sentence(gain, reward, after.file.step)]
+    if solved := paired_gain(before.successes(source, seat), after.successes(source, seat), shares=True):
+        answer["success"] = _figures(solved, shares=True)
+        if _verdict(solved) == WORSE and _verdict(gain) != WORSE:
+            sentences.append("But fewer tasks were solved, so check what the reward pays for.")
+    if failed := before.failed[source] + after.failed[source]:
+        sentences.append(f"{count(failed, 'episode')} failed and {'is' if failed == 1 else 'are'} left out.")
+    if alone := len(first.keys() ^ last.keys()):
+        sentences.append(f"{count(alone, 'task')} had a score on one side only.")
+    return answer | {"sentence": " ".join(sentences)}
+
+
+def _sentence(gain: Gain, shown: Record, step: int) -> str:
+    tasks, steps = gain.change.tasks, count(step, "step")
+    where = f"On the same {tasks:,} held-out tasks" if tasks > 1 else "On the one held-out task"
+    if _verdict(gain) == SAME:
+        return f"{where}, mean reward was {shown['before']} before and after {steps}. No task's reward changed."
+    verb = {BETTER: "rose", WORSE: "fell"}.get(_verdict(gain), "went")
+    interval = f" (95% interval {shown['interval']})" if shown["interval"] else ""
+    opening = (
+        f"{where}, mean reward {verb} from {shown['before']} to {shown['after']} in {steps}, "
+        f"a change of {shown['change']}{interval}."
+    )
+    changed = gain.better + gain.worse
+    if not gain.could_be_noise:
+        return f"{opening} That is unlikely to be noise."
+    if changed < FEWEST_CHANGED_TASKS:
+        return f"{opening} Only {count(changed, 'task')} changed, so this could be noise."
+    return f"{opening} The interval includes zero, so this could be noise."
+
+
+def _unpaired(before: Scores | None, after: Scores | None, source: str, seat: str) -> str:
+    sentences = []
+    for side in (before, after):
+        if side is None:
+            continue
+        when = f"after {count(side.file.step, 'step')}" if side.file.step else "before training"
+        if rewards := side.rewards(source, seat):
+            mean = mean_of(rewards.values())
+            digits = _digits(mean.mean, mean.low, mean.high)
+            ends = [_written(end, digits) for end in (mean.low, mean.high) if end is not None]
+            interval = f" (95% interval {' to '.join(ends)})" if ends else ""
+            tasks = count(mean.tasks, "held-out task")
+            sentences.append(f"On {tasks}, mean reward was {_written(mean.mean, digits)} {when}{interval}.")
+        elif side.failed.get(source):
+            sentences.append(f"Nothing was scored {when}, when {count(side.failed[source], 'episode')} failed.")
+    if before and after:
+        return " ".join([*sentences, "No task has a score both before and after."])
+    return " ".join([*sentences, f"The run folder holds no {'later' if before else 'earlier'} evaluation."])
+
+
+def _verdict(gain: Gain) -> str:
+    if not gain.better and not gain.worse:
+        return SAME
+    return NOISE if gain.could_be_noise else BETTER if gain.change.mean > 0 else WORSE
+
+
+def _figures(gain: Gain, shares: bool = False) -> Record:
+    """Written out once, so that the sentence and the figures beside it agree. Shares are in percent."""
+    change, scale, unit = gain.change, 100 if shares else 1, "%" if shares else ""
+    digits = 1 if shares else _digits(change.mean, change.low, change.high)
+    ends = [_written(end * scale, digits, "+") for end in (change.low, change.high) if end is not None]
+    return {
+        "verdict": _verdict(gain),
+        "before": _written(gain.before.mean * scale, digits) + unit,
+        "after": _written(gain.after.mean * scale, digits) + unit,
+        "change": _written(change.mean * scale, digits, "+"),
+        "interval": " to ".join(ends),
+        "range": [number(change.low), number(change.mean), number(change.high)],
+        "tasks": change.tasks,
+        "better": gain.better,
+        "worse": gain.worse,
+    }
+
+
+def _digits(*values: float | None) -> int:
+    """Two decimals, or as many as keep the largest value's first two digits and the others' signs."""
+    sizes = [abs(value) for value in values if value] or [1.0]
+    leading = -math.floor(math.log10(max(sizes)))
+    return min(max(2, leading + 1, min(-math.floor(math.log10(min(sizes))), leading + 3)), 12)
+
+
+def _written(value: float, digits: int, sign: str = "") -> str:
+    return f"{value:{sign}z,.{digits}f}".replace("-", MINUS)

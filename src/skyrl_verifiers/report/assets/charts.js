@@ -1,0 +1,220 @@
+// The curves, drawn by Plotly. Titles and legends are our own elements.
+
+const MOST_METRIC_CHARTS = 24;
+// `keys` are tried in turn. An evaluation and an environment of a mix log them under a prefix.
+const REWARD = { title: "Reward", keys: ["reward/avg_raw_reward", "avg_score"] };
+const SUCCESS = { title: "Success", keys: ["environment/success/mean"], share: true };
+const EPISODE_CHARTS = [
+  { title: "Sampled tokens an episode", keys: ["generate/avg_assistant_tokens"], fromZero: true },
+  { title: "Cut off by a limit", keys: ["rollout/avg_truncated"], share: true },
+  { title: "Failed episodes", keys: ["rollout/num_failed"], fromZero: true },
+];
+const TRAINER_CHARTS = [
+  { title: "Entropy", keys: ["policy/policy_entropy"], fromZero: true },
+  { title: "KL to the reference", keys: ["policy/policy_kl", "loss/avg_kl"], absent: "Not logged, as there was no KL term." },
+  { title: "Spread of rewards in a group", keys: ["rollout/in_group_std"], fromZero: true },
+  { title: "Gradient norm", keys: ["policy/grad_norm"], fromZero: true },
+  { title: "Sampler and trainer logprob gap", keys: ["policy/minibatch_rollout_logprobs_abs_diff_mean"], fromZero: true },
+  { title: "Seconds a step", keys: ["timing/step"], fromZero: true },
+];
+const PHASES = [
+  ["Sampling", ["timing/generate", "timing/wait_for_generation_buffer"]],
+  ["Update", ["timing/train_critic_and_policy"]],
+  ["Forward pass", ["timing/fwd_logprobs_values_reward"]],
+  ["Weight sync", ["timing/sync_weights"]],
+  ["Checkpoints", ["timing/save_checkpoints"]],
+  ["Evaluation", ["timing/eval"]],
+];
+const FEWEST_SMOOTHED = 40;
+const DASHES = ["solid", "dash", "dashdot", "longdash"];
+const drawings = new Map();
+
+function showCurves(section) {
+  const environments = distinct(RUNS.flatMap(environmentsOf)).sort();
+  const scope = menu(environments, "All environments");
+  const [byEnvironment, whole, picked] = [el("div"), el("div"), el("div.charts")];
+  const keys = distinct(RUNS.flatMap((run) => Object.keys(run.curves))).sort();
+  if (!keys.length) return add(section, el("p.note", "No step has been logged."));
+  const metric = menu(keys, "Choose a key");
+  add(
+    section,
+    el("div.filters", environments.length > 1 && field("Environment", "environment", scope), legend()),
+    byEnvironment,
+    whole,
+    el("div.filters.apart", field("Any logged metric", "metric", metric)),
+    picked,
+    distinct(RUNS.map((run) => run.sampling.curves)).map((text) => text && el("p.note", text)),
+  );
+  scope.onchange = () => replaceCharts(byEnvironment, environmentCharts(scope.value));
+  metric.onchange = () => {
+    const lines = RUNS.map((run) => ({ run, curve: run.curves[metric.value], held: metric.value.startsWith("eval/") }));
+    replaceCharts(picked, metric.value && lineChart({ title: metric.value }, lines.filter((line) => line.curve)));
+  };
+  scope.onchange();
+  const title = environments.length > 1 ? "The trainer, over all environments" : "The trainer";
+  replaceCharts(whole, [group(title, TRAINER_CHARTS.map((chart) => chartOf(chart, ""))), group("Time per phase", timeCharts())]);
+  matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawings.forEach((draw) => draw()));
+}
+
+function legend() {
+  const training = RUNS.some((run) => run.steps >= FEWEST_SMOOTHED) ? "Training, raw and smoothed" : "Training";
+  const kinds = [el("span.run", el("i.key"), training), el("span.run", el("i.key.held"), "Held out")];
+  return el(SEVERAL ? "p.legend.neutral" : "p.legend", SEVERAL && RUNS.map(runLabel), kinds);
+}
+
+function group(title, charts, spec = "") {
+  const shown = charts.filter(Boolean);
+  const grid = el(`div.charts${spec}${shown.length % 4 === 0 ? ".fours" : ""}`, shown);
+  return shown.length > 0 && [title && el("h3.group", title), grid];
+}
+
+function environmentCharts(scope) {
+  const names = distinct(RUNS.flatMap((run) => Object.keys(run.curves).map((key) => key.match(/(?:^|\/)environment\/(.+)\/mean$/s)?.[1])));
+  const own = names
+    .filter((name) => name && name !== "success" && !name.startsWith("success/pass_at_"))
+    .map((title) => ({ title, keys: [`environment/${title}/mean`] }))
+    .filter((chart) => linesOf(chart, scope).length);
+  const more = own.length - MOST_METRIC_CHARTS;
+  return [
+    group("", [REWARD, SUCCESS].map((chart) => chartOf(chart, scope)), ".main"),
+    group("Reward functions and metrics, unweighted", own.slice(0, MOST_METRIC_CHARTS).map((chart) => chartOf(chart, scope))),
+    more > 0 && el("p.note", `${figure(more)} more are under “Any logged metric”.`),
+    group("Length and failures", EPISODE_CHARTS.map((chart) => chartOf(chart, scope))),
+  ];
+}
+
+function linesOf({ keys }, scope) {
+  const spelled = scope.replaceAll("/", "_");
+  return RUNS.flatMap((run) =>
+    Object.entries({ train: "", eval: "eval/all/" }).map(([phase, overall]) => {
+      const prefixes = [`${phase}/verifiers_${spelled}/`, `${phase}/${spelled}/`];
+      if (!scope || run.only[phase]?.replaceAll("/", "_") === spelled) prefixes.push(overall);
+      const curve = prefixes.flatMap((prefix) => keys.map((key) => run.curves[prefix + key])).find(Boolean);
+      return { run, curve, held: phase === "eval" };
+    }),
+  ).filter((line) => line.curve);
+}
+
+function chartOf(chart, scope) {
+  const lines = linesOf(chart, scope);
+  if (lines.length) return lineChart(chart, lines);
+  return chart.absent && RUNS.some((run) => run.steps) && el("figure", el("figcaption", chart.title), el("p.absent", chart.absent));
+}
+
+function lineChart({ title, share, fromZero }, lines) {
+  const values = lines.flatMap((line) => line.curve.y);
+  const yaxis = { rangemode: share || fromZero ? "tozero" : "normal", hoverformat: ".4~g" };
+  if (share && values.every((value) => value >= 0 && value <= 1)) Object.assign(yaxis, { tickformat: ".1~%", hoverformat: ".1%" });
+  if (values.every((value) => value === 0)) Object.assign(yaxis, { range: [-0.05, 1.05], dtick: 1 });
+  const traces = () =>
+    lines.flatMap(({ run, curve, held }) => {
+      const index = RUNS.indexOf(run);
+      const ink = shade(colour(SEVERAL ? index : Number(held)));
+      const dash = held ? "dot" : DASHES[Math.floor(index / NUM_COLOURS) % DASHES.length];
+      const trace = {
+        x: curve.x,
+        y: curve.y,
+        name: escaped([SEVERAL && shortName(run, 60), held ? "held out" : "training"].filter(Boolean).join(", ")),
+        mode: curve.x.length === 1 || (held && curve.x.length <= 40) ? "lines+markers" : "lines",
+        line: { color: ink, width: held ? 1.5 : 1.75, dash },
+        marker: { color: ink, size: 8, line: { color: shade("--card"), width: 1.5 } },
+        cliponaxis: false,
+      };
+      if (held || curve.x.length < FEWEST_SMOOTHED) return trace;
+      const faint = { ...trace, opacity: SEVERAL ? 0.16 : 0.3, line: { color: ink, width: 1 } };
+      return [faint, { ...trace, y: smoothed(curve.y), hoverinfo: "skip" }];
+    });
+  return plot(title, traces, { xaxis: stepAxis(), yaxis });
+}
+
+// A mean over about a sixth of the curve, which weighs near points most.
+function smoothed(values) {
+  const reach = Math.ceil(values.length / 12);
+  return values.map((_, middle) => {
+    let [sum, weights] = [0, 0];
+    for (let at = Math.max(middle - reach, 0); at <= Math.min(middle + reach, values.length - 1); at += 1) {
+      const weight = reach + 1 - Math.abs(at - middle);
+      sum += weight * values[at];
+      weights += weight;
+    }
+    return sum / weights;
+  });
+}
+
+function stepAxis() {
+  const last = Math.max(1, ...RUNS.map((run) => run.steps));
+  const caption = { text: "step", standoff: 4, font: { size: 11 } };
+  return { range: [-0.02 * last, 1.02 * last], showgrid: false, title: caption, ...(last < 8 && { dtick: 1 }) };
+}
+
+function timeCharts() {
+  const spent = (run, keys) => run.timings[keys.find((key) => key in run.timings)] ?? 0;
+  const phases = PHASES.map(([name, keys], index) => ({ name, keys, ink: colour(index) })).filter(({ keys }) =>
+    RUNS.some((run) => spent(run, keys) > 0),
+  );
+  if (!phases.length) return [];
+  const key = () => el("p.legend", phases.map(({ name, ink }) => el("span.run", styled(el("i.swatch"), { background: `var(${ink})` }), name)));
+  const places = RUNS.map((run, index) => index);
+  const totals = () =>
+    phases.map(({ name, keys, ink }) => ({
+      type: "bar", orientation: "h", name, y: places, x: RUNS.map((run) => spent(run, keys)), width: SEVERAL ? 0.6 : 0.35,
+      marker: { color: shade(ink) }, hovertemplate: "%{x:,.1f} s",
+    }));
+  const names = RUNS.map((run) => (SEVERAL ? escaped(shortName(run, 24)) : ""));
+  const yaxis = { tickvals: places, ticktext: names, range: [RUNS.length - 0.5, -0.5], showgrid: false };
+  const overall = plot("Seconds in all", totals, { barmode: "stack", hovermode: "closest", yaxis });
+  overall.querySelector(".plot").style.minHeight = `${RUNS.length * 22}px`;
+  const byStep = () =>
+    phases.flatMap(({ name, keys, ink }) => {
+      const curve = keys.map((one) => RUNS[0].curves[one]).find(Boolean);
+      const occasional = ["Checkpoints", "Evaluation"].includes(name);
+      return curve ? { name, x: curve.x, y: curve.y, mode: occasional || curve.x.length === 1 ? "markers" : "lines", marker: { color: shade(ink) }, line: { color: shade(ink), width: 1.75 } } : [];
+    });
+  const layout = { xaxis: stepAxis(), yaxis: { rangemode: "tozero", hoverformat: ".3~g" } };
+  return [!SEVERAL && add(plot("Seconds in each step", byStep, layout), key()), add(overall, key())];
+}
+
+// A figure that is drawn once it is on the page, and again when the colours change.
+function plot(title, traces, { xaxis, yaxis, ...rest }) {
+  const node = el("div.plot");
+  drawings.set(node, () => {
+    const axis = { gridcolor: shade("--grid"), zeroline: false, automargin: true, exponentformat: "e", nticks: 6, ticklabelstandoff: 4 };
+    const layout = {
+      margin: { l: 36, r: 10, t: 8, b: 34 },
+      paper_bgcolor: "rgba(0,0,0,0)",
+      plot_bgcolor: "rgba(0,0,0,0)",
+      font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: shade("--faint") },
+      hoverlabel: { bgcolor: shade("--card"), bordercolor: shade("--line"), font: { color: shade("--ink") }, namelength: -1 },
+      hovermode: "x unified",
+      // Dragging zooms, except where it has to scroll the page.
+      dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
+      showlegend: false,
+      xaxis: { ...axis, spikecolor: shade("--line"), spikethickness: 1, spikedash: "solid", ...xaxis },
+      yaxis: { ...axis, ...yaxis },
+      ...rest,
+    };
+    Plotly.react(node, traces(), layout, { displayModeBar: false, responsive: true, showTips: false });
+  });
+  return el("figure", el("figcaption", title), node);
+}
+
+function replaceCharts(parent, children) {
+  for (const node of parent.querySelectorAll(".plot")) {
+    Plotly.purge(node);
+    drawings.delete(node);
+  }
+  for (const node of fill(parent, children).querySelectorAll(".plot")) drawings.get(node)();
+}
+
+function shortName({ name }, longest) {
+  return name.length > longest ? `…${name.slice(1 - longest)}` : name;
+}
+
+function shade(variable) {
+  return getComputedStyle(document.documentElement).getPropertyValue(variable).trim();
+}
+
+// Plotly reads some tags, links among them, and `%{...}` in the text that it is given.
+function escaped(text) {
+  return visible(text).replace(/[&<>%$]/g, (found) => `&#${found.charCodeAt(0)};`);
+}

@@ -1,0 +1,51 @@
+"""What an evaluation scored, task by task. A failed episode is counted, and has no reward."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from skyrl_verifiers.runs.rollouts import RolloutFile, task_of
+
+TaskKey = tuple[str, str, str]
+"""The environment, the task and the seat."""
+
+
+@dataclass(frozen=True, slots=True)
+class Played:
+    place: int
+    """The row of its first scored episode."""
+    rewards: list[float] = field(default_factory=list)
+    successes: list[float] = field(default_factory=list)
+
+    @property
+    def mean(self) -> float:
+        return fmean(self.rewards)
+
+
+@dataclass(frozen=True)
+class Scores:
+    file: RolloutFile
+    tasks: dict[TaskKey, Played]
+    failed: dict[str, int]
+    """For each environment of the evaluation."""
+
+    def rewards(self, source: str, seat: str) -> dict[str, list[float]]:
+        return {key[1]: one.rewards for key, one in self.tasks.items() if key[::2] == (source, seat)}
+
+    def successes(self, source: str, seat: str) -> dict[str, list[float]]:
+        return {key[1]: one.successes for key, one in self.tasks.items() if key[::2] == (source, seat)}
+
+
+def read_scores(file: RolloutFile) -> Scores:
+    tasks: dict[TaskKey, Played] = {}
+    failed: dict[str, int] = {}
+    for place, row in file.rows(["data_source", "task_id", "seat", "reward", "metrics"]):
+        scored = row["reward"] is not None and math.isfinite(row["reward"])
+        failed[row["data_source"]] = failed.get(row["data_source"], 0) + (not scored)
+        if scored:
+            played = tasks.setdefault(task_of(row), Played(place))
+            played.rewards.append(row["reward"])
+            if (success := json.loads(row["metrics"] or "{}").get("success")) is not None:
+                played.successes.append(float(success >= 1))
+    return Scores(file, tasks, failed)
