@@ -105,8 +105,17 @@ async def test_concurrent_requests_share_one_batch_one_prefill_and_a_cache(polic
         lambda _, inputs, __: shapes.append(inputs[0].shape)
     )
     await sample(engine_for(policy, tokenizer), [list(range(10, 30))] * 8, max_tokens=3)
+    await sample(engine_for(policy, tokenizer), [[5, 6]] * 4 + [[5, 7]] * 4, max_tokens=3, temperature=0)
     hook.remove()
-    assert shapes == [(1, 20), (8, 1), (8, 1)]
+    assert shapes == [(1, 20), (8, 1), (8, 1), (1, 3), (2, 1), (2, 1)]
+
+
+async def test_replies_that_part_ways_late_keep_their_own_logprobs(policy, tokenizer, tiny_model):
+    model, prompts = AutoModelForCausalLM.from_pretrained(tiny_model), [[5, 6, 7]] * 12 + [[8]] * 12
+    replies = await sample(engine_for(policy, tokenizer), prompts, top_k=2)
+    assert len({tuple(ids[:2]) for ids, _, _ in replies}) < len({tuple(ids) for ids, _, _ in replies})
+    for prompt, (ids, logprobs, _) in zip(prompts, replies, strict=True):
+        assert logprobs == pytest.approx(plain_logprobs(model, prompt, ids)[range(6), ids].tolist(), abs=1e-4)
 
 
 async def test_a_reply_does_not_depend_on_its_batch(policy, tokenizer):

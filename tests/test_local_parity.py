@@ -13,6 +13,7 @@ from skyrl.train.dataset.preprocess import convert_prompts_responses_to_batch_te
 
 from skyrl_verifiers.local.dispatch import LocalDispatch
 from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
+from skyrl_verifiers.local.learner import PROPORTIONAL_LOSSES
 from skyrl_verifiers.local.network import Compute, load_language_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
@@ -128,6 +129,28 @@ def test_policy_gradients_and_metrics(wrappers, tiny_model, tokenizer, overrides
     assert_same_gradients(dispatch.networks["policy"], model)
     for name in metrics.keys() - {"policy_lr"}:
         assert metrics[name] == pytest.approx(expected[name], rel=1e-4, abs=1e-6), name
+
+
+@pytest.mark.parametrize("loss", [*PROPORTIONAL_LOSSES, "kl_cov"])
+def test_rows_with_no_advantage_change_nothing_by_skipping_the_backward_pass(wrappers, tiny_model, tokenizer, loss):
+    algorithm = {"policy_loss_type": loss, "use_entropy_loss": False, "use_kl_loss": False}
+    cfg, dispatch = setup(tiny_model, tokenizer, {f"trainer.algorithm.{key}": x for key, x in algorithm.items()})
+    model, data = wrappers.HFModelWrapper(tiny_model, bf16=False), batch()
+    copy_weights(dispatch.networks["policy"], model)
+    data["advantages"][[0, 2, 5]] = 0
+    with_gradient = []
+    embeddings = dispatch.networks["policy"].model.get_input_embeddings()
+    embeddings.register_forward_hook(lambda *_: with_gradient.append(torch.is_grad_enabled()))
+    expected = skyrl_worker(PolicyWorkerBase, cfg, model).forward_backward(data).metrics
+    metrics = dispatch.forward_backward_from_staged("policy", data).metrics
+    assert all(with_gradient) == (loss == "kl_cov")
+    assert_same_gradients(dispatch.networks["policy"], model)
+    assert metrics["policy_entropy"] == pytest.approx(expected["policy_entropy"], rel=1e-4)
+
+    dispatch.optim_step("policy")
+    data["advantages"][:] = 0
+    dispatch.forward_backward_from_staged("policy", data)
+    assert all(weight.grad is not None for weight in trainable(dispatch.networks["policy"]))
 
 
 def test_critic_gradients(wrappers, tiny_model, tokenizer):

@@ -4,11 +4,11 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import rig
 
-STEPS, ROUNDS = 10, 2
+STEPS = 30
 # Those that keep float32 weights to train, as ours does. The precision, and micro-batches in a step.
 TRL_SETTINGS = [("autocast", "1"), ("autocast", "4"), ("float32", "4")]
 
@@ -33,17 +33,16 @@ async def step() -> list[bool]:
         folder = Path(scratch)
         rig.run([sys.executable, "-m", "skyrl_verifiers.cli.main", "prepare", "reverse-words", "--output-dir", scratch])
         best = min(TRL_SETTINGS, key=lambda settings: min(_trl(folder, settings, 2)[0]))
-        rounds = [(_ours(folder, f"run-{number}"), _trl(folder, best, STEPS)) for number in range(ROUNDS)]
-    ours, trl = ([median(pair[side][0]) for pair in rounds] for side in (0, 1))
-    our_memory, trl_memory = (max(pair[side][1] for pair in rounds) / 1e9 for side in (0, 1))
-    ratios = [theirs / own for own, theirs in zip(ours, trl, strict=True)]
+        # Steps get cheaper as replies get shorter, so each plays the whole recipe. Ours runs before TRL and after.
+        before, (steps, memory), after = _ours(folder, "before"), _trl(folder, best, STEPS), _ours(folder, "after")
+    ours, our_memory = fmean(before[0] + after[0]), max(before[1], after[1])
     return [
         rig.report(
             "A training step of `reverse-words`",
-            f"{median(ours):.1f} s, {our_memory:.1f} GB",
-            f"TRL ({best[0]}, {best[1]} micro-batches), {median(trl):.1f} s, {trl_memory:.1f} GB",
-            f"{rig.spread(ratios, '.1f')} times faster",
+            f"{ours:.1f} s, {our_memory / 1e9:.1f} GB",
+            f"TRL ({best[0]}, {best[1]} micro-batches), {fmean(steps):.1f} s, {memory / 1e9:.1f} GB",
+            f"{fmean(steps) / ours:.1f} times faster",
             "at least 5, in less memory",
-            met=median(ratios) >= 5 and our_memory < trl_memory,
+            met=fmean(steps) >= 5 * ours and our_memory < memory,
         )
     ]

@@ -39,10 +39,13 @@ def passes(network: Network, micro_batches: list[Any]) -> Iterator[tuple[list[An
         yield run, len(tree)
 
 
-def score_responses(network: Network, run: list[Any], temperature: float = 1.0, entropy: bool = False) -> Scores:
+def score_responses(
+    network: Network, run: list[Any], temperature: float = 1.0, entropy: bool = False, skip_idle: bool = False
+) -> Scores:
     """Scores laid out as SkyRL lays out responses: right-aligned, with zeros where none is needed.
 
-    With a loss mask, only the trained tokens are scored.
+    With a loss mask, only the trained tokens are scored. With `skip_idle`, rows whose advantages are all zero get no
+    gradient, which saves two thirds of their cost.
     """
     batch = TrainingInputBatch.cat(run)
     width = run[0].metadata["response_length"]
@@ -51,9 +54,24 @@ def score_responses(network: Network, run: list[Any], temperature: float = 1.0, 
     needed = predictable if batch.get("loss_mask") is None else predictable & (batch["loss_mask"] > 0)
     sequences = unpadded(batch)
     wanted = [(row.nonzero()[:, 0] + len(ids) - width).tolist() for row, ids in zip(needed, sequences, strict=True)]
-    scores = network.score(sequences, wanted, temperature, entropy)
 
-    def laid_out(values: torch.Tensor) -> torch.Tensor:
-        return values.new_zeros(needed.shape).masked_scatter(needed.to(values.device), values)
+    def scores_of(chosen: torch.Tensor) -> Scores:
+        rows = chosen.nonzero()[:, 0].tolist()
+        scores = network.score([sequences[row] for row in rows], [wanted[row] for row in rows], temperature, entropy)
+        places = (needed & chosen[:, None]).to(scores.values.device)
 
-    return Scores(laid_out(scores.values), None if scores.entropies is None else laid_out(scores.entropies))
+        def laid_out(values: torch.Tensor) -> torch.Tensor:
+            return values.new_zeros(needed.shape).masked_scatter(places, values)
+
+        return Scores(laid_out(scores.values), None if scores.entropies is None else laid_out(scores.entropies))
+
+    active = (needed & (batch["advantages"] != 0)).any(-1) if skip_idle else needed.new_ones(len(needed))
+    if not active.any():
+        active[0] = True  # Adam steps on a gradient of zero, but not on none.
+    if active.all():
+        return scores_of(active)
+    with torch.no_grad():
+        idle = scores_of(~active)
+    trained = scores_of(active)
+    assert trained.entropies is not None and idle.entropies is not None
+    return Scores(trained.values + idle.values, trained.entropies + idle.entropies)

@@ -31,23 +31,29 @@ class Decoder:
     def _decode(
         self, live: list[Stream], logits: torch.Tensor, cache: Any, on_finish: Callable[[Stream], None]
     ) -> None:
+        """Streams whose prompts and replies are the same so far share a row of the batch."""
         mask = self._left_padded([[1] * len(stream.prompt) for stream in live])
+        first: dict[tuple[int, ...], int] = {}
+        rows = [first.setdefault(tuple(stream.prompt), row) for row, stream in enumerate(live)]
         while True:
-            for stream, (token, logprob) in zip(live, choose(logits, live, self._processed_logprobs), strict=True):
+            chosen = choose(logits[rows], live, self._processed_logprobs)
+            for stream, (token, logprob) in zip(live, chosen, strict=True):
                 if stream.finish_reason is None:
                     self._append(stream, token, logprob)
                     if stream.finish_reason is not None:
                         on_finish(stream)
-            going = [row for row, stream in enumerate(live) if stream.finish_reason is None]
+            going = [(stream, row) for stream, row in zip(live, rows, strict=True) if stream.finish_reason is None]
             if not going:
                 return
-            if len(going) < len(live):
-                rows = torch.tensor(going, device=self._device)
-                cache.reorder_cache(rows)
-                live, mask = [live[row] for row in going], mask[rows]
+            branches: dict[tuple[int, int], int] = {}
+            live = [stream for stream, _ in going]
+            rows = [branches.setdefault((row, stream.tokens[-1]), len(branches)) for stream, row in going]
+            if (parents := [row for row, _ in branches]) != list(range(len(mask))):
+                cache.reorder_cache(torch.tensor(parents, device=self._device))
+                mask = mask[parents]
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
             output = self._policy.model(
-                input_ids=torch.tensor([stream.tokens[-1:] for stream in live], device=self._device),
+                input_ids=torch.tensor([[token] for _, token in branches], device=self._device),
                 position_ids=mask.sum(-1, keepdim=True) - 1,
                 attention_mask=mask,
                 past_key_values=cache,

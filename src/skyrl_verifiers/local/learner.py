@@ -19,6 +19,8 @@ from skyrl_verifiers.local.batches import passes, score_responses
 from skyrl_verifiers.local.network import Network
 
 STATE_FILE, FORMAT_VERSION = "state.pt", 1
+# Losses that give a row no gradient if its advantages are zero, as in a group whose rewards are equal.
+PROPORTIONAL_LOSSES = ("regular", "dual_clip", "sapo", "gspo", "cispo", "rollout_is", "importance_sampling")
 
 Metrics = dict[str, float]
 
@@ -125,7 +127,9 @@ class Learner:
 class PolicyLearner(Learner):
     def _scores(self, run: list[Any]) -> list[tuple[torch.Tensor, ...]]:
         algorithm, sizes = self._cfg.algorithm, [len(batch) for batch in run]
-        scores = score_responses(self.network, run, algorithm.temperature, algorithm.use_entropy_loss)
+        regularised = algorithm.use_entropy_loss or algorithm.use_kl_loss
+        skip_idle = algorithm.policy_loss_type in PROPORTIONAL_LOSSES and not regularised
+        scores = score_responses(self.network, run, algorithm.temperature, algorithm.use_entropy_loss, skip_idle)
         assert scores.entropies is not None
         return list(zip(scores.values.split(sizes), scores.entropies.split(sizes), strict=True))
 
