@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from support.packages import ROOT
 
 from skyrl_verifiers.worker.replies import as_event_stream, completion
@@ -81,6 +83,39 @@ def test_a_runtime_starts_processes_only_through_the_methods_that_we_guard():
     assert {name for name, method in methods if "create_subprocess" in inspect.getsource(method)} == set(
         RUNTIME_COMMANDS
     )
+
+
+def test_verifiers_and_pydantic_still_look_up_the_names_that_a_worker_replaces():
+    from pydantic.fields import FieldInfo
+
+    from skyrl_verifiers.worker.v1.client import GatewayClient
+    from skyrl_verifiers.worker.v1.internals import Client, interception_server
+
+    assert " resolve_client(config)" in inspect.getsource(interception_server.InterceptionServer)
+    assert "_fields.takes_validated_data_argument(" in inspect.getsource(FieldInfo)
+    ours, theirs = (list(inspect.signature(kind.get_response).parameters) for kind in (GatewayClient, Client))
+    assert ours == theirs
+
+
+async def test_a_harness_that_streams_reaches_the_gateway_too(monkeypatch):
+    import verifiers.v1 as vf
+    from verifiers.v1.dialects.chat import ChatDialect
+
+    from skyrl_verifiers.worker.v1.client import GatewayClient
+
+    events, seen = as_event_stream(completion("model", 1, {"role": "assistant", "content": "hi"}, "stop", (1, 1))), []
+
+    async def answer(request):
+        seen.append((request.path, request.headers["Authorization"], request.headers["X-Session-ID"]))
+        return web.Response(text=events, content_type="text/event-stream")
+
+    monkeypatch.setenv("MY_KEY", "secret")
+    async with RawTestServer(answer) as server:
+        client = GatewayClient(vf.EvalClientConfig(base_url=str(server.make_url("/v1")), api_key_var="MY_KEY"), None)
+        reply = await client.relay(ChatDialect(), {"stream": True}, session_id="trace")
+        assert b"".join([chunk async for chunk in reply.chunks]).decode() == events
+        await client.close()
+    assert seen == [("/v1/chat/completions", "Bearer secret", "trace")]
 
 
 @pytest.mark.parametrize("number", [1, 7, 123_456])

@@ -11,9 +11,10 @@ import aiohttp
 import psutil
 import pytest
 import torch
+from skyrl.backends.skyrl_train.utils.ppo_utils import compute_grpo_outcome_advantage
 from support.engine import Say
-from support.packages import ROOT, run, running
-from support.rollouts import rig_for
+from support.packages import ROOT, run
+from support.rollouts import rig_for, workers
 from support.runs import episodes, metrics, quick
 
 from skyrl_verifiers.errors import RunError, UserError
@@ -32,17 +33,24 @@ from skyrl_verifiers.worker.wire import Outcome
 SCORES = [1, 2, 6]
 
 
-async def with_healthy_siblings(rig, fields, script=()):
+def advantages(output):
+    """GRPO's, for the rows of one group that our trainer keeps."""
+    rows = trainable_rows(output, ["a"] * len(output["rewards"]), needs_peers=True)
+    rewards = torch.tensor([[output["rewards"][row]] for row in rows], dtype=torch.float32)
+    return compute_grpo_outcome_advantage(rewards, torch.ones_like(rewards), ["a"] * len(rows))[0].flatten().tolist()
+
+
+async def with_healthy_siblings(rig, fields, script=(), delay=2):
     """The faulty episode's record, once the others have been checked. They are still in play when it fails."""
     played = []
     rig.generator._observer = played.extend
     tasks = {"a_0": fields} | {f"a_{score}": {"score": score} for score in SCORES}
-    slow = {f"a_{score}": [rig.engine.say("ok", delay=2)] for score in SCORES}
+    slow = {f"a_{score}": [rig.engine.say("ok", delay=delay)] for score in SCORES}
     output = await rig.generate(tasks, slow | {"a_0": list(script)})
     assert output["rewards"][1:] == SCORES
     assert output["rollout_metrics"]["rollout/num_retries"] == sum(len(episode.retried) for episode in played)
     if played[0].failure:
-        assert trainable_rows(output, ["a"] * 4, needs_peers=True) == [1, 2, 3]
+        assert advantages(output) == pytest.approx([(score - 3) / statistics.stdev(SCORES) for score in SCORES], 1e-5)
         assert output["rewards"][0] == statistics.mean(SCORES)
     return played[0]
 
@@ -59,6 +67,12 @@ async def test_a_passing_fault_is_retried_from_the_start_and_a_lasting_one_only_
 
         episode = await with_healthy_siblings(rig, {"score": 9}, [Say([], drop=True)])
         assert episode.trajectories[0].reward == 9
+
+        lasting = [({"fault": fault}, []) for fault in ("env", "nan", "none")]
+        for reply in (Say([], status=500), Say([100], reason="abort"), Say([100], logprob=-9999.0)):
+            lasting.append(({}, [reply] * 3))
+        for fields, script in lasting:
+            assert (await with_healthy_siblings(rig, fields, script, delay=0)).failure
 
 
 @pytest.mark.parametrize(
@@ -79,7 +93,52 @@ async def test_the_deadly_episode_is_found_and_its_siblings_are_kept(tokenizer, 
         slow = {"b_0": [rig.engine.say("slow", delay=4 * (fault == "hang"))]}
         assert (await rig.generate({"b_0": {"score": 2}}, slow))["rewards"] == [2]
     assert not [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", "3599"]]
-    assert not [child for child in running(psutil.Process().children()) if "launch.py" in " ".join(child.cmdline())]
+    assert not workers()
+
+
+async def test_waiting_for_a_slot_or_a_busy_worker_is_not_the_environments_time(tokenizer, scenarios):
+    async with rig_for(tokenizer, scenarios, num_workers=1, env_timeout=4, max_retries=0, max_concurrent=60) as rig:
+        batches = [
+            rig.batch({f"{half}{score}_0": {"score": score, "fault": "slow start"} for score in range(35)})
+            for half in "ab"
+        ]
+        outputs = await asyncio.gather(*map(rig.generator.generate, batches))
+        assert [output["rewards"] for output in outputs] == [list(range(35))] * 2
+        assert [output["rollout_metrics"]["rollout/num_retries"] for output in outputs] == [0, 0]
+
+
+async def test_a_worker_that_dies_as_it_starts_is_replaced_and_closing_ends_a_batch(
+    tokenizer, scenarios, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SCENARIOS_TRIPWIRE", str(tripwire := tmp_path / "tripwire"))
+    async with rig_for(tokenizer, scenarios, num_workers=1, max_retries=0) as rig:
+        await rig.generate({"a_0": {}})
+        tripwire.touch()
+        workers()[0].kill()
+        while workers():
+            await asyncio.sleep(0.1)
+        await asyncio.sleep(0.5)
+        assert (await with_healthy_siblings(rig, {"score": 9}, delay=0)).trajectories[0].reward == 9
+        assert not tripwire.exists()
+
+        script = {"b_0": ["first", rig.engine.say("late", delay=600)]}
+        playing = asyncio.create_task(rig.generate({"b_0": {"observations": ["Go on."]}, "b_1": {}}, script))
+        while not any(call.session == "b_0" for call in rig.engine.calls):
+            await asyncio.sleep(0.05)
+        await rig.generator.aclose()
+        with pytest.raises(RuntimeError, match="closed while a batch was in play"):
+            await playing
+        assert "b_0" in rig.engine.finished
+        assert not workers()
+
+
+async def test_a_call_that_is_not_json_fails_its_episode():
+    gateway, session = Gateway(None), SimpleNamespace(id="abc123", failure=None)
+    async with gateway.serving(), aiohttp.ClientSession(headers={"Authorization": f"Bearer {gateway.secret}"}) as http:
+        with gateway.open(session):
+            call = {"messages": [{"role": "user", "content": "half a pair: \ud83d"}], "model": session.id}
+            assert (await http.post(f"{gateway.base_url}/chat/completions", json=call)).status == 400
+    assert "not valid JSON" in session.failure
 
 
 class Crowd:

@@ -1,4 +1,4 @@
-"""Ctrl-C and `kill -9`, on a real process."""
+"""Ctrl-C, SIGTERM and `kill -9`, on a real process."""
 
 import os
 import shlex
@@ -34,10 +34,11 @@ def training(scenarios, home, tiny_model):
         process.communicate()
 
 
-def test_ctrl_c_saves_stops_everything_and_prints_a_command_that_resumes(training, skyvf, home):
+@pytest.mark.parametrize("stop", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_a_signal_saves_stops_everything_and_prints_a_command_that_resumes(training, skyvf, home, stop):
     process, workers = training("trainer.ckpt_interval=500")
     assert "Another run is using" in skyvf("train", "--resume", "my run").stderr
-    os.killpg(process.pid, signal.SIGINT)
+    os.killpg(process.pid, stop)
     _, errors = process.communicate(timeout=60)
     assert process.returncode == 1
     assert "Traceback" not in errors
@@ -45,6 +46,7 @@ def test_ctrl_c_saves_stops_everything_and_prints_a_command_that_resumes(trainin
     assert not running(workers)
 
     last = metrics(home / "my run")[-1]["step"]
+    assert (home / f"my run/checkpoints/global_step_{last}/progress.json").exists()
     resume = shlex.split(errors.splitlines()[-1])
     assert resume[1:] == ["train", "--resume", str(home / "my run")]
     run(*resume, f"trainer.max_training_steps={last + 2}", cwd="/")

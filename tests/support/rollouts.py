@@ -3,14 +3,21 @@
 import json
 from contextlib import asynccontextmanager
 
+import psutil
 from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.base import BatchMetadata, TrajectoryID
 from skyrl.train.utils.trainer_utils import validate_generator_output
 
 from skyrl_verifiers import RolloutOptions, VerifiersGenerator
 from support.engine import ScriptedEngine, sampled_tokens, trained_tokens
+from support.packages import running
 
 WINDOW = 400
+
+
+def workers():
+    children = running(psutil.Process().children(recursive=True))
+    return [child for child in children if "launch.py" in " ".join(child.cmdline())]
 
 
 class Rig:

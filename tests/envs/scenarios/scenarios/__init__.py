@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+from pathlib import Path
 from typing import Literal
 
 import verifiers.v1 as vf
@@ -13,6 +14,9 @@ import verifiers.v1 as vf
 from scenarios.tools import Calculator
 
 print("Environments may print while they are imported.")
+if (tripwire := Path(os.environ.get("SCENARIOS_TRIPWIRE", ""))).is_file():
+    tripwire.unlink()
+    os._exit(5)
 
 
 class Data(vf.TaskData):
@@ -126,6 +130,8 @@ class Game(vf.Env[Seats]):
         if data.fault == "hoard":
             self.hoard = b"x" * 10**9
             await asyncio.Future()
+        if data.fault == "slow start":
+            time.sleep(0.1)
         if data.fault == "hang":
             await asyncio.Future()
         async with agents.player.interaction(task) as player:
