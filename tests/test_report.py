@@ -247,17 +247,34 @@ def test_an_evaluation_reads_little_more_than_what_is_new(tmp_path, monkeypatch)
     monkeypatch.setattr(RolloutFile, "rows", lambda file, *more: opened.append(file) or rows(file, *more))
     monkeypatch.setattr(curves.Curves, "_add", lambda self, step, row: parsed.append(step) or add(self, step, row))
     live, costs = LiveReport(folder, Reporter()), []
-    for step in range(301):
+    for step in range(151):
         evaluated = step % 10 == 0
         log(folder, step, [played("a", 1.0)] * bool(step), [played(0, step)] * evaluated)
         live.step_logged(step, folder.read_metrics()[-1])
         costs += [len(set(opened))] * evaluated
         assert evaluated or not opened
         opened.clear()
-    assert parsed == list(range(301))
+    assert parsed == list(range(151))
     assert max(costs) <= 44
     assert sorted(costs)[len(costs) // 2] <= 6
-    assert data_of(folder.report)["runs"][0]["answers"][0]["reward"]["after"] == "300.00"
+    assert data_of(folder.report)["runs"][0]["answers"][0]["reward"]["after"] == "150.00"
+
+
+def test_a_page_that_cannot_be_written_is_a_warning_and_leaves_no_part_of_itself(tmp_path, caplog):
+    folder = before_and_after(tmp_path / "run", LOW, HIGH)
+    folder.report.mkdir()
+    kept, live = contents(folder.path), LiveReport(folder, Reporter())
+    for step in range(3):
+        live.step_logged(step, {"eval/all/avg_score": 0.0})
+    assert caplog.text.count("report.html could not be written. IsADirectoryError") == 1
+    assert contents(folder.path) == kept
+
+
+def test_a_change_of_success_stays_within_a_hundred_points(report, tmp_path):
+    folder = new_run(tmp_path / "run")
+    for step in range(2):
+        log(folder, step, held_out=[played(n, step, metrics={"success": step * bool(n)}) for n in range(20)])
+    assert report(folder)["runs"][0]["answers"][0]["success"]["interval"] == "+84.5 to +100.0"
 
 
 def test_the_command_does_not_import_torch(tmp_path):

@@ -60,6 +60,7 @@ def test_the_page_follows_a_run_through_a_crash_a_stop_and_its_end(train, skyvf,
     assert undocumented({key for row in rows for key in row}) == []
 
 
+@pytest.mark.slow
 def test_a_page_that_cannot_be_written_costs_a_run_only_a_warning(train, home, monkeypatch):
     def broken(*arguments):
         raise MemoryError

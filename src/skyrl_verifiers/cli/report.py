@@ -1,5 +1,6 @@
 """`skyvf report`."""
 
+import os
 from argparse import Namespace
 from pathlib import Path
 
@@ -25,10 +26,6 @@ def report(args: Namespace, terminal: Terminal) -> None:
     try:
         with making_folder(output.parent):
             data = write_page(output, dict(zip(run_names(folders), map(RunReader, runs), strict=True)))
-    except UserError as error:
-        if str(error).startswith("Cannot write") and not args.output:
-            raise UserError(f"Cannot write to the folder {output.parent}. Give --output FILE elsewhere.") from error
-        raise
     except OSError as error:
         raise RunError(f"The page {output} was not written ({error}).") from error
     terminal.result(plain(data["headline"], "bold"))
@@ -63,4 +60,6 @@ def _output(given: str | None, runs: list[RunFolder]) -> Path:
         raise UserError(f"{output} is a folder. Give --output a file's name, such as {output / 'report.html'}.")
     if output.exists() and output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"{output} exists and is not a page, so it is left alone. Give --output a name with .html.")
+    if output.parent.is_dir() and not os.access(output.parent, os.W_OK):
+        raise UserError(f"Cannot write to the folder {output.parent}. Give --output a file elsewhere.")
     return output

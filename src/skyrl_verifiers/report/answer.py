@@ -21,14 +21,14 @@ ALONE = {
 AMONG = {
     BETTER: "improved",
     WORSE: "got worse",
-    NOISE: "changed by what could be noise",
+    NOISE: "showed no clear change",
     SAME: "did not change",
     UNKNOWN: "had no before and after",
 }
 AGAINST = {
     BETTER: "ended higher",
     WORSE: "ended lower",
-    NOISE: "differed by what could be noise",
+    NOISE: "showed no clear difference",
     SAME: "ended the same",
 }
 
@@ -142,14 +142,16 @@ def _figures(gain: Gain, shares: bool = False) -> Record:
     """Written out once, so that the sentence and the figures beside it agree. Shares are in percent."""
     change, scale, unit = gain.change, 100 if shares else 1, "%" if shares else ""
     digits = 1 if shares else _digits(change.mean, change.low, change.high)
-    ends = [_written(end * scale, digits, "+") for end in (change.low, change.high) if end is not None]
+    most = 1 if shares else math.inf  # No share can change by more.
+    low, high = (None if end is None else min(max(end, -most), most) for end in (change.low, change.high))
+    ends = [_written(end * scale, digits, "+") for end in (low, high) if end is not None]
     return {
         "verdict": _verdict(gain),
         "before": _written(gain.before.mean * scale, digits) + unit,
         "after": _written(gain.after.mean * scale, digits) + unit,
         "change": _written(change.mean * scale, digits, "+"),
         "interval": " to ".join(ends),
-        "range": [number(change.low), number(change.mean), number(change.high)],
+        "range": [number(low), number(change.mean), number(high)],
         "tasks": change.tasks,
         "better": gain.better,
         "worse": gain.worse,

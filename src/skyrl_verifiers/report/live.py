@@ -32,6 +32,6 @@ class LiveReport:
         except Exception as error:
             if not self._warned:
                 self._reporter.warn(f"{self._run.report} could not be written. {describe(error)}")
-            self._reader, self._warned = None, True
+            self._warned = True
             return False
         return True

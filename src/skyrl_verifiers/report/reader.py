@@ -22,7 +22,7 @@ from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.rollouts import RolloutFile, list_rollouts
 
 # Shares of a run's room. The little that is left is for its status, totals and warnings.
-ANSWERS, CURVES, PAIRS, EPISODES = 0.05, 0.3, 0.2, 0.42
+ANSWERS, CURVES, PAIRS, EPISODES = 0.05, 0.25, 0.17, 0.5
 MOST_ANSWERS = 100
 MOST_WARNINGS = 8
 # A file may be cut short, be another program's, or be deleted by a run that resumes while we read.

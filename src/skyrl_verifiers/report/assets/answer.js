@@ -32,14 +32,12 @@ function badge(run) {
 }
 
 function facts(run) {
-  const seconds = (run.timings["timing/step"] ?? 0) + (run.timings["timing/eval"] ?? 0);
-  const environments = environmentsOf(run);
+  const [environments, { episodes, failed }] = [environmentsOf(run), run.totals];
   const parts = [
     environments.length > 3 ? count(environments.length, "environment") : environments.join(", "),
     run.model,
     count(run.steps, "step"),
-    count(run.totals.episodes, "training episode") + (run.totals.failed ? ` (${figure(run.totals.failed)} failed)` : ""),
-    seconds > 0 && duration(seconds),
+    count(episodes, "training episode") + (failed ? ` (${figure(failed)} failed)` : ""),
   ];
   return el("p.facts", badge(run), parts.filter(Boolean).map((part) => el("span", part)));
 }
@@ -107,15 +105,16 @@ function results(rows) {
   };
   const result = ({ run, answer }) => {
     const { reward, success, lead, verdict } = answer;
+    const who = [SEVERAL && runLabel(run), named && el("span.run", about(answer))];
     const versus = lead && [
-      `Against ${RUNS[0].name}, on the ${count(lead.tasks, "task")} that they share, it ends at `,
+      `On ${count(lead.tasks, "shared task")}, its last reward differs from that of ${RUNS[0].name} by `,
       el(`b.${lead.verdict}`, lead.change),
       lead.interval && ` (${lead.interval})`,
       lead.verdict === "noise" ? ", which could be noise." : ".",
     ];
     return el(
       "div.result",
-      el("div.who", SEVERAL && runLabel(run), named && el("span.run", about(answer)), el(`b.${verdict}`, VERDICTS[verdict])),
+      el("div.who", who, el(`b.${verdict}`, VERDICTS[verdict])),
       el(
         "div",
         reward && el("p.medium", el("span.was", reward.before), el("span.arrow", " → "), reward.after),
@@ -126,6 +125,6 @@ function results(rows) {
       el("p.words", answer.sentence, " ", versus),
     );
   };
-  const seeds = "An interval covers the choice of held-out tasks. It does not cover what another training seed would do.";
+  const seeds = "An interval covers the choice of held-out tasks, and not what another training seed would do.";
   return [el("div.results", rows.map(result)), SEVERAL && el("p.note", seeds)];
 }

@@ -6,15 +6,15 @@ const REWARD = { title: "Reward", keys: ["reward/avg_raw_reward", "avg_score"] }
 const SUCCESS = { title: "Success", keys: ["environment/success/mean"], share: true };
 const EPISODE_CHARTS = [
   { title: "Sampled tokens an episode", keys: ["generate/avg_assistant_tokens"], fromZero: true },
-  { title: "Cut off by a limit", keys: ["rollout/avg_truncated"], share: true },
+  { title: "Cut off by a limit", keys: ["rollout/avg_truncated"], share: true, fromZero: true },
   { title: "Failed episodes", keys: ["rollout/num_failed"], fromZero: true },
 ];
 const TRAINER_CHARTS = [
   { title: "Entropy", keys: ["policy/policy_entropy"], fromZero: true },
-  { title: "KL to the reference", keys: ["policy/policy_kl", "loss/avg_kl"], absent: "Not logged, as there was no KL term." },
+  { title: "KL to the reference", keys: ["policy/policy_kl", "loss/avg_kl"], absent: "Logged only with a KL term." },
   { title: "Spread of rewards in a group", keys: ["rollout/in_group_std"], fromZero: true },
   { title: "Gradient norm", keys: ["policy/grad_norm"], fromZero: true },
-  { title: "Sampler and trainer logprob gap", keys: ["policy/minibatch_rollout_logprobs_abs_diff_mean"], fromZero: true },
+  { title: "Sampler-trainer logprob gap", keys: ["policy/minibatch_rollout_logprobs_abs_diff_mean"], fromZero: true },
   { title: "Seconds a step", keys: ["timing/step"], fromZero: true },
 ];
 const PHASES = [
@@ -47,12 +47,17 @@ function showCurves(section) {
   );
   scope.onchange = () => replaceCharts(byEnvironment, environmentCharts(scope.value));
   metric.onchange = () => {
-    const lines = RUNS.map((run) => ({ run, curve: run.curves[metric.value], held: metric.value.startsWith("eval/") }));
-    replaceCharts(picked, metric.value && lineChart({ title: metric.value }, lines.filter((line) => line.curve)));
+    const key = metric.value;
+    const lines = RUNS.map((run) => ({ run, curve: run.curves[key], held: key.startsWith("eval/") }));
+    replaceCharts(picked, key && lineChart({ title: key }, lines.filter((line) => line.curve)));
   };
   scope.onchange();
   const title = environments.length > 1 ? "The trainer, over all environments" : "The trainer";
-  replaceCharts(whole, [group(title, TRAINER_CHARTS.map((chart) => chartOf(chart, ""))), group("Time per phase", timeCharts())]);
+  const seconds = (RUNS[0].timings["timing/step"] ?? 0) + (RUNS[0].timings["timing/eval"] ?? 0);
+  replaceCharts(whole, [
+    group(title, TRAINER_CHARTS.map((chart) => chartOf(chart, ""))),
+    group(SEVERAL ? "Time per phase" : `Time per phase, of ${duration(seconds)} in all`, timeCharts()),
+  ]);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawings.forEach((draw) => draw()));
 }
 
@@ -69,15 +74,16 @@ function group(title, charts, spec = "") {
 }
 
 function environmentCharts(scope) {
-  const names = distinct(RUNS.flatMap((run) => Object.keys(run.curves).map((key) => key.match(/(?:^|\/)environment\/(.+)\/mean$/s)?.[1])));
+  const keys = RUNS.flatMap((run) => Object.keys(run.curves));
+  const names = distinct(keys.map((key) => key.match(/(?:^|\/)environment\/(.+)\/mean$/s)?.[1]));
   const own = names
     .filter((name) => name && name !== "success" && !name.startsWith("success/pass_at_"))
     .map((title) => ({ title, keys: [`environment/${title}/mean`] }))
     .filter((chart) => linesOf(chart, scope).length);
-  const more = own.length - MOST_METRIC_CHARTS;
+  const more = own.splice(MOST_METRIC_CHARTS).length;
   return [
     group("", [REWARD, SUCCESS].map((chart) => chartOf(chart, scope)), ".main"),
-    group("Reward functions and metrics, unweighted", own.slice(0, MOST_METRIC_CHARTS).map((chart) => chartOf(chart, scope))),
+    group("Reward functions and metrics, unweighted", own.map((chart) => chartOf(chart, scope))),
     more > 0 && el("p.note", `${figure(more)} more are under “Any logged metric”.`),
     group("Length and failures", EPISODE_CHARTS.map((chart) => chartOf(chart, scope))),
   ];
@@ -98,14 +104,17 @@ function linesOf({ keys }, scope) {
 function chartOf(chart, scope) {
   const lines = linesOf(chart, scope);
   if (lines.length) return lineChart(chart, lines);
-  return chart.absent && RUNS.some((run) => run.steps) && el("figure", el("figcaption", chart.title), el("p.absent", chart.absent));
+  const trained = RUNS.some((run) => run.steps);
+  return trained && chart.absent && el("figure", el("figcaption", chart.title), el("p.absent", chart.absent));
 }
 
 function lineChart({ title, share, fromZero }, lines) {
   const values = lines.flatMap((line) => line.curve.y);
-  const yaxis = { rangemode: share || fromZero ? "tozero" : "normal", hoverformat: ".4~g" };
-  if (share && values.every((value) => value >= 0 && value <= 1)) Object.assign(yaxis, { tickformat: ".1~%", hoverformat: ".1%" });
+  const yaxis = { rangemode: fromZero ? "tozero" : "normal", hoverformat: ".4~g" };
+  const percent = share && values.every((value) => value >= 0 && value <= 1);
+  if (percent) Object.assign(yaxis, { tickformat: ".1~%", hoverformat: ".1%" });
   if (values.every((value) => value === 0)) Object.assign(yaxis, { range: [-0.05, 1.05], dtick: 1 });
+  const smooth = lines.some(({ curve, held }) => !held && curve.x.length >= FEWEST_SMOOTHED);
   const traces = () =>
     lines.flatMap(({ run, curve, held }) => {
       const index = RUNS.indexOf(run);
@@ -120,7 +129,7 @@ function lineChart({ title, share, fromZero }, lines) {
         marker: { color: ink, size: 8, line: { color: shade("--card"), width: 1.5 } },
         cliponaxis: false,
       };
-      if (held || curve.x.length < FEWEST_SMOOTHED) return trace;
+      if (held || !smooth || curve.x.length === 1) return trace;
       const faint = { ...trace, opacity: SEVERAL ? 0.16 : 0.3, line: { color: ink, width: 1 } };
       return [faint, { ...trace, y: smoothed(curve.y), hoverinfo: "skip" }];
     });
@@ -149,16 +158,23 @@ function stepAxis() {
 
 function timeCharts() {
   const spent = (run, keys) => run.timings[keys.find((key) => key in run.timings)] ?? 0;
+  // A phase that took next to no time would only crowd the legend.
   const phases = PHASES.map(([name, keys], index) => ({ name, keys, ink: colour(index) })).filter(({ keys }) =>
-    RUNS.some((run) => spent(run, keys) > 0),
+    RUNS.some((run) => spent(run, keys) > spent(run, ["timing/step"]) / 1000),
   );
   if (!phases.length) return [];
-  const key = () => el("p.legend", phases.map(({ name, ink }) => el("span.run", styled(el("i.swatch"), { background: `var(${ink})` }), name)));
+  const key = () => el("p.legend", phases.map(({ name, ink }) => swatched(ink, name)));
   const places = RUNS.map((run, index) => index);
   const totals = () =>
     phases.map(({ name, keys, ink }) => ({
-      type: "bar", orientation: "h", name, y: places, x: RUNS.map((run) => spent(run, keys)), width: SEVERAL ? 0.6 : 0.35,
-      marker: { color: shade(ink) }, hovertemplate: "%{x:,.1f} s",
+      type: "bar",
+      orientation: "h",
+      name,
+      x: RUNS.map((run) => spent(run, keys)),
+      y: places,
+      width: SEVERAL ? 0.6 : 0.35,
+      marker: { color: shade(ink) },
+      hovertemplate: "%{x:,.1f} s",
     }));
   const names = RUNS.map((run) => (SEVERAL ? escaped(shortName(run, 24)) : ""));
   const yaxis = { tickvals: places, ticktext: names, range: [RUNS.length - 0.5, -0.5], showgrid: false };
@@ -167,8 +183,10 @@ function timeCharts() {
   const byStep = () =>
     phases.flatMap(({ name, keys, ink }) => {
       const curve = keys.map((one) => RUNS[0].curves[one]).find(Boolean);
-      const occasional = ["Checkpoints", "Evaluation"].includes(name);
-      return curve ? { name, x: curve.x, y: curve.y, mode: occasional || curve.x.length === 1 ? "markers" : "lines", marker: { color: shade(ink) }, line: { color: shade(ink), width: 1.75 } } : [];
+      if (!curve) return [];
+      const mode = ["Checkpoints", "Evaluation"].includes(name) || curve.x.length === 1 ? "markers" : "lines";
+      const color = shade(ink);
+      return { name, x: curve.x, y: curve.y, mode, marker: { color }, line: { color, width: 1.75 } };
     });
   const layout = { xaxis: stepAxis(), yaxis: { rangemode: "tozero", hoverformat: ".3~g" } };
   return [!SEVERAL && add(plot("Seconds in each step", byStep, layout), key()), add(overall, key())];
@@ -178,13 +196,15 @@ function timeCharts() {
 function plot(title, traces, { xaxis, yaxis, ...rest }) {
   const node = el("div.plot");
   drawings.set(node, () => {
-    const axis = { gridcolor: shade("--grid"), zeroline: false, automargin: true, exponentformat: "e", nticks: 6, ticklabelstandoff: 4 };
+    const ticks = { exponentformat: "e", nticks: 6, ticklabelstandoff: 4 };
+    const axis = { gridcolor: shade("--grid"), zeroline: false, automargin: true, ...ticks };
+    const tooltip = { bgcolor: shade("--card"), bordercolor: shade("--line"), font: { color: shade("--ink") } };
     const layout = {
       margin: { l: 36, r: 10, t: 8, b: 34 },
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: shade("--faint") },
-      hoverlabel: { bgcolor: shade("--card"), bordercolor: shade("--line"), font: { color: shade("--ink") }, namelength: -1 },
+      hoverlabel: { ...tooltip, namelength: -1 },
       hovermode: "x unified",
       // Dragging zooms, except where it has to scroll the page.
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",

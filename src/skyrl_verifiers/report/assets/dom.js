@@ -75,9 +75,12 @@ function colour(index) {
   return `--series-${index % NUM_COLOURS}`;
 }
 
+function swatched(ink, words) {
+  return el("span.run", styled(el("i.swatch"), { background: `var(${ink})` }), words);
+}
+
 function runLabel(run) {
-  const swatch = styled(el("i.swatch"), { background: `var(${colour(RUNS.indexOf(run))})` });
-  return el("span.run", swatch, run.name);
+  return swatched(colour(RUNS.indexOf(run)), run.name);
 }
 
 function figure(value) {

@@ -67,7 +67,7 @@ function pairView({ before, after }) {
     el(
       "div.side",
       el("h3", title, el("span.score", "reward ", el("b", figure(episode.reward)))),
-      episode.tries > 1 && el("p.small", `The first of ${episode.tries} scored tries, whose mean is ${figure(episode.mean)}.`),
+      episode.tries > 1 && el("p.small", `The first of ${episode.tries} tries, whose mean is ${figure(episode.mean)}.`),
       episode.blocks.slice(shared).map(blockView),
       details(episode),
     );
@@ -91,7 +91,9 @@ function showEpisodes(section) {
   };
   const extend = (found) => {
     list.querySelector(".more")?.remove();
-    for (const episode of found.slice(0, PAGE)) add(list, button(".row", (event) => open(event.currentTarget, episode), summary(episode)));
+    for (const episode of found.slice(0, PAGE)) {
+      add(list, button(".row", (event) => open(event.currentTarget, episode), summary(episode)));
+    }
     if (found.length > PAGE) add(list, button(".more", () => extend(found.slice(PAGE)), "Show more"));
   };
   const filters = el(
@@ -121,7 +123,8 @@ function showEpisodes(section) {
         mentions(episode, search.value),
     );
     const sign = { lowest: 1, highest: -1 }[order.value];
-    found.sort((a, b) => (sign ? (a.reward === null) - (b.reward === null) || sign * (a.reward - b.reward) : b.step - a.step));
+    const byReward = (a, b) => (a.reward === null) - (b.reward === null) || sign * (a.reward - b.reward);
+    found.sort(sign ? byReward : (a, b) => b.step - a.step);
     fill(position, `${figure(found.length)} of ${count(episodes.length, "episode")} match. `);
     fill(note, position, sampling.episodes);
     fill(list).scrollTop = 0;
@@ -154,11 +157,13 @@ function summary(episode) {
 }
 
 function identity({ environment, task, seat }) {
-  return [environment, `task ${task}`, SEVERAL_SEATS && seat && `seat ${seat}`].map((part) => part && el("span", part));
+  const parts = [environment, `task ${task}`, SEVERAL_SEATS && seat && `seat ${seat}`];
+  return parts.map((part) => part && el("span", part));
 }
 
 function episodeView(episode) {
-  const score = episode.reward === null ? el("b.worse", "failed, so it has no reward") : ["reward ", el("b", figure(episode.reward))];
+  const { reward } = episode;
+  const score = reward === null ? el("b.worse", "failed, so it has no reward") : ["reward ", el("b", figure(reward))];
   return [
     el("h3", `${PHASE_NAMES[episode.phase]}, step ${episode.step}`, el("span.score", score)),
     el("p.facts", identity(episode), el("span", `sample ${episode.sample}`)),
@@ -175,8 +180,10 @@ function details({ stop, turns, tokens, metrics }) {
 
 function blockView({ kind, name, text, cut, end }) {
   if (kind === "gap") return el("p.cut", `${count(cut, "message")} left out`);
-  const body = [lines(text), cut && [el("p.cut", `${count(cut, "character")} left out`), lines(end)]];
-  return el(`div.block.${kind}`, el("h4", BLOCK_NAMES[kind], name && el("code", name)), text ? body : el("p.cut", "empty"));
+  const rest = cut && [el("p.cut", `${count(cut, "character")} left out`), lines(end)];
+  const body = el("div.text", text ? [lines(text), rest] : el("p.cut", "empty"));
+  name = [name, cut && "(shortened)"].filter(Boolean).join(" ");
+  return el(`div.block.${kind}`, el("h4", BLOCK_NAMES[kind], name && el("code", name)), body);
 }
 
 // Three or more lines of one length are a board, which scrolls sideways where other text would wrap.
