@@ -2,24 +2,14 @@
 
 import asyncio
 
-import psutil
 import pytest
 from skyrl.train.config import ChatTemplateConfig, GeneratorConfig
 from support.engine import Say
-from support.packages import running
-from support.rollouts import rig_for
+from support.rollouts import rig_for, workers
 
 from skyrl_verifiers.errors import UserError
 
 MANY_TURNS = {"observations": ["Again?"] * 30, "score": 1}
-
-
-def workers():
-    return [
-        child
-        for child in running(psutil.Process().children(recursive=True))
-        if "launch.py" in " ".join(child.cmdline())
-    ]
 
 
 async def test_turn_and_token_budgets_end_an_episode_which_is_then_scored(tokenizer, scenarios):

@@ -1,0 +1,124 @@
+"""`skyvf check`."""
+
+from argparse import Namespace
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards, row
+from skyrl_verifiers.cli.settings import loading_skyrl, require_counts, show_only, silenced, split_words
+from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.errors import RunError
+
+if TYPE_CHECKING:
+    from skyrl_verifiers.check.audit import Standing
+    from skyrl_verifiers.check.check import Example, Outcome, Section
+
+# Around trained tokens, for a terminal without colour.
+OPEN, CLOSE = "[[", "]]"
+LONGEST_SPAN, MOST_SPANS, MOST_ROWS, TRACEBACK_LINES = 1200, 12, 3, 6
+STYLES = {"error": "bold red", "warning": "bold yellow"}
+
+
+def check(args: Namespace, terminal: Terminal) -> None:
+    env_id, overrides = split_words(args.words)
+    require_counts(tasks=args.tasks)
+    with loading_skyrl(terminal) as notes:
+        from skyrl_verifiers.check.check import FORMAT_VERSION, run_check
+        from skyrl_verifiers.config.resolve import resolve
+        from skyrl_verifiers.config.settings import compose_settings
+
+        settings = compose_settings(env_id, args.config_name, args.config, [], overrides, notes)
+        cfg = resolve(settings)
+    show_only(cfg.system.CUDA_VISIBLE_DEVICES, args.again)
+    if cfg.backend == "gpu":
+        notes.append("The config is for GPUs. This plays it on the local engine, and does not try vLLM, Ray or memory.")
+    for note in dict.fromkeys(notes):
+        terminal.note(note)
+    with silenced(terminal):
+        outcome = run_check(settings, args.tasks, terminal)
+    if args.json:
+        print_json(FORMAT_VERSION, outcome.record())
+    else:
+        _print(outcome, terminal)
+    if outcome.errors:
+        codes = ", ".join(dict.fromkeys(finding.code for finding in outcome.errors))
+        raise RunError(f"Training would fail, or would not teach the task ({codes}).")
+
+
+def _print(outcome: "Outcome", terminal: Terminal) -> None:
+    if outcome.example:
+        _print_example(outcome.example, terminal)
+    for name, section in outcome.environments.items():
+        _print_section(name, section, outcome, terminal)
+    if splits := outcome.splits:
+        _title("Tasks", terminal)
+        row(terminal, "training", str(splits.train))
+        row(terminal, "validation", str(splits.validation))
+        row(terminal, "overlap removed", str(splits.overlap_removed))
+        row(terminal, "same prompt in both", str(splits.same_prompt))
+    terminal.result("")
+    for finding in outcome.findings:
+        where = f", {finding.environment}" if finding.environment and len(outcome.environments) > 1 else ""
+        label = plain(f"{finding.severity} ({finding.code}{where}): ", STYLES[finding.severity])
+        terminal.result(Text.assemble(label, plain(finding.message)))
+    verdict = "fail." if outcome.errors else "pass. Nothing that was seen rules training out."
+    terminal.result(plain(f"Verdict: {verdict}", "bold"))
+
+
+def _title(text: str, terminal: Terminal) -> None:
+    terminal.result(plain(f"\n{text}", "bold"))
+
+
+def _print_example(example: "Example", terminal: Terminal) -> None:
+    _title(
+        f"An episode of {example.environment}, with reward {example.reward:.3f} and stop reason "
+        f"'{example.stop_reason}'. Tokens between {OPEN} and {CLOSE} are trained.",
+        terminal,
+    )
+    for number, spans in enumerate(example.rows[:MOST_ROWS], 1):
+        text = Text(f"Row {number} of {len(example.rows)}:\n" if len(example.rows) > 1 else "")
+        for span in spans[:MOST_SPANS]:
+            half = LONGEST_SPAN // 2
+            shown = span.text if len(span.text) <= LONGEST_SPAN else f"{span.text[:half]} [...] {span.text[-half:]}"
+            text.append(plain(f"{OPEN}{shown}{CLOSE}", "bold green") if span.trained else plain(shown, "dim"))
+        if len(spans) > MOST_SPANS:
+            text.append(f"\n[{sum(span.trained for span in spans[MOST_SPANS:])} more turns, which --json gives]")
+        terminal.result(text)
+
+
+def _print_section(name: str, section: "Section", outcome: "Outcome", terminal: Terminal) -> None:
+    scores, budget = section.scores, section.budget
+    size = scores.episodes // section.groups
+    _title(f"Signal of {name}: {section.groups} groups of {size} from {outcome.model}, with 95% intervals", terminal)
+    share = section.groups_with_signal
+    row(terminal, "groups with signal", "no two episodes to compare" if share is None else f"{share:.0%}")
+    print_rewards(scores, terminal)
+    if budget.replies_cut is not None:
+        _title("Budget", terminal)
+        row(terminal, "replies cut off", f"{budget.replies_cut:.0%}")
+        print_lengths(scores, terminal)
+        for number, (key, limit) in enumerate(budget.limits_that_fit.items()):
+            row(terminal, "" if number else "limits that would fit", f"{key}={limit}" if limit else f"{key}: not known")
+    _title("Health", terminal)
+    if section.rows_an_episode is not None:
+        row(terminal, "rows an episode", f"{section.rows_an_episode:.3g}")
+    print_failures(scores, terminal)
+    if scores.failures and (traceback := scores.failures[0].traceback):
+        terminal.result(plain("\n".join(f"    {line}" for line in _first_cause(traceback)), "dim"))
+    if len(section.audit) > 1:
+        _title(f"{'Reward audit':<23} {'reward':>8} {'success':>8} {'wins':>6}", terminal)
+        for standing in section.audit:
+            _print_standing(standing, terminal)
+
+
+def _first_cause(traceback: str) -> list[str]:
+    """Verifiers wraps an environment's exception in its own."""
+    return traceback.partition("\n\nThe above exception")[0].splitlines()[-TRACEBACK_LINES:]
+
+
+def _print_standing(standing: "Standing", terminal: Terminal) -> None:
+    cells = [(standing.reward, ".3f", 8), (standing.success, ".0%", 8), (standing.wins, ".0%", 6)]
+    text = " ".join(("" if value is None else format(value, shape)).rjust(width) for value, shape, width in cells)
+    label = {"trivial": "{} reply", "baseline": "baseline {}"}.get(standing.kind, "{}").format(standing.player)
+    row(terminal, label.replace("_", " "), text + (f"  {standing.failed} failed" if standing.failed else ""))

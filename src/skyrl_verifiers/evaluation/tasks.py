@@ -1,0 +1,68 @@
+"""The validation tasks of an evaluation. For a run, none of them is a task that it trained on."""
+
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+
+from skyrl_verifiers.config.resolve import resolve
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.evaluation.request import Request, without_files
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.chat_format import ChatFormat
+from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.rollouts import list_rollouts
+from skyrl_verifiers.training.data import fitting, read_validation
+from skyrl_verifiers.training.data_files import with_data_paths
+from skyrl_verifiers.training.tasks import Item, TaskDataset
+
+
+def with_validation_files(request: Request, scratch: Path, reporter: Reporter) -> RunConfig:
+    """Tasks that have to be exported go to `scratch`."""
+    settings = request.settings
+    cfg = resolve(settings)
+    if request.own_tasks:
+        gone = [path for path in cfg.data.val_data if not Path(path).is_file()]
+        if cfg.data.val_data and not gone:
+            return cfg
+        reporter.note(f"{gone[0]} is gone." if gone else "The run had no validation tasks.")
+        settings = without_files(settings)
+    return resolve(with_data_paths(settings, resolve(settings), RunFolder(scratch), reporter, validation_only=True))
+
+
+def validation_tasks(request: Request, cfg: RunConfig, chat: ChatFormat | None, reporter: Reporter) -> TaskDataset:
+    """Without a chat format, the prompts' lengths are not known."""
+    tasks = read_validation(cfg)
+    if not tasks:
+        raise UserError(
+            "There are no validation tasks. Make some with `skyvf prepare ENV_ID --num-eval N`, or name a file with "
+            "data.val_data."
+        )
+    if chat:
+        tasks = fitting(tasks, "validation", cfg, chat, reporter)
+    if request.run is None:
+        return tasks
+    if request.own_tasks and tasks.fingerprint() != request.run.read_start()["data"]["validation"]:
+        reporter.warn(
+            "These are not the tasks that the run was validated on, so the scores cannot be compared with its own. If "
+            "you have a copy of those, name it with data.val_data."
+        )
+    if request.only:
+        tasks = replace(tasks, table=tasks.table.filter([task.environment == request.only for task in tasks.tasks()]))
+    kept = tasks.without(_trained_on(request.run))
+    if not kept:
+        raise UserError("No validation task is left that the run did not train on. Name others with data.val_data.")
+    if len(kept) < len(tasks):
+        reporter.warn(f"The run trained on {len(tasks) - len(kept)} of these {len(tasks)} tasks. They are left out.")
+    return kept
+
+
+def chosen_items(tasks: TaskDataset, count: int | None) -> list[Item]:
+    """A file may be sorted by difficulty, so these are not its first. They are the same for every model."""
+    rows = Random(0).sample(range(len(tasks)), len(tasks))[:count]
+    return [tasks[row] for row in sorted(rows)]
+
+
+def _trained_on(run: RunFolder) -> set[str]:
+    files = [file for file in list_rollouts(run.rollouts) if file.phase == "train"]
+    return {row["task_id"] for file in files for _, row in file.rows(["task_id"])}
