@@ -192,6 +192,18 @@ def test_an_empty_reply_that_only_beats_a_weak_model_does_not_win(check, tmp_pat
 
 
 @slow
+def test_the_best_reward_need_not_be_1(check):
+    assert audit(verdict(check("format too", "--json")))["fixed"]["reward"] > 1
+    assert audit(verdict(check("only penalties", "--json"), "trivial_reply_wins"))["empty"]["reward"] == 0
+
+
+@slow
+def test_an_estimator_that_needs_peers_fails_without_them(check):
+    words = ("--json", "trainer.algorithm.advantage_estimator=rloo", "generator.n_samples_per_prompt=1")
+    assert "generator.n_samples_per_prompt" in message(verdict(check("", *words), "no_signal"), "no_signal")
+
+
+@slow
 def test_a_scorer_that_raises_on_some_replies_warns(check):
     record = verdict(check("raises on empty", "--json"))
     assert 0 < record["failed"] < 32

@@ -136,6 +136,17 @@ async def test_a_group_that_is_compared_is_retried_whole(game, tokenizer):
     assert output["rewards"] == pytest.approx([1.1, 101.3])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
+@pytest.mark.parametrize("fault", ["exit", "hang"])
+async def test_an_exit_or_a_hang_costs_only_its_own_group(game, tokenizer, fault):
+    async with rig_for(tokenizer, game, num_workers=1, max_retries=0, env_timeout=4) as rig:
+        scripts = {"1_0": [fault] * 9, "2_0": [rig.engine.say("abc", delay=1)] * 18, "2_1": ["ab"] * 18}
+        output = await rig.generate(rows_for(scripts), scripts)
+    assert output["stop_reasons"] == ["error", "stop", "stop"]
+    assert output["rewards"][1:] == pytest.approx([2.3, 2.2])
+
+
 @pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
 async def test_a_fault_in_disguise_is_not_a_reward(game, tokenizer):
     call = '<tool_call>{"name": "add", "arguments": {"a": %s, "b": 1}}</tool_call>'

@@ -97,7 +97,7 @@ def test_a_run_brings_its_settings_also_when_moved_or_unfinished(evaluate, skyvf
     own += [f"trainer.policy.model.lora.rank={rank}", "trainer.policy.optimizer_config.lr=3e-2"]
     trained = skyvf("train", "scenarios", "run_dir=run", *quick(tiny_model), *own)
     assert trained.returncode == 0, trained.stderr
-    assert "Gain: " in trained.stdout.splitlines()[-2]
+    assert "On the same " in trained.stdout.splitlines()[-2]
     run = (home / "run").rename(home / "moved")
     first, last = (replies(row for row in episodes(run, "eval") if row["step"] == step) for step in (0, 2))
     assert first != last
@@ -128,6 +128,11 @@ def test_a_run_is_never_scored_on_tasks_that_it_trained_on(evaluate, skyvf, home
     assert 0 < record["tasks"] < 8
     assert not trained & {row["task_id"] for row in record["rows"]}
     assert "These are not the tasks that the run was validated on" in record["notes"]
+    skyvf(
+        "prepare", "scenarios", "--num-eval", 8, "--seed", 1, "--env-args", '{"rules": "Hush"}', "--output-dir", "new"
+    )
+    reworded = evaluate("--model", "run/model", "data.val_data=new/validation.parquet")
+    assert (reworded["tasks"], "They are left out" in reworded["notes"]) == (record["tasks"], True)
     other = evaluate("reverse-words", "--model", "run", "--tasks", 2)
     assert (other["played"][0]["id"], other["sampling"]["max_generate_length"]) == ("reverse-words", 8)
 

@@ -68,7 +68,7 @@ async def test_a_passing_fault_is_retried_from_the_start_and_a_lasting_one_only_
         episode = await with_healthy_siblings(rig, {"score": 9}, [Say([], drop=True)])
         assert episode.trajectories[0].reward == 9
 
-        lasting = [({"fault": fault}, []) for fault in ("env", "nan", "none")]
+        lasting = [({"fault": fault}, []) for fault in ("env", "nan", "inf", "none")]
         for reply in (Say([], status=500), Say([100], reason="abort"), Say([100], logprob=-9999.0)):
             lasting.append(({}, [reply] * 3))
         for fields, script in lasting:
@@ -94,6 +94,30 @@ async def test_the_deadly_episode_is_found_and_its_siblings_are_kept(tokenizer, 
         assert (await rig.generate({"b_0": {"score": 2}}, slow))["rewards"] == [2]
     assert not [process for process in psutil.process_iter(["cmdline"]) if process.info["cmdline"] == ["sleep", "3599"]]
     assert not workers()
+
+
+@pytest.mark.slow
+async def test_a_slow_sibling_of_a_deadly_episode_is_not_taken_for_a_block(tokenizer, scenarios, monkeypatch):
+    monkeypatch.setattr("skyrl_verifiers.rollout.arena.CROWDED_SECONDS", 0.1)
+    played = []
+    async with rig_for(tokenizer, scenarios, num_workers=1, max_retries=0) as rig:
+        rig.generator._observer = played.extend
+        await rig.generate({"a_0": {"fault": "slow and synchronous", "score": 1}, "b_0": {"fault": "exit"}})
+    assert played[0].trajectories[0].reward == 1
+    assert not [failure for failure in played[0].retried if "blocked" in failure.cause]
+
+
+async def test_an_engine_that_never_replies_costs_one_episode_and_overlapping_batches_share_a_limit(
+    tokenizer, scenarios
+):
+    async with rig_for(tokenizer, scenarios, engine_timeout=3, max_retries=0, max_concurrent=4) as rig:
+        episode = await with_healthy_siblings(rig, {}, [rig.engine.say("late", delay=600)], delay=0)
+        assert "rollout.engine_timeout" in episode.failure.cause
+
+        halves = [{f"{half}_{sample}": {} for sample in range(4)} for half in "ab"]
+        rig.engine.play({name: [rig.engine.say("ok", delay=1)] for half in halves for name in half})
+        await asyncio.gather(*(rig.generator.generate(rig.batch(half)) for half in halves))
+        assert rig.engine.most_at_once == 4
 
 
 async def test_waiting_for_a_slot_or_a_busy_worker_is_not_the_environments_time(tokenizer, scenarios):

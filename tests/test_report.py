@@ -46,6 +46,7 @@ def report(skyvf, home):
         (LOW, LOW, "did not change", "No task's reward changed."),
         ([1e-5, 2e-5] * 10, [4e-5, 6e-5] * 10, "improved", "from 0.000015 to 0.000050"),
         (LOW, ["broken"] * 20, "no before and after", "Nothing was scored after 2 steps, when 20 episodes failed."),
+        (LOW, HIGH[:8] + ["broken"] * 12, "no before and after", "Over half of an evaluation's episodes failed"),
     ],
 )
 def test_the_answer_says_what_happened(report, tmp_path, before, after, headline, words):

@@ -46,7 +46,7 @@ def test_the_page_follows_a_run_through_a_crash_a_stop_and_its_end(train, skyvf,
     assert skyvf("train", "--resume", "run").returncode == 1
     assert data_of(page)["runs"][0]["status"] == "interrupted"
     result = skyvf("train", "--resume", "run")
-    assert f"Report: {page}" in result.stderr
+    assert f"Report: {page}" in result.stdout
     assert seen == [("running", 0), ("running", 1), ("running", 1), ("running", 1)]
 
     (shown,) = data_of(page)["runs"]

@@ -71,7 +71,8 @@ def test_no_success_still_leaves_room_for_some():
     estimate = share_of([[0, 0]] * 20)
     assert (estimate.low, estimate.mean) == (0, 0)
     assert 0.1 < estimate.high < 0.2
-    assert mean_of([[2.0, 3.0]]).low is None
+    assert mean_of([[0, 0]] * 20) == estimate
+    assert mean_of([[2.0, 3.0]]).low is mean_of([[2.0]] * 20).low is None
 
 
 def test_a_gain_is_taken_over_shared_tasks_and_says_when_it_could_be_noise():

@@ -59,7 +59,7 @@ async def turns() -> list[bool]:
 async def waiting() -> list[bool]:
     wanted, alone = rig.plays(SLOW_EPISODES, TURNS), TURNS * SLOW_SECONDS
     seconds: dict[str, list[float]] = defaultdict(list)
-    async with rig.engine(SLOW_SECONDS) as client, rig.generator(client) as ours:
+    async with rig.engine(SLOW_SECONDS) as client, rig.generator(client, max_concurrent=SLOW_EPISODES) as ours:
         for api in ("v1", "classic"):
             await ours.generate(rig.batch(api, rig.plays(SLOW_EPISODES, 1)))
         for api in ("v1", "classic") * 3:

@@ -38,12 +38,18 @@ async def rollouts() -> list[bool]:
         turns = await _growth(paths, rig.plays(64, 5), rig.plays(64, 50))
 
     def row(figure: str, costs: dict[str, list[float]], api: str, longer_prompts: bool) -> bool:
-        (small, large), peer = costs[api], costs["gym"][1] / costs["gym"][0]
-        # SkyRL's generator does nothing more in a late turn than send a longer prompt.
-        allowed = MOST_GROWTH * (max(1, peer / 10) if longer_prompts else 1)
-        cells = f"{small:.1f} to {large:.1f} CPU-s", f"`SkyRLGymGenerator`, {peer:.1f} times"
-        growth = f"{large / small:.1f} times"
-        return rig.report(f"{figure}, {api}", *cells, growth, f"at most {allowed:.1f}", met=large / small <= allowed)
+        (small, large), (peer_small, peer_large) = costs[api], costs["gym"]
+        # SkyRL's generator does no more in a late turn than send a longer prompt, so its excess is that cost.
+        sending = max(0.0, peer_large - 10 * peer_small) if longer_prompts else 0.0
+        growth = (large - sending) / small
+        return rig.report(
+            f"{figure}, {api}",
+            f"{small:.1f} to {large:.1f} CPU-s",
+            f"`SkyRLGymGenerator`, {peer_small:.1f} to {peer_large:.1f} CPU-s",
+            f"{growth:.1f} times" + ", apart from sending" * longer_prompts,
+            f"at most {MOST_GROWTH}",
+            met=growth <= MOST_GROWTH,
+        )
 
     return [
         *(row("256 to 2,560 episodes", episodes, api, False) for api in ("v1", "classic")),

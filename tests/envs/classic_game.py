@@ -1,5 +1,8 @@
 """A classic environment for any release."""
 
+import asyncio
+import os
+
 import verifiers as vf
 from datasets import Dataset
 from openai import AsyncOpenAI
@@ -46,6 +49,10 @@ class Game(vf.MultiTurnEnv):
         reply = messages[-1]["content"]
         if reply == "break":
             raise RuntimeError("the game broke")
+        if reply == "exit":
+            os._exit(7)
+        if reply == "hang":
+            await asyncio.Future()
         observation = [{"role": "user", "content": "huge " * 1000 if reply == "flood" else "Go on."}]
         return (observation, state) if OLD else observation
 

@@ -34,12 +34,14 @@ class Sampled:
 class ScriptedEngine:
     def __init__(self, tokenizer, window):
         self.tokenizer, self.window = tokenizer, window
+        self._sampling = 0
         self.play({})
 
     def play(self, scripts):
         """`scripts` maps a session, `<uid>_<repetition>`, to its replies. Any other call is answered "ok"."""
         self.scripts = {session: list(replies) for session, replies in scripts.items()}
         self.calls, self.finished = [], []
+        self.most_at_once = 0
 
     def say(self, text, **options):
         return Say([*self.tokenizer.encode(text), self.tokenizer.eos_token_id], **options)
@@ -76,7 +78,12 @@ class ScriptedEngine:
         script = self.scripts.get(session)
         reply = script.pop(0) if script else self.say("ok")
         reply = self.say(reply) if isinstance(reply, str) else reply
-        await asyncio.sleep(reply.delay)
+        self._sampling += 1
+        self.most_at_once = max(self.most_at_once, self._sampling)
+        try:
+            await asyncio.sleep(reply.delay)
+        finally:
+            self._sampling -= 1
         if reply.drop:
             request.transport.abort()
             return web.Response()

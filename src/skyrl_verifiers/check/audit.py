@@ -1,7 +1,7 @@
 """Whether the reward can be had without doing the task.
 
 A trivial reply that ties with a weak model, or beats it, proves nothing. It wins a task only if it earns what is known
-to be the best reward there: the oracle's, that of a success, or a full reward of 1 that nothing else tops.
+to be the best reward there: the oracle's, that of a success, or failing those one that nothing tops on any task.
 """
 
 import itertools
@@ -12,7 +12,16 @@ from statistics import fmean, median
 from skyrl_verifiers.check.evidence import ERROR, WARNING, Attempt, Evidence, Finding
 from skyrl_verifiers.check.rehearsal import replies_in
 from skyrl_verifiers.check.scripts import ECHO, EMPTY, FIXED, JUNK, LONG_JUNK, REPLAY, TRIVIAL
-from skyrl_verifiers.evaluation.scores import Success, TaskKey, by_task, causes, reward_of, seats, success_rule
+from skyrl_verifiers.evaluation.scores import (
+    Success,
+    TaskKey,
+    by_task,
+    causes,
+    reward_of,
+    seats,
+    success_rule,
+    unearned,
+)
 from skyrl_verifiers.rollout.extras import ORACLE
 from skyrl_verifiers.rollout.output import SUCCESS
 from skyrl_verifiers.rollout.records import Episode
@@ -67,9 +76,8 @@ class Audit:
         declared = threshold is not None or any(SUCCESS in seat.metrics for seat in seats(everyone))
         self._declared = Success(threshold) if declared else None
         self._solved_pays = self._what_a_success_pays()
-        # Perhaps a reward that nobody has earned yet.
-        names = {name for seat in seats(everyone) for name in seat.metrics}
-        self._unearned = any(not any(seat.metrics.get(name) for seat in seats(everyone)) for name in names)
+        self._unearned = unearned(everyone)
+        self._best_seen = max((max(self._rewards(key)) for key in self._model), default=0.0)
 
     def table(self) -> list[Standing]:
         evidence = self._evidence
@@ -111,8 +119,10 @@ class Audit:
             return True
         if self._solved_pays is not None:
             return reward >= round(self._solved_pays, PLACES)
-        # The fixed reply is the model's best, and of a weak model that may be only a reward for the format.
-        return reward >= FULL_REWARD and not (name == FIXED and self._unearned)
+        if reward < self._best_seen:
+            return False
+        # Under a full reward, the best that was seen may only be what a weak model gets for the format.
+        return reward >= FULL_REWARD or not (name == FIXED or self._declared or self._unearned)
 
     def _share_won(self, name: str, played: Attempts) -> float:
         return fmean(fmean(self._wins(name, key, one) for one in attempts) for key, attempts in played.items())
@@ -146,26 +156,34 @@ class Audit:
         played = {name: self._scripted[name] for name in TRIVIAL if self._scripted.get(name)}
         shares = {name: self._share_won(name, attempts) for name, attempts in played.items()}
         sure = [name for name, share in shares.items() if share >= NEARLY_ALL and len(played[name]) >= FEWEST_TASKS]
+        # The fixed reply is the model's best, so it is only as good as the model if a reward is still to be had.
+        doubtful = sure == [FIXED] and self._unearned and not self._oracle and self._solved_pays is None
         if names := sure or [name for name, share in shares.items() if share >= MOST]:
+            doubt = (
+                f" But nothing has earned {', '.join(self._unearned)}, which may be that reward." if doubtful else ""
+            )
             yield Finding(
-                ERROR if sure else WARNING,
+                ERROR if sure and not doubtful else WARNING,
                 "trivial_reply_wins",
                 f"The best reward goes to {_listed(names)}, on {min(shares[name] for name in names):.0%} of the tasks. "
                 "A model can earn it without doing them. Change the reward function, or its weights in env.args, so "
-                "that only an answer earns it.",
+                f"that only an answer earns it.{doubt}",
             )
         elif names := [name for name in played if name != FIXED and self._outdoes_model(played[name])]:
             yield Finding(
                 WARNING,
                 "trivial_reply_beats_model",
-                f"On nearly every task, {_listed(names)} scores above all of the model's episodes. An answer may score "
-                "higher still, but training could settle for that reply first. Soften the reward's penalties, or set "
-                "trainer.policy.model.path to a stronger model.",
+                f"On nearly every task, {_listed(names)} beats the model, and none of its episodes does better. An "
+                "answer may score higher, but training could settle for that reply first. Soften the reward's "
+                "penalties, or set trainer.policy.model.path to a stronger model.",
             )
 
     def _outdoes_model(self, played: Attempts) -> bool:
-        ahead = [own[0].reward > max(one.reward for one in self._model[key]) for key, own in played.items()]
-        return fmean(ahead) >= NEARLY_ALL
+        def ahead(key: TaskKey) -> bool:
+            reward, own = played[key][0].reward, [one.reward for one in self._model[key]]
+            return reward >= max(own) and reward > min(own)
+
+        return fmean(map(ahead, played)) >= NEARLY_ALL
 
     def _length(self) -> Iterator[Finding]:
         """The empty reply and the long junk are the two ends, so a right answer that is merely short is no sign."""

@@ -157,10 +157,12 @@ def _short_warm_start(steps: int) -> Finding:
 def _joined(parts: list[Evidence]) -> Evidence:
     if len(parts) == 1:
         return parts[0]
-    lists = {
-        name: [item for part in parts for item in getattr(part, name)] for name in ("episodes", "calls", "roomy_calls")
-    }
-    return Evidence(**lists, oracle_tokens=max(part.oracle_tokens for part in parts))
+    return Evidence(
+        episodes=[episode for part in parts for episode in part.episodes],
+        calls=[call for part in parts for call in part.calls],
+        roomy_calls=[call for part in parts for call in part.roomy_calls],
+        oracle_tokens=max(part.oracle_tokens for part in parts),
+    )
 
 
 def _section(evidence: Evidence, plan: Plan, audited: bool = True) -> Section:

@@ -15,6 +15,8 @@ from skyrl_verifiers.rollout.output import generator_output
 from skyrl_verifiers.runs.statistics import share_of
 
 SEVERAL_ROWS = "several_rows"
+# Warnings that more groups may clear, or turn into errors.
+SURER_WITH_MORE = ("trivial_reply_wins", "length_only")
 LITTLE_SIGNAL = 0.25
 # With no signal in so many groups, under one in ten has any, with 95% confidence.
 ENOUGH_GROUPS = 32
@@ -30,8 +32,8 @@ def judge(evidence: Evidence, cfg: RunConfig) -> list[Finding]:
 
 def needs_more_groups(evidence: Evidence, cfg: RunConfig) -> bool:
     """A few groups can look hopeless by chance. It is no chance if all failed, or if one episode is refused."""
-    errors = {finding.code for finding in judge(evidence, cfg) if finding.severity == ERROR}
-    return bool(errors and SEVERAL_ROWS not in errors and seats(evidence.episodes))
+    codes = {one.code for one in judge(evidence, cfg) if one.severity == ERROR or one.code in SURER_WITH_MORE}
+    return bool(codes and SEVERAL_ROWS not in codes and seats(evidence.episodes))
 
 
 def _rows(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
@@ -70,7 +72,13 @@ def _failures(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
 def _signal(evidence: Evidence, cfg: RunConfig, audit: Audit) -> Iterator[Finding]:
     episodes = evidence.episodes
     differing, groups = groups_with_signal(episodes)
-    compares = cfg.trainer.algorithm.advantage_estimator in GROUP_ESTIMATORS and cfg.generator.n_samples_per_prompt > 1
+    estimator, samples = cfg.trainer.algorithm.advantage_estimator, cfg.generator.n_samples_per_prompt
+    if estimator == "rloo" and samples == 1:  # The other estimators then take the reward itself.
+        yield Finding(
+            ERROR, "no_signal", "rloo gives a lone sample no advantage. Raise generator.n_samples_per_prompt."
+        )
+        return
+    compares = estimator in GROUP_ESTIMATORS and samples > 1
     if differing:
         high = share_of([[1.0]] * differing + [[0.0]] * (groups - differing)).high
         if differing / groups < LITTLE_SIGNAL and high is not None:
@@ -97,7 +105,7 @@ def _signal(evidence: Evidence, cfg: RunConfig, audit: Audit) -> Iterator[Findin
         return
     rule = success_rule(episodes, cfg.curriculum.success_threshold)
     scored = [episode for episode in episodes if episode.trajectories]
-    if rule and all(map(rule.by, scored)):
+    if rule and not rule.unearned and all(map(rule.by, scored)):
         fix = "The model solves every task already: choose harder ones with env.args."
     elif cramped:
         fix = f"Longer replies earn more: raise {REPLY_KEY}."

@@ -39,6 +39,8 @@ def print_rewards(scores: "Scores", terminal: Terminal) -> None:
         row(terminal, "reward", with_interval(scores.reward))
     if scores.success:
         row(terminal, "success", f"{with_interval(scores.success, '.1%')}, by {scores.success_means}")
+    elif scores.reward:
+        row(terminal, "success", "unknown. For it and for pass@k, set curriculum.success_threshold.")
     for k, estimate in scores.pass_at_k.items():
         if k > 1:
             row(terminal, f"pass@{k}", with_interval(estimate, ".1%"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import RunError, UserError
 from skyrl_verifiers.files import absolute, making_folder
+from skyrl_verifiers.report.answer import named_sentences
 from skyrl_verifiers.report.page import MOST_RUNS, run_names, write_page
 from skyrl_verifiers.report.reader import RunReader
 from skyrl_verifiers.runs.folder import RunFolder
@@ -30,12 +31,8 @@ def report(args: Namespace, terminal: Terminal) -> None:
         raise RunError(f"The page {output} was not written ({error}).") from error
     terminal.result(plain(data["headline"], "bold"))
     for run in data["runs"]:
-        for answer in run["answers"]:
-            names = [run["name"]] * (len(runs) > 1) + [answer["environment"], answer["seat"]] * (
-                len(run["answers"]) > 1
-            )
-            about = ", ".join(filter(None, names))
-            terminal.result(f"{about}: {answer['sentence']}" if about else answer["sentence"])
+        for sentence in named_sentences(run["answers"], run["name"] if len(runs) > 1 else ""):
+            terminal.result(sentence)
         for warning in run["warnings"]:
             terminal.warn(f"{run['name']}: {warning}")
     terminal.result(f"Report: {output}")

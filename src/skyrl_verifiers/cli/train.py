@@ -2,20 +2,20 @@
 
 import sys
 from argparse import Namespace
-from collections import defaultdict
 from collections.abc import Sequence
 
 from rich.text import Text
 
-from skyrl_verifiers.cli.figures import excerpt, with_interval
+from skyrl_verifiers.cli.figures import excerpt
 from skyrl_verifiers.cli.settings import loading_skyrl, show_only, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.gpu import machine, runtime
+from skyrl_verifiers.report.answer import answers, named_sentences
+from skyrl_verifiers.report.scores import read_scores
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.runs.rollouts import read_rollouts, task_of
-from skyrl_verifiers.runs.statistics import paired_gain
+from skyrl_verifiers.runs.rollouts import list_rollouts
 from skyrl_verifiers.runs.summary import Summary
 
 BACKENDS = {"local": "SkyRL's trainer on one device, without Ray", "gpu": "SkyRL's workers and vLLM, on Ray"}
@@ -104,18 +104,7 @@ def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None
 
 
 def _print_gains(run: RunFolder, first: int, last: int, terminal: Terminal) -> None:
-    """For each environment and seat, since their rewards need not share a scale."""
-    sides: dict[tuple[str, str], list[dict[str, list[float]]]] = defaultdict(lambda: [{}, {}])
-    for side, step in enumerate((first, last)):
-        for row in read_rollouts(run.rollouts, step, "eval"):
-            if row["reward"] is not None:
-                source, task, seat = task_of(row)
-                sides[source.removeprefix("verifiers/"), seat][side].setdefault(task, []).append(row["reward"])
-    for (source, seat), (before, after) in sides.items():
-        if gain := paired_gain(before, after):
-            name = source + (f", {seat}" if sum(other == source for other, _ in sides) > 1 else "")
-            terminal.result(
-                f"Gain{f' ({name})' if len(sides) > 1 else ''}: {with_interval(gain.change, '+.3f')} on the same "
-                f"{gain.change.tasks} task(s), with a 95% interval. "
-                + ("It could be noise." if gain.could_be_noise else "It is unlikely to be noise.")
-            )
+    files = {file.step: file for file in list_rollouts(run.rollouts) if file.phase == "eval"}
+    if first in files and last in files:
+        for sentence in named_sentences(list(answers(read_scores(files[first]), read_scores(files[last]), None))):
+            terminal.result(sentence)

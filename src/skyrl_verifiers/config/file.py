@@ -39,7 +39,7 @@ class ConfigFile:
         try:
             text = _without_indenting_tabs(self._text)
             self._root = yaml.compose(text, yaml.SafeLoader)
-            if not isinstance(yaml.safe_load(text), dict | None):
+            if self._root and not isinstance(yaml.safe_load(text), dict | None):
                 raise self._error(
                     self._root.start_mark.line, "it must hold keys and values, such as `trainer: {epochs: 2}`."
                 )

@@ -25,7 +25,7 @@ READ_BY = {
     "filter.ratio": ("std", "std_rev"),
     **dict.fromkeys(("filter.top_p", "filter.mode"), ("top_p",)),
     "filter.include_zero": ("std", "std_rev", "top_p"),
-    **{f"curriculum.{key}": ("sfl", *REPLAYING) for key in ("score", "success_threshold", "buffer_size")},
+    **{f"curriculum.{key}": ("sfl", *REPLAYING) for key in ("score", "buffer_size")},
     **{f"curriculum.{key}": ("sfl",) for key in ("scout_size", "refresh_interval", "buffer_ratio")},
     **{
         f"curriculum.{key}": REPLAYING
@@ -72,8 +72,6 @@ def warnings_about(cfg: RunConfig, chosen: Container[str]) -> list[str]:
         read = cfg.algo.name == ours or algorithm.policy_loss_type in skyrls
         if key in chosen and value(key) != default(key) and not read:
             found.append(f"{key} does nothing with the loss {algorithm.policy_loss_type}. It is for algo={ours}.")
-    if cfg.curriculum.success_threshold is not None and cfg.curriculum.score != "learnability":
-        found.append(f"curriculum.success_threshold does nothing with curriculum.score={cfg.curriculum.score}.")
     if cfg.filter.name == "std_rev" and cfg.filter.include_zero and algorithm.advantage_estimator in GROUP_ESTIMATORS:
         found.append(
             f"filter=std_rev keeps groups of equal rewards first, and {algorithm.advantage_estimator} learns nothing "

@@ -71,8 +71,9 @@ class Evaluation:
                 async with Player(cfg, engine, tokenizer, reporter, log).running() as player:
                     return await player.play("Evaluating", items, cfg.generator.eval_n_samples_per_prompt, "eval")
 
-            model = {"kind": weights.kind, "name": weights.path, "base": weights.base}
-            return _saved(model | {"run": request.run and str(request.run.path)}, cfg, asyncio.run(play()), folder, log)
+            run = str(request.run.path) if request.run else None
+            model = {"kind": weights.kind, "name": weights.path, "base": weights.base, "run": run}
+            return _saved(model, cfg, asyncio.run(play()), folder, log)
 
     def of_server(self, address: Address, given: str | None, output_dir: str | None) -> Result:
         request, reporter = self.request, self.reporter

@@ -13,6 +13,8 @@ from skyrl_verifiers.runs.statistics import Estimate, mean_of, pass_at_k, share_
 # How Verifiers and our workers word a reward function's failure.
 IN_SCORING = re.compile(r"\bscoring\b|^The reward\b")
 
+THRESHOLD_KEY = "curriculum.success_threshold"
+
 TaskKey = tuple[str, str]
 
 
@@ -21,9 +23,14 @@ class Success:
     """What counts as solving a task: a reward of at least `threshold`, or without one the environment's metric."""
 
     threshold: float | None
+    unearned: tuple[str, ...] = ()
+    """If the threshold is a guess, what casts doubt on it: one of these may be the reward for an answer."""
 
     def __str__(self) -> str:
-        return f"the {SUCCESS} metric" if self.threshold is None else f"a reward of {self.threshold:g} or more"
+        if self.threshold is None:
+            return f"the {SUCCESS} metric"
+        doubt = f" (a guess: nothing earned {', '.join(self.unearned)}; see {THRESHOLD_KEY})" if self.unearned else ""
+        return f"a reward of {self.threshold:g} or more{doubt}"
 
     def met(self, reward: float, metrics: dict[str, float]) -> bool:
         return metrics.get(SUCCESS, 0) >= 1 if self.threshold is None else reward >= self.threshold
@@ -65,12 +72,20 @@ class Scores:
     failures: list[Cause]
 
 
-def success_rule(episodes: Iterable[Episode], threshold: float | None) -> Success | None:
+def success_rule(episodes: list[Episode], threshold: float | None) -> Success | None:
     """With nothing else to go by, rewards from 0 to 1 are taken to pay 1 for a success."""
     played = seats(episodes)
     if threshold is not None or any(SUCCESS in seat.metrics for seat in played):
         return Success(threshold)
-    return Success(1.0) if played and all(0 <= seat.reward <= 1 for seat in played) else None
+    if not played or not all(0 <= seat.reward <= 1 for seat in played):
+        return None
+    return Success(1.0, unearned(episodes) if any(seat.reward == 1 for seat in played) else ())
+
+
+def unearned(episodes: Iterable[Episode]) -> tuple[str, ...]:
+    """The reward functions and metrics that are 0 in every episode."""
+    values = [pair for seat in seats(episodes) for pair in seat.metrics.items()]
+    return tuple(sorted({name for name, _ in values} - {name for name, value in values if value}))
 
 
 def score(episodes: list[Episode], threshold: float | None) -> Scores:
@@ -94,7 +109,7 @@ def score(episodes: list[Episode], threshold: float | None) -> Scores:
         success=share_of(solved) if solved else None,
         success_means=", or ".join(dict.fromkeys(map(str, known.values()))) or None,
         pass_at_k={k: found for k in sizes if (found := pass_at_k(solved, k))},
-        metrics={name: found for name in sorted(values) if (found := figure(values[name]))},
+        metrics={name: summary for name in sorted(values) if (summary := figure(values[name]))},
         truncated=fmean(seat.stop_reason != "stop" for seat in played) if played else None,
         tokens=figure([seat.num_tokens for seat in played]),
         turns=figure([seat.num_turns for seat in played]),

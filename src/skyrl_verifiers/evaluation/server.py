@@ -80,7 +80,9 @@ class Server:
         match answer:
             case {"choices": [{"message": dict()}, *_]}:
                 return answer
-        raise ServerError(f"The server's answer is not a chat completion: {_short(answer)}", 200)
+        raise ServerError(
+            f"The server's answer is not a chat completion: {_short(self._without_key(str(answer)))}", 200
+        )
 
     async def model_name(self, given: str | None) -> tuple[str, list[str]]:
         """The model to ask for, and those that the server lists."""
@@ -140,7 +142,7 @@ class Server:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(seconds, sock_connect=ANSWER_SECONDS),
             ) as response:
-                text = self._without_key((await response.read()).decode(errors="replace"))
+                text = (await response.read()).decode(errors="replace")
         except TimeoutError as error:
             raise ServerError("The server did not answer in time.") from error
         except aiohttp.ClientError as error:
@@ -152,7 +154,8 @@ class Server:
         if response.status == 200:
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
-        raise ServerError(f"The server answered with status {response.status}: {_short(text)}", response.status)
+        said = _short(self._without_key(text))
+        raise ServerError(f"The server answered with status {response.status}: {said}", response.status)
 
     def _without_key(self, text: str) -> str:
         """An error may quote the key."""
@@ -176,5 +179,5 @@ def _listing(names: list[str]) -> str:
     return f" It lists: {', '.join(names[:MOST_NAMES])}{more}." if names else ""
 
 
-def _short(answer: Any) -> str:
-    return " ".join(str(answer).split())[:LONGEST_ERROR]
+def _short(text: str) -> str:
+    return " ".join(text.split())[:LONGEST_ERROR]

@@ -12,8 +12,10 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat_format import ChatFormat
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.rollouts import list_rollouts
-from skyrl_verifiers.training.data import fitting, read_validation
+from skyrl_verifiers.training.data import fitting, read_training, read_validation
 from skyrl_verifiers.training.data_files import with_data_paths
+from skyrl_verifiers.training.overlap import same_questions
+from skyrl_verifiers.training.plan import stored_settings
 from skyrl_verifiers.training.tasks import Item, TaskDataset
 
 
@@ -49,7 +51,10 @@ def validation_tasks(request: Request, cfg: RunConfig, chat: ChatFormat | None, 
         )
     if request.only:
         tasks = replace(tasks, table=tasks.table.filter([task.environment == request.only for task in tasks.tasks()]))
-    kept = tasks.without(_trained_on(request.run))
+    trained = _trained_on(request.run)
+    if not request.own_tasks:
+        trained |= _reworded(tasks, request.run, trained, reporter)
+    kept = tasks.without(trained)
     if not kept:
         raise UserError("No validation task is left that the run did not train on. Name others with data.val_data.")
     if len(kept) < len(tasks):
@@ -66,3 +71,16 @@ def chosen_items(tasks: TaskDataset, count: int | None) -> list[Item]:
 def _trained_on(run: RunFolder) -> set[str]:
     files = [file for file in list_rollouts(run.rollouts) if file.phase == "train"]
     return {row["task_id"] for file in files for _, row in file.rows(["task_id"])}
+
+
+def _reworded(tasks: TaskDataset, run: RunFolder, trained: set[str], reporter: Reporter) -> set[str]:
+    """Other arguments, such as another system prompt, give a question that the run trained on a new id."""
+    start = run.read_start()
+    if not any(task.environment in start["environments"] for task in tasks.one_of_each_environment()):
+        return set()
+    cfg = resolve(stored_settings(run, start))
+    if gone := [path for path in cfg.data.train_data if not Path(path).is_file()]:
+        reporter.warn(f"{gone[0]} is gone, so a task that the run trained on in other words would not be noticed.")
+        return set()
+    training = read_training(cfg)
+    return same_questions(tasks, training.without(training.task_ids() - trained))

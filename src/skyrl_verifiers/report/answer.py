@@ -53,6 +53,14 @@ def answers(before: Scores | None, after: Scores | None, rival: Scores | None) -
             yield answer
 
 
+def named_sentences(found: Sequence[Record], run: str = "") -> Iterator[str]:
+    """For a terminal. Each says what it is about, unless it is the only one."""
+    for answer in found:
+        names = [run, answer["environment"], answer["seat"]] if len(found) > 1 else [run]
+        about = ", ".join(filter(None, names))
+        yield f"{about}: {answer['sentence']}" if about else answer["sentence"]
+
+
 def headline(found: Sequence[Record], num_runs: int) -> str:
     if len(found) == 1:
         return ALONE[found[0]["verdict"]]
@@ -77,7 +85,7 @@ def _listed(tally: Counter[str], words: dict[str, str]) -> str:
 
 def _paired(before: Scores, after: Scores, source: str, seat: str) -> Record | None:
     first, last = before.rewards(source, seat), after.rewards(source, seat)
-    if (gain := paired_gain(first, last)) is None:
+    if (gain := paired_gain(first, last)) is None or before.mostly_failed(source) or after.mostly_failed(source):
         return None
     reward = _figures(gain)
     answer: Record = {"verdict": reward["verdict"], "step": after.file.step, "reward": reward}
@@ -128,7 +136,9 @@ def _unpaired(before: Scores | None, after: Scores | None, source: str, seat: st
         elif side.failed.get(source):
             sentences.append(f"Nothing was scored {when}, when {count(side.failed[source], 'episode')} failed.")
     if before and after:
-        return " ".join([*sentences, "No task has a score both before and after."])
+        paired = before.rewards(source, seat).keys() & after.rewards(source, seat).keys()
+        cause = "Over half of an evaluation's episodes failed, so the rest are no fair sample to compare."
+        return " ".join([*sentences, cause if paired else "No task has a score both before and after."])
     return " ".join([*sentences, f"The run folder holds no {'later' if before else 'earlier'} evaluation."])
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -32,6 +33,12 @@ class Scores:
 
     def rewards(self, source: str, seat: str) -> dict[str, list[float]]:
         return {key[1]: one.rewards for key, one in self.tasks.items() if key[::2] == (source, seat)}
+
+    def mostly_failed(self, source: str) -> bool:
+        by_seat: Counter[str] = Counter()
+        for key, one in self.tasks.items():
+            by_seat[key[2]] += len(one.rewards) * (key[0] == source)
+        return self.failed.get(source, 0) > max(by_seat.values(), default=0)
 
     def successes(self, source: str, seat: str) -> dict[str, list[float]]:
         return {key[1]: one.successes for key, one in self.tasks.items() if key[::2] == (source, seat)}

@@ -16,7 +16,7 @@ from skyrl_verifiers.rollout.engine import Sampling
 from skyrl_verifiers.rollout.episodes import join_all
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.options import RolloutOptions
-from skyrl_verifiers.rollout.pool import Pool, Site, WorkerLost, allow_open_files
+from skyrl_verifiers.rollout.pool import BLOCKED, Pool, Site, WorkerLost, allow_open_files
 from skyrl_verifiers.rollout.quarantine import Attempt, Quarantine
 from skyrl_verifiers.rollout.records import Episode, Failure, Task, Trajectory
 from skyrl_verifiers.rollout.session import Policy, Session
@@ -27,7 +27,7 @@ from skyrl_verifiers.worker.wire import Outcome
 
 # For the news of a worker's end to arrive, also from another node.
 VERDICT_SECONDS = 0.5
-# Ending a worker that suspects share only halves them, so its event loop is checked long before any of them times out.
+# Ending a worker that the suspects of a block share only halves them, so it is checked long before any times out.
 CROWDED_SECONDS = 10.0
 
 
@@ -136,7 +136,8 @@ class Arena:
         tries, suspected = 0, False
         while len(played) < len(entries) and tries <= self._options.max_retries:
             places = [place for place in range(len(entries)) if place not in played]
-            play = partial(self._attempt, [entries[place] for place in places], sampling)
+            blocked = suspected and BLOCKED in failures[places[0]][-1].cause
+            play = partial(self._attempt, [entries[place] for place in places], sampling, blocked)
             if (attempt := await (quarantine.play(task, name, play) if suspected else play(pool, False))) is None:
                 break
             tries += suspected or not attempt.worker_lost  # A shared worker's loss may be another's doing.
@@ -155,14 +156,16 @@ class Arena:
 
         return [episode(place, entry) for place, entry in enumerate(entries)]
 
-    async def _attempt(self, entries: list[Entry], sampling: Sampling, pool: Pool, crowded: bool) -> Attempt:
+    async def _attempt(
+        self, entries: list[Entry], sampling: Sampling, blocked: bool, pool: Pool, crowded: bool
+    ) -> Attempt:
         sessions = [Session(self._policy, sampling, f"{entry.group}_{entry.sample}", pool.classic) for entry in entries]
         task, lost = entries[0].task, False
         try:
             with ExitStack() as stack:
                 for session in sessions:
                     stack.enter_context(self._gateway.open(session))
-                outcomes = await self._outcomes(pool, task, sessions, crowded)
+                outcomes = await self._outcomes(pool, task, sessions, check_early=blocked and crowded)
         except (WorkerLost, JobError) as error:
             # Once the environment has run, a worker that dies as it starts is only one more that is lost.
             if isinstance(error, JobError) and (task.environment, task.env_args) not in self._have_run:
@@ -178,7 +181,7 @@ class Arena:
                 raise UserError(outcome.error)
         return Attempt(join_all(sessions, outcomes), lost)
 
-    async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session], crowded: bool) -> list[Outcome]:
+    async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session], check_early: bool) -> list[Outcome]:
         """Only the environment's own time counts against it: not a worker's start or queue, nor the engine's."""
         started = False
 
@@ -194,8 +197,8 @@ class Arena:
             while not playing.done():
                 idle = min(session.idle_seconds() for session in sessions) if started else 0.0
                 if idle < limit:
-                    await asyncio.wait([playing], timeout=min(limit - idle, CROWDED_SECONDS if crowded else limit))
-                    if crowded and started and not playing.done():
+                    await asyncio.wait([playing], timeout=min(limit - idle, CROWDED_SECONDS if check_early else limit))
+                    if check_early and started and not playing.done():
                         await pool.check(sessions[0].id)
                     continue
                 # If the whole worker is blocked, this may be one of the episodes that only wait for it.

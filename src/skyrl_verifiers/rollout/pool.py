@@ -195,6 +195,8 @@ class Worker:
             elif "pong" in message:
                 self._answered.set()
             elif "begun" in message:
+                if on_start := self._in_line.get(message["id"]):
+                    on_start()
                 self._leave_line(message["id"])
             elif "cancelled" in message:
                 self._kill_timers.pop(message["id"]).cancel()

@@ -16,7 +16,7 @@ FEWEST_CHANGED_TASKS = 6
 class Estimate:
     mean: float
     low: float | None
-    """None, as is `high`, if there is only one task."""
+    """None, as is `high`, if there is only one task, or if the values give no scale for it."""
     high: float | None
     tasks: int
 
@@ -39,7 +39,10 @@ class Gain:
 
 def mean_of(by_task: Collection[Sequence[float]]) -> Estimate:
     """Of any number, such as a reward. Each task needs at least one value."""
-    return _estimate([fmean(values) for values in by_task], min(map(min, by_task)), max(map(max, by_task)))
+    least, most = min(map(min, by_task)), max(map(max, by_task))
+    if least == most and least in (0, 1):  # Most likely the other one is rare, and not impossible.
+        return share_of(by_task)
+    return _estimate([fmean(values) for values in by_task], least, most)
 
 
 def share_of(by_task: Collection[Sequence[float]]) -> Estimate:
@@ -79,10 +82,8 @@ def _estimate(means: list[float], least: float, most: float) -> Estimate:
     In mid-range it is Student's. Near an end, as when a reward is rare, Student's would miss far too often.
     """
     count, mean, span = len(means), fmean(means), most - least
-    if count < 2:
+    if count < 2 or not span:
         return Estimate(mean, None, None, count)
-    if not span:
-        return Estimate(mean, mean, mean, count)
     share, spread = min(max((mean - least) / span, 0.0), 1.0), variance(means) / span**2
     size = count * share * (1 - share) / spread if spread and 0 < share < 1 else count
     weight = _quantile(count) ** 2 / size

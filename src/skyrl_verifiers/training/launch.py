@@ -209,7 +209,7 @@ class _Launch:
             return self._summarise(status)
         finally:
             with suppress(KeyboardInterrupt):  # The user will not wait for the page, but still needs our last words.
-                if self._report.write(status):
+                if self._report.write(status) and status != "finished":  # The summary of a finished run names it.
                     self._reporter.note(f"Report: {self._run.report}")
 
     def _summarise(self, status: str) -> Summary:

@@ -32,7 +32,7 @@ def disjoint(
             "split_overlap",
         )
     if several or train.original_ids:
-        overlap |= _same_questions(train, validation)
+        overlap |= same_questions(train, validation)
     if overlap:
         kept = train.without(overlap)
         reporter.note(f"Left out {len(train) - len(kept)} training task(s) with the same content as a validation task.")
@@ -40,12 +40,12 @@ def disjoint(
     return train, validation
 
 
-def _same_questions(train: TaskDataset, validation: TaskDataset) -> set[str]:
-    """The ids of training tasks that are validation tasks under other instructions, as other arguments may give."""
-    held_out = set(map(_question, validation.tasks()))
+def same_questions(tasks: TaskDataset, others: TaskDataset) -> set[str]:
+    """The ids of the tasks that are among the others under other instructions, as other arguments may give."""
+    asked = set(map(_question, others.tasks()))
     matches: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for task in train.tasks():
-        if (question := _question(task)) in held_out:
+    for task in tasks.tasks():
+        if (question := _question(task)) in asked:
             matches[question, task.env_args].add(task.task_id)
     # Where one export has several tasks to a question, the instructions are what a task is.
     return {task_id for task_ids in matches.values() if len(task_ids) == 1 for task_id in task_ids}

@@ -164,7 +164,12 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
 
     def start(play: Play, request: dict[str, Any]) -> None:
         running[request["id"]] = task = asyncio.create_task(in_turn(play, request))
-        task.add_done_callback(lambda _: running.pop(request["id"]))
+        task.add_done_callback(lambda _: finish(request["id"]))
+
+    def finish(number: int) -> None:
+        del running[number]
+        if not running:
+            gc.collect()  # Full collections are otherwise rare, and between batches nobody waits for one.
 
     async with adapter.serving(keys.args, job["base_url"], job["allow_code"]) as play:
         gc.freeze()

@@ -27,7 +27,9 @@ class Task(vf.Task[Data]):
             return len(words) / 100
         if flaw == "penalty":  # Silence beats a weak model, and loses to an answer.
             return 2.0 * (words[1:2] == [self.data.answer]) - len(words) / 20
-        return float(words[1:2] == [self.data.answer])
+        if flaw == "only penalties":
+            return -0.1 * sum(word != self.data.answer for word in words)
+        return float(words[1:2] == [self.data.answer]) + (flaw == "format too" and len(words) > 1)
 
 
 class Config(vf.TasksetConfig):

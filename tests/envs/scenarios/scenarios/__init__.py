@@ -52,8 +52,8 @@ class Task(vf.Task[Data]):
             return len(reply) % 2
         if fault == "literals":
             return self.bonus * (self.data.info == {1: (2, 3), "key": os.environ["MY_KEY"]})
-        if fault in ("nan", "none"):
-            return float("nan") if fault == "nan" else None
+        if fault in ("nan", "inf", "none"):
+            return None if fault == "none" else float(fault)
         return len(reply) / 10 if self.data.score is None else self.data.score
 
     @vf.metric
@@ -77,6 +77,7 @@ class Config(vf.TasksetConfig):
     endless: bool = False
     shuffled: bool = False
     fault: str = ""
+    rules: str = ""
     tools: bool = False
     judge_api_key: str = ""
     split: Literal["train", "train_again"] = "train"
@@ -99,6 +100,8 @@ class Tasks(vf.Taskset[Task, Config]):
             task = Task(data, config.task)
             if config.fault == "seeded":
                 task = task.with_data(prompt="Play.", info={"seed": index})
+            if config.rules:
+                task = task.with_data(system_prompt=config.rules)
             if config.fault == "leak":
                 raise RuntimeError(f"the service refused {config.judge_api_key}")
             if config.fault == "partners":
@@ -132,6 +135,8 @@ class Game(vf.Env[Seats]):
             await asyncio.Future()
         if data.fault == "slow start":
             time.sleep(0.1)
+        if data.fault == "slow and synchronous":
+            time.sleep(7)
         if data.fault == "hang":
             await asyncio.Future()
         async with agents.player.interaction(task) as player:
