@@ -108,7 +108,9 @@ def test_a_raising_scorer_fails_and_is_never_a_reward(side_by_side):
 
 
 def test_a_reward_that_only_tracks_length_fails(side_by_side):
-    assert "the longer reply" in message(part(side_by_side, "length", "length_only"), "length_only")
+    record = part(side_by_side, "length", "trivial_reply_wins", "length_only")
+    assert "long junk" in message(record, "trivial_reply_wins")
+    assert "the longer reply" in message(record, "length_only")
 
 
 def test_too_small_a_limit_fails_and_is_told_one_that_fits(check, flaws, tmp_path):

@@ -103,7 +103,7 @@ class CurriculumOptions:
     score: str = "learnability"
     """What makes a task worth playing: `learnability`, `positive_advantage` or `regret`."""
     success_threshold: float | None = None
-    """The least reward of a success, also for `skyvf check` and `eval`. By default the environment's `success` metric tells."""
+    """The least reward of a success, also in `check` and `eval`. By default the `success` metric tells."""
     buffer_size: int | None = None
     """Tasks in the buffer. By default 16 batches, and for `sfl` 2, or a quarter of those scouted if that is less."""
     scout_size: int | None = None
