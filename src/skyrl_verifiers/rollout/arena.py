@@ -1,11 +1,12 @@
 """Where episodes are played: the gateway and each environment's workers, on one event loop."""
 
 import asyncio
+import gc
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import IO, Any
@@ -23,7 +24,7 @@ from skyrl_verifiers.rollout.session import Policy, Session
 from skyrl_verifiers.store.install import find_installed
 from skyrl_verifiers.store.process import JobError
 from skyrl_verifiers.store.store import Store
-from skyrl_verifiers.worker.wire import Outcome
+from skyrl_verifiers.worker.wire import YOUNG_OBJECTS, Outcome
 
 # For the news of a worker's end to arrive, also from another node.
 VERDICT_SECONDS = 0.5
@@ -39,6 +40,20 @@ class Entry:
     data_source: str
     group: str
     sample: int
+
+
+@contextmanager
+def _rare_collections() -> Iterator[None]:
+    """A full collection walks over all of torch, and holds every episode up for half a second."""
+    before, *_ = gc.get_threshold()
+    if not 0 < before < YOUNG_OBJECTS:  # The user's own choice, or an overlapping batch's.
+        yield
+        return
+    gc.set_threshold(YOUNG_OBJECTS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(before)
 
 
 class Arena:
@@ -119,7 +134,8 @@ class Arena:
 
         running = [asyncio.create_task(play_group(indices)) for indices in groups.values()]
         try:
-            await asyncio.gather(*running)
+            with _rare_collections():
+                await asyncio.gather(*running)
             return [episodes[index] for index in range(len(entries))]
         finally:
             for task in running:

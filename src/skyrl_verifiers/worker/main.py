@@ -24,12 +24,10 @@ from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import import_environment
 from skyrl_verifiers.worker.probe import probe
 from skyrl_verifiers.worker.tasks import Task, content_hash, stored_text, without_seeds
-from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Channel, Outcome
+from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, YOUNG_OBJECTS, Channel, Outcome
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
 SHUTDOWN_SECONDS = 3
-# With hundreds of episodes in play, most objects outlive Python's default of 700 and are walked over again and again.
-YOUNG_OBJECTS = 20_000
 
 Inbox = queue.SimpleQueue[dict[str, Any] | None]
 

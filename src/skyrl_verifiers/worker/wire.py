@@ -32,6 +32,9 @@ CALL_NUMBER_UNIT = 2.0**-60
 CALL_PREFIX = "call-"
 
 GATEWAY_KEY_VARIABLE = "SKYVF_GATEWAY_API_KEY"
+# For the garbage collectors of both sides. With hundreds of episodes in play, most objects outlive Python's default
+# of 700, and are walked over again and again.
+YOUNG_OBJECTS = 20_000
 
 
 @dataclass(frozen=True)
