@@ -20,7 +20,7 @@ class RolloutOptions:
     num_workers: int | None = None
     """Processes for each environment. None means one for every four cores, up to eight."""
     max_concurrent: int = 256
-    """Episodes in play at once."""
+    """Episodes in play at once. With fewer than a batch, engines idle."""
     env_timeout: float = 600.0
     """Seconds that an environment may take between model calls, or to score."""
     engine_timeout: float = 3600.0
@@ -32,6 +32,7 @@ class RolloutOptions:
     max_failed_share: float = 0.5
     """A run stops when a larger share of its episodes fails in each of `failure_patience` steps in a row."""
     failure_patience: int = 3
+    """Steps in a row with too many failures, or with nothing to train on, after which a run saves and stops."""
 
     def __post_init__(self) -> None:
         if self.max_retries < 0:
