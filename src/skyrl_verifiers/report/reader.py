@@ -14,7 +14,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import read_text
 from skyrl_verifiers.report.answer import answers
 from skyrl_verifiers.report.curves import Curves
-from skyrl_verifiers.report.sampling import Sample, chosen_files, sample_file, sample_pairs
+from skyrl_verifiers.report.sampling import Sample, chosen_files, file_share, sample_file, sample_pairs
 from skyrl_verifiers.report.scores import Scores, read_scores
 from skyrl_verifiers.report.settings import OWN_FOLDER, Settings, shown
 from skyrl_verifiers.report.sizes import Record, count, label, number, size, within
@@ -119,8 +119,7 @@ class RunReader:
 
     def _episodes(self, files: list[RolloutFile], room: int) -> tuple[list[Record], str]:
         chosen = chosen_files(files, self._curves.failing_steps, room)
-        # A file's share changes in few jumps as a run grows, since each change means reading them all again.
-        share = room // (len(chosen) + -len(chosen) % 8 if len(chosen) > 8 else max(len(chosen), 1))
+        share = file_share(len(files), len(chosen), room)
         samples = [sample for file in chosen if (sample := self._recall(sample_file, file, share, self.settings.hide))]
         episodes = [episode for sample in samples for episode in sample.episodes]
         if not files:

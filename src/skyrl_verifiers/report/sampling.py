@@ -44,6 +44,12 @@ def chosen_files(files: Sequence[RolloutFile], failing_steps: Collection[int], r
     return sorted(list(dict.fromkeys(chosen))[:most])
 
 
+def file_share(files: int, chosen: int, room: int) -> int:
+    """It shrinks in few jumps as a run grows, and not back again, since each change means reading every file anew."""
+    places = max(chosen, min(files, sum(FILES.values()), room // BYTES_A_FILE), 1)
+    return room // (places + -places % 8 if places > 8 else places)
+
+
 def sample_file(file: RolloutFile, room: int, hide: Hide) -> Sample:
     """First one episode of each environment and stop reason, and the best and the worst. Then others at random."""
     kinds: dict[tuple[str, str], tuple[bytes, int]] = {}
