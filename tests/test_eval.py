@@ -33,6 +33,10 @@ def replies(rows):
     return {row["task_id"]: json.loads(row["messages"]) for row in rows}
 
 
+def questions(rows):
+    return {next(one["content"] for one in chat if one["role"] == "user") for chat in replies(rows).values()}
+
+
 def test_a_model_is_scored_with_intervals_and_nothing_is_overwritten(evaluate, skyvf, home, babbler, flaws):
     words = ("flaws", "--model", babbler, f"data.val_data={write_flawed(home, flaws)}", "--output-dir", "out")
     record = evaluate(*words, "--tasks", 20, "--samples", 3)
@@ -132,7 +136,8 @@ def test_a_run_is_never_scored_on_tasks_that_it_trained_on(evaluate, skyvf, home
         "prepare", "scenarios", "--num-eval", 8, "--seed", 1, "--env-args", '{"rules": "Hush"}', "--output-dir", "new"
     )
     reworded = evaluate("--model", "run/model", "data.val_data=new/validation.parquet")
-    assert (reworded["tasks"], "They are left out" in reworded["notes"]) == (record["tasks"], True)
+    assert 0 < reworded["tasks"] < 8
+    assert not questions(episodes(home / "run")) & questions(reworded["rows"])
     other = evaluate("reverse-words", "--model", "run", "--tasks", 2)
     assert (other["played"][0]["id"], other["sampling"]["max_generate_length"]) == ("reverse-words", 8)
 
