@@ -79,8 +79,16 @@ def _reworded(tasks: TaskDataset, run: RunFolder, trained: set[str], reporter: R
     if not any(task.environment in start["environments"] for task in tasks.one_of_each_environment()):
         return set()
     cfg = resolve(stored_settings(run, start))
-    if gone := [path for path in cfg.data.train_data if not Path(path).is_file()]:
-        reporter.warn(f"{gone[0]} is gone, so a task that the run trained on in other words would not be noticed.")
-        return set()
-    training = read_training(cfg)
-    return same_questions(tasks, training.without(training.task_ids() - trained))
+    found, unseen = set(), set(trained)
+    # The tasks may have been split anew since, so those that it trained on can be in either file.
+    for paths, read in ((cfg.data.train_data, read_training), (cfg.data.val_data, read_validation)):
+        if all(Path(path).is_file() for path in paths):
+            stored = read(cfg)
+            found |= same_questions(tasks, stored.without(stored.task_ids() - trained))
+            unseen -= stored.task_ids()
+    if unseen:
+        reporter.warn(
+            f"{len(unseen)} task(s) that the run trained on are not in its data files. If they are among these in "
+            "other words, that is not noticed."
+        )
+    return found
