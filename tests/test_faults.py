@@ -8,9 +8,12 @@ import sys
 from types import SimpleNamespace
 
 import aiohttp
+import openai
 import psutil
 import pytest
 import torch
+from aiohttp import web
+from aiohttp.test_utils import TestServer as LoopbackServer
 from skyrl.backends.skyrl_train.utils.ppo_utils import compute_grpo_outcome_advantage
 from support.engine import Say
 from support.packages import ROOT, run
@@ -26,6 +29,7 @@ from skyrl_verifiers.rollout.quarantine import Attempt, Quarantine
 from skyrl_verifiers.rollout.records import Episode, Failure
 from skyrl_verifiers.training.budget import FailureBudget
 from skyrl_verifiers.training.selection import trainable_rows
+from skyrl_verifiers.worker.classic.transport import http_client
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_REQUEST, LARGEST_TASK
 from skyrl_verifiers.worker.tasks import stored_text
 from skyrl_verifiers.worker.wire import Outcome
@@ -185,6 +189,27 @@ class Crowd:
                 self.playing.discard(number)
 
         return self.quarantine.play(number // 16, number, play)
+
+
+@pytest.mark.parametrize("own_loop", [False, True])
+async def test_a_classic_environment_hears_of_a_dropped_connection_as_from_openais_own_client(own_loop):
+    async def answer(request):
+        if request.match_info["name"] == "dropped":
+            request.transport.abort()
+        return web.json_response({"id": "served"})
+
+    app = web.Application()
+    app.router.add_get("/v1/models/{name}", answer)
+    async with LoopbackServer(app) as server, http_client(url := str(server.make_url("/v1"))) as http:
+        client = openai.AsyncOpenAI(base_url=url, api_key="unused", max_retries=0, http_client=http)
+
+        async def ask(name):
+            call = client.models.retrieve(name)
+            return await (asyncio.to_thread(asyncio.run, call) if own_loop else call)
+
+        with pytest.raises(openai.APIConnectionError):
+            await ask("dropped")
+        assert (await ask("kept")).id == "served"
 
 
 async def test_halving_singles_out_the_deadly_and_gives_up_when_all_are():

@@ -16,6 +16,7 @@ import torch
 from peft import PeftModel
 from support.gpus import CpuRun, in_float32, light_vllm, quiet_variables
 from support.packages import ECHO, assert_refused, write_package
+from support.packages import run as run_command
 from support.runs import episodes, largest_difference, metrics, quick
 from transformers import AutoModelForCausalLM
 
@@ -142,3 +143,14 @@ def test_too_few_gpus_are_refused_at_once_and_leave_no_folder(cluster, scenarios
     arguments = ["scenarios", "backend=gpu", "run_dir=run", "trainer.placement.policy_num_gpus_per_node=4"]
     assert_refused(CpuRun(cluster.variables, "train", *arguments, *quick(tiny_model)).wait(status=2), "Ray has 2")
     assert not (home / "run").exists()
+
+
+def test_a_lost_node_costs_no_episode_while_another_is_left_and_a_new_one_is_used(scenarios, tiny_model):
+    with quiet_variables() as variables:
+        output = run_command(sys.executable, "-m", "support.lost_nodes", tiny_model, env=variables).stdout
+    batches = json.loads(output.splitlines()[-1])
+    for name in ("one lost", "one joined"):
+        assert [(one["reward"], one["cause"]) for one in batches[name]] == [(score, None) for score in range(12)]
+    assert 0 < sum(one["retries"] > 0 for one in batches["one lost"]) < 12
+    assert all("node" in one["cause"] for one in batches["all lost"])
+    assert all("No node that fits" in one["cause"] for one in batches["none left"])

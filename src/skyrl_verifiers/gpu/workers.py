@@ -121,7 +121,8 @@ class NodeWorkers:
         except UserError as error:
             problem = str(error)
         except RayError as error:
-            problem = f"{describe(error)}\nInstall this release of skyrl-verifiers there, and start Ray beside it."
+            fix = "If the node is up, install this release of skyrl-verifiers there, and start Ray beside it."
+            problem = f"{describe(error)}\n{fix}"
         self.lost = problem is not None
         return problem and f"Workers cannot start on the node {self._node.address}. {problem}"
 
