@@ -11,7 +11,9 @@ LEAST_WEIGHTS = 1 << 16
 
 
 def speed_up(model: torch.nn.Module) -> None:
-    if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available():
+    # On Intel's own processors MKL is the faster.
+    intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available() and not intel:
         for module in model.modules():
             if type(module) is torch.nn.Linear and module.weight.numel() >= LEAST_WEIGHTS:
                 module.forward = MethodType(_forward, module)  # type: ignore[method-assign]
