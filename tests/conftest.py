@@ -17,6 +17,11 @@ for name in ("ENV_ID", "DATA_DIR", "NUM_GPUS", "LOGGER", "RAY_ADDRESS", "SKYVF_R
     os.environ.pop(name, None)
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the processes that share them out finish together."""
+    items.sort(key=lambda item: item.path.name not in ("test_quick_start.py", "test_train.py"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_store(tmp_path_factory):
     """No test touches the user's own store."""

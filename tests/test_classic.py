@@ -194,15 +194,22 @@ def test_what_no_release_would_fix_ends_the_search_at_once(skyvf, home, empty_st
     assert contents(empty_store) is None
 
 
-async def test_unpinned_hub_environments_of_five_releases_share_a_batch(game_for, tokenizer, tmp_path, monkeypatch):
-    homes = [game_for(release) for release in ("0.1.7.post0", "0.1.9.post3", "0.1.14", "0.3.1")]
+@pytest.mark.parametrize(
+    "classic",
+    [["0.3.1"], pytest.param(["0.1.7.post0", "0.1.9.post3", "0.1.14", "0.3.1"], marks=pytest.mark.slow)],
+    ids="+".join,
+)
+async def test_unpinned_hub_environments_of_several_releases_share_a_batch(
+    game_for, tokenizer, tmp_path, monkeypatch, classic
+):
+    homes = [game_for(release) for release in classic]
     with local_hub() as hub:
         monkeypatch.setenv("PRIME_API_BASE_URL", hub.url)
         hub.publish("ann/echo", ECHO.format(fields="pass", words="range(6)"))
         homes.append(install(Store(), "ann/echo", Reporter()))
     assert homes[-1].verifiers == "0.4.0"
 
-    names = [f"{number}_{sample}" for number in range(5) for sample in range(3)]
+    names = [f"{number}_{sample}" for number in range(len(homes)) for sample in range(3)]
     random.Random(0).shuffle(names)
     # Each episode has its own reward, and spells its replies letter by letter, as the tokenizer would not.
     lengths = {name: 2 + index for index, name in enumerate(names)}
@@ -215,8 +222,9 @@ async def test_unpinned_hub_environments_of_five_releases_share_a_batch(game_for
             extras["verifiers"]["environment"] = homes[int(name[0])].id
         output = await rig.generator.generate(batch)
     rig.assert_exact(output)
-    assert len(rig.engine.calls) == 4 * 3 * 2 + 3
-    expected = [lengths[name] / 100 if name[0] == "4" else int(name[0]) + lengths[name] / 10 for name in names]
+    assert len(rig.engine.calls) == len(classic) * 3 * 2 + 3
+    echo = str(len(classic))
+    expected = [lengths[name] / 100 if name[0] == echo else int(name[0]) + lengths[name] / 10 for name in names]
     assert output["rewards"] == pytest.approx(expected)
 
 

@@ -108,6 +108,7 @@ def test_a_games_turn_rewards_reach_the_tokens_that_earned_them(train, home, mon
         assert returns[mask > 0].tolist() == pytest.approx([row["reward"]] * 4 + [row["reward"] + 0.1] * 4)
 
 
+@pytest.mark.slow
 def test_accel_resumes_with_the_same_tasks_and_keeps_validation_out(train, skyvf, home):
     arguments = (
         "curriculum=accel curriculum.replay_prob=1 curriculum.buffer_size=12 "
