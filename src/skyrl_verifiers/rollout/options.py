@@ -33,11 +33,13 @@ class RolloutOptions:
     """A run stops when a larger share of its episodes fails in each of `failure_patience` steps in a row."""
     failure_patience: int = 3
     """Steps in a row with too many failures, or with nothing to train on, after which a run saves and stops."""
+    renderer: str = "auto"
+    """The chat format: how messages become tokens, and how replies are read. `auto` chooses by the model's files."""
 
     def __post_init__(self) -> None:
         if self.max_retries < 0:
             raise UserError(f"rollout.max_retries is {self.max_retries}. Give 0 or more.")
         if not 0 <= self.max_failed_share <= 1:
             raise UserError(f"rollout.max_failed_share is {self.max_failed_share}. Give a share from 0 to 1.")
-        numbers = {name: value for name, value in vars(self).items() if not isinstance(value, bool)}
+        numbers = {name: value for name, value in vars(self).items() if not isinstance(value, bool | str)}
         require_positive("rollout", **{name: value for name, value in numbers.items() if name not in MAY_BE_ZERO})
