@@ -17,6 +17,10 @@ from skyrl_verifiers.rollout.tool_calls import ToolCall
 Tools = list[Message] | None
 
 
+class UnfitChat(UserError):
+    """The chat template cannot show these messages."""
+
+
 @dataclass(frozen=True)
 class Reply:
     content: str
