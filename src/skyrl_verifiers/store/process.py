@@ -92,8 +92,10 @@ class Inspection:
 
 
 @contextmanager
-def inspecting(environment: Environment, modules: list[str] | None = None) -> Iterator[Inspection]:
-    """The worker ends with the block, so endless tasks can be left early."""
+def inspecting(
+    environment: Environment, modules: list[str] | None = None, *, args: dict[str, Any] | None = None
+) -> Iterator[Inspection]:
+    """The worker may reach what `args` name. It ends with the block, so endless tasks can be left early."""
     command = worker_command(environment)
     with (
         in_use(environment),

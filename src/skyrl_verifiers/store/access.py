@@ -1,0 +1,56 @@
+"""Which of the user's paths a worker may reach: those that its arguments name, and those that the user grants."""
+
+import glob
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from skyrl_verifiers.secrets import map_texts
+
+ALLOW_READ, ALLOW_WRITE = "SKYVF_ALLOW_READ", "SKYVF_ALLOW_WRITE"
+LONGEST_PATH = 1024
+PATH_NAME = re.compile(r"path|dir|folder|root|file", re.IGNORECASE)
+
+
+def readable_paths(args: dict[str, Any]) -> list[Path]:
+    """The files and folders of the user's that a worker with these arguments may read, and may not change."""
+    return list(dict.fromkeys([*named_paths(args), *granted_paths(ALLOW_READ)]))
+
+
+def granted_paths(variable: str) -> list[Path]:
+    return [_absolute(path) for path in os.environ.get(variable, "").split(os.pathsep) if path]
+
+
+def named_paths(args: dict[str, Any]) -> list[Path]:
+    """No argument opens the whole home folder: only a grant does."""
+    found: list[Path] = []
+
+    def collect(name: str, text: str) -> str:
+        # A separator such as "." or "*" is no path, unless the argument's name says so.
+        if len(text) <= LONGEST_PATH and text.isprintable() and (re.search(r"\w", text) or PATH_NAME.search(name)):
+            found.extend(_matches(unquote(text.removeprefix("file://")) if text.startswith("file://") else text))
+        return text
+
+    map_texts(args, collect)
+    return [path for path in found if not holds_home(path)]
+
+
+def holds_home(path: Path) -> bool:
+    return Path.home().resolve().is_relative_to(path.resolve())
+
+
+def _matches(text: str) -> list[Path]:
+    if not text:
+        return []
+    if os.path.exists(path := _absolute(text)):  # noqa: PTH110 - Path raises on a long name
+        return [path]
+    # A pattern needs a folder or an ending, so that a regular expression matches no file.
+    is_pattern = re.search(r"[*?]", text) and re.search(r"\w/|\.\w+$", text)
+    return sorted(map(Path, glob.glob(str(path), recursive=True))) if is_pattern else []  # noqa: PTH207 - absolute
+
+
+def _absolute(path: str) -> Path:
+    """Links are kept, since the environment will open the path as it is written."""
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
