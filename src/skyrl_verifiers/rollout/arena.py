@@ -30,6 +30,8 @@ from skyrl_verifiers.worker.wire import YOUNG_OBJECTS, Outcome
 VERDICT_SECONDS = 0.5
 # Ending a worker that the suspects of a block share only halves them, so it is checked long before any times out.
 CROWDED_SECONDS = 10.0
+# Each episode in play holds a local port, and some systems have no more than this many.
+MOST_EPISODES = 16_000
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,16 @@ class Arena:
     def __init__(
         self, policy: Policy, options: RolloutOptions, reporter: Reporter, log: IO[str] | None, site: Site
     ) -> None:
-        self._policy, self._options, self._reporter, self._log, self._site = policy, options, reporter, log, site
+        self._policy, self._reporter, self._log, self._site = policy, reporter, log, site
         self._gateway = Gateway(policy.limits.max_total, site.host)
         self._pools: dict[tuple[str, str], Pool] = {}
         self._quarantines: dict[Pool, Quarantine] = {}
         self._have_run: set[tuple[str, str]] = set()
-        self._most_at_once = allow_open_files(options.max_concurrent)
-        if self._most_at_once < options.max_concurrent:
-            reporter.note(f"The limit on open files allows {self._most_at_once} episodes at once. Raise `ulimit -Hn`.")
+        # Workers inherit the limit on open files, so it is raised before the size of any batch is known.
+        self._most_allowed = options.max_concurrent or MOST_EPISODES
+        self._most_at_once = allow_open_files(self._most_allowed)
+        self._options = replace(options, max_concurrent=self._most_at_once)
+        self._asked_for = 0
         self._slots = asyncio.Semaphore(self._most_at_once)
         self._admitting = asyncio.Lock()
         self._serving = asyncio.Event()
@@ -102,6 +106,7 @@ class Arena:
                 "base_url": self._gateway.base_url,
                 "secret": self._gateway.secret,
                 "allow_code": self._options.allow_code_execution,
+                "retries": self._options.max_retries,
                 "memory_gb": self._options.max_worker_memory_gb,
             }
             environment = find_installed(Store(), task.environment, self._reporter, job["args"])
@@ -133,14 +138,23 @@ class Arena:
                 advance()
 
         running = [asyncio.create_task(play_group(indices)) for indices in groups.values()]
+        self._asked_for += len(entries)
         try:
+            self._note_too_few_files()
             with _rare_collections():
                 await asyncio.gather(*running)
             return [episodes[index] for index in range(len(entries))]
         finally:
+            self._asked_for -= len(entries)
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
+
+    def _note_too_few_files(self) -> None:
+        """Once, when the batches in play first exceed what the limit has room for."""
+        if self._most_at_once < min(self._asked_for, self._most_allowed):
+            self._most_allowed = room = self._most_at_once
+            self._reporter.note(f"The limit on open files allows {room} episodes at once. Raise `ulimit -Hn`.")
 
     async def _play_together(self, entries: list[Entry], sampling: Sampling) -> list[Episode]:
         """Those that fail are played again. If a rubric compares episodes, they all fail, and so stay together."""

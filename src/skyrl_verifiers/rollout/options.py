@@ -19,14 +19,14 @@ class RolloutOptions:
     """Let the policy's commands and code run on this machine, with no sandbox."""
     num_workers: int | None = None
     """Processes for each environment. None means one for every four cores, up to eight."""
-    max_concurrent: int = 256
-    """Episodes in play at once. With fewer than a batch, engines idle."""
+    max_concurrent: int | None = None
+    """Episodes in play at once. None means whole batches, since engines idle with fewer."""
     env_timeout: float = 600.0
     """Seconds that an environment may take between model calls, or to score."""
     engine_timeout: float = 3600.0
     """Seconds that the engine may take over one turn."""
     max_retries: int = 2
-    """How often a failed episode is played again, from its start."""
+    """How often a failed episode is played again, or its transcript scored again if only its scorer failed."""
     max_worker_memory_gb: float | None = None
     """A worker that holds more is replaced. None means half of its machine's memory."""
     max_failed_share: float = 0.5

@@ -79,7 +79,7 @@ def _build(environment: Environment, needs: Needs, release: str) -> None:
 
 def _try(environment: Environment, needs: Needs) -> Trial:
     """Import the environment in its own process, and play a task."""
-    with inspecting(environment, needs.modules) as worker:
+    with inspecting(environment, needs.modules, args=needs.args) as worker:
         environment = described(environment, worker.description)
         try:
             return Trial(environment, **worker.probe(needs.args))

@@ -37,7 +37,10 @@ class Adapter(Protocol):
     def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
         """The tasks of the first of the wanted datasets that exists."""
 
-    def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AbstractAsyncContextManager[Play]: ...
+    def serving(
+        self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int = 0
+    ) -> AbstractAsyncContextManager[Play]:
+        """`retries` is how often a transcript is scored again after its scorer has failed."""
 
 
 def split_argument(arguments: dict[str, Any]) -> dict[str, Any] | None:

@@ -35,6 +35,8 @@ GATEWAY_KEY_VARIABLE = "SKYVF_GATEWAY_API_KEY"
 # For the garbage collectors of both sides. With hundreds of episodes in play, most objects outlive Python's default
 # of 700, and are walked over again and again.
 YOUNG_OBJECTS = 20_000
+# How long a sound worker gets for its environment's clean-up and teardown, which may have sandboxes to delete.
+TEARDOWN_SECONDS = 60
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,9 @@ class ClassicAdapter:
         return Tasks(map(classic_task, rows), part, parts)
 
     @asynccontextmanager
-    async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AsyncIterator[Play]:
+    async def serving(
+        self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int = 0
+    ) -> AsyncIterator[Play]:
         env = self._load(args)
         compares = guard_rewards(env)
         mend_rubrics(env)

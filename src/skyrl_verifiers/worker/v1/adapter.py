@@ -32,7 +32,9 @@ class V1Adapter:
         return Tasks((export_task(task, taskset) for task in taskset), part, ["train"], infinite=taskset.INFINITE)
 
     @asynccontextmanager
-    async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool) -> AsyncIterator[Play]:
+    async def serving(
+        self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int = 0
+    ) -> AsyncIterator[Play]:
         client = vf.EvalClientConfig(base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE)
         cache_factory_signatures()
         async with http_session() as http:
