@@ -21,4 +21,6 @@ if __name__ == "__main__":
     fsdp_worker.PolicyWorker = ray.remote(num_gpus=1)(cpu_ranks.Policy)
     fsdp_worker.RefWorker = ray.remote(num_gpus=1)(cpu_ranks.Reference)
     fsdp_worker.FSDPCriticWorkerBase = cpu_ranks.Critic
+    fsdp_worker.FSDPPolicyWorkerBase = cpu_ranks.Policy
+    fsdp_worker.FSDPRefWorkerBase = cpu_ranks.Reference
     sys.exit(main(sys.argv[2:]))
