@@ -67,7 +67,7 @@ def quiet_variables():
             "DO_NOT_TRACK": "1",
             "VLLM_HOST_IP": "127.0.0.1",
             "OMP_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), str(FLASH_ATTN_STAND_IN)]),
+            "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "src", ROOT / "tests", FLASH_ATTN_STAND_IN])),
             # Or Ray would start an idle process for each CPU that it is told of.
             "RAY_prestart_worker_first_driver": "0",
             "RAY_enable_worker_prestart": "0",
