@@ -90,16 +90,21 @@ def making_folder(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    """Lock a folder. The lock leaves no file and dies with its process. Without `wait`, raises BlockingIOError."""
+def locked(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[bool]:
+    """Lock a folder. The lock leaves no file and dies with its process. Without `wait`, raises BlockingIOError.
+
+    Some network file systems cannot lock a folder. Then this yields False: work may go on, but must delete nothing
+    that another process could be using.
+    """
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB))
+            held = True
         except BlockingIOError:
             raise
         except OSError:
-            pass  # Some network file systems cannot lock a folder; working unlocked beats not working.
-        yield
+            held = False
+        yield held
     finally:
         os.close(descriptor)

@@ -52,7 +52,8 @@ class Player(Reporter):
         self._reporter.note(text)
 
     def warn(self, text: str) -> None:
-        """Failures are part of the result."""
+        if "not trained on" not in text:  # Failures are part of the result.
+            self._reporter.warn(text)
 
     @contextmanager
     def progress(self, label: str, total: int | None = None, done: int = 0) -> Iterator[Callable[[], None]]:

@@ -15,7 +15,7 @@ import aiohttp
 
 from skyrl_verifiers.errors import UserError, describe, did_you_mean
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.worker.keys import SHORTEST_KEY
+from skyrl_verifiers.secrets import redact, remember
 
 ANSWER_SECONDS = 15.0
 # The first reply may have to wait for the model to load.
@@ -57,6 +57,8 @@ def address_of(base_url: str, key_variable: str | None) -> Address:
             "The variable that --api-key-var names is not set, or holds no key. Give its name, not the key itself, "
             "and export it."
         )
+    if key:
+        remember(key)  # An error may quote it.
     return Address(parts.geturl().rstrip("/").removesuffix("/chat/completions"), key)
 
 
@@ -80,9 +82,7 @@ class Server:
         match answer:
             case {"choices": [{"message": dict()}, *_]}:
                 return answer
-        raise ServerError(
-            f"The server's answer is not a chat completion: {_short(self._without_key(str(answer)))}", 200
-        )
+        raise ServerError(f"The server's answer is not a chat completion: {_short(redact(str(answer)))}", 200)
 
     async def model_name(self, given: str | None) -> tuple[str, list[str]]:
         """The model to ask for, and those that the server lists."""
@@ -146,7 +146,7 @@ class Server:
         except TimeoutError as error:
             raise ServerError("The server did not answer in time.") from error
         except aiohttp.ClientError as error:
-            raise ServerError(f"The connection failed ({self._without_key(describe(error))}).") from error
+            raise ServerError(f"The connection failed ({redact(describe(error))}).") from error
         if response.status in BUSY and pauses:
             wanted = response.headers.get("Retry-After", "")
             await asyncio.sleep(min(float(wanted), LONGEST_PAUSE) if wanted.isdecimal() else pauses[0])
@@ -154,15 +154,8 @@ class Server:
         if response.status == 200:
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
-        said = _short(self._without_key(text))
+        said = _short(redact(text))
         raise ServerError(f"The server answered with status {response.status}: {said}", response.status)
-
-    def _without_key(self, text: str) -> str:
-        """An error may quote the key."""
-        key = self._address.key
-        if key is None or len(key) < SHORTEST_KEY:
-            return text
-        return text.replace(key, "<key>").replace(json.dumps(key)[1:-1], "<key>")
 
 
 def _proxy_for(url: str) -> str | None:

@@ -11,6 +11,7 @@ from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import
 from skyrl.train.generators.utils import build_vllm_cache_salt
 
 from skyrl_verifiers.errors import UserError, describe, did_you_mean
+from skyrl_verifiers.rollout.protocol import ChatRequest
 from skyrl_verifiers.rollout.records import Turn
 
 # vLLM ignores a key that it does not know, so a misspelt one would change nothing and say nothing.
@@ -42,6 +43,7 @@ class Sampling:
 
     params: dict[str, Any]
     cache_salt: str | None
+    weight_version: int | None = None
 
 
 def check_sampling_keys(params: dict[str, Any]) -> None:
@@ -67,7 +69,11 @@ class Engine:
         given.setdefault("logprobs", 0)
         version = getattr(self._client, "weight_version", None)
         salted = self._use_cache_salt and version is not None
-        return Sampling(given, build_vllm_cache_salt(version, self._model) if salted else None)
+        return Sampling(given, build_vllm_cache_salt(version, self._model) if salted else None, version)
+
+    def params_for(self, request: ChatRequest) -> dict[str, Any]:
+        """What it must be told of a request. An engine that takes token ids has it all in the prompt."""
+        return {}
 
     async def sample(self, prompt_ids: list[int], params: dict[str, Any], session: str, salt: str | None) -> Turn:
         request = {

@@ -1,60 +1,164 @@
 """OpenAI's chat completions, as far as the gateway speaks them."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any
 
+import orjson
+
 from skyrl_verifiers.rollout.chat_format import Reply, Tools
-from skyrl_verifiers.rollout.records import Message
+from skyrl_verifiers.rollout.fields import NOT_OFFERED, THE_RUNS, check_fields, refuse, shown
+from skyrl_verifiers.rollout.records import Message, Turn
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, is_nested_too_deeply
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+MESSAGE_FIELDS = frozenset(
+    {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "refusal"}
+)
+# An escaped backslash and a whole pair are matched only so that they are passed over.
+SURROGATE = re.compile(rb"\\\\|\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(\\ud[89a-f][\da-f]{2})", re.IGNORECASE)
 
 
 class BadRequest(Exception):
-    """The environment asked for something that cannot be served."""
+    """A call that cannot be read. It fails its own episode, since what that episode holds may be the cause."""
 
 
 @dataclass(frozen=True)
 class ChatRequest:
     messages: list[Message]
     tools: Tools
+    most_tool_calls: int | None
     max_tokens: int | None
     stop: list[str]
+    keep_stop: bool | None
+    """Whether a reply keeps the string that ended it. None if the call does not say."""
+    continues: bool | None
+    """Whether the reply goes on from the last message. None if the call does not say."""
+    logprobs: bool
+    token_ids: bool
+    tokens_as_ids: bool
+    template_arguments: dict[str, Any]
+    sampling: dict[str, Any]
+    """Those of its settings that the run may overrule."""
+    unseen: set[str]
+    """Fields of its messages that no chat format shows to a model."""
+
+
+def decode(raw: bytes) -> Any:
+    """Bytes that are not UTF-8, and half of a surrogate pair, become replacement characters."""
+    try:
+        return orjson.loads(raw)
+    except orjson.JSONDecodeError:
+        mended = SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], raw)
+        return orjson.loads(mended.decode(errors="replace"))
 
 
 def parse_request(body: dict[str, Any]) -> ChatRequest:
-    """Other sampling settings are dropped: the trainer must know the distribution that a token was drawn from."""
-    _check_depth(body.get("tools"))
-    if body.get("n") not in (None, 1):
-        raise BadRequest("A model call may ask for one reply only (n=1).")
+    _check_depth([value for name, value in body.items() if name != "messages"])
+    check_fields(body)
     messages = body.get("messages")
     if not isinstance(messages, list) or not messages:
         raise BadRequest("A model call needs a list of messages.")
-    max_tokens = body.get("max_completion_tokens") or body.get("max_tokens")
-    if max_tokens is not None and not (isinstance(max_tokens, int) and max_tokens > 0):
-        raise BadRequest(f"max_tokens must be a positive whole number, not {max_tokens!r}.")
-    stop = body.get("stop") or []
-    stops = [text for text in ([stop] if isinstance(stop, str) else stop) if text]
-    return ChatRequest([_message(message) for message in messages], body.get("tools") or None, max_tokens, stops)
+    max_tokens, unseen = _max_tokens(body), set[str]()
+    sampling = {name: body[name] for name in THE_RUNS if body.get(name) is not None}
+    arguments = {"reasoning_effort": body.get("reasoning_effort"), **(_typed(body, "chat_template_kwargs", dict) or {})}
+    one_call = _typed(body, "parallel_tool_calls", bool) is False
+    return ChatRequest(
+        messages=[_message(message, unseen) for message in messages],
+        tools=_tools(body),
+        most_tool_calls=0 if body.get("tool_choice") == "none" else 1 if one_call else None,
+        max_tokens=max_tokens,
+        stop=_stop(body.get("stop")),
+        keep_stop=_typed(body, "include_stop_str_in_output", bool),
+        continues=_continues(body),
+        logprobs=bool(body.get("logprobs")),
+        token_ids=bool(body.get("return_token_ids")),
+        tokens_as_ids=bool(body.get("return_tokens_as_token_ids")),
+        template_arguments={name: value for name, value in arguments.items() if value is not None},
+        sampling=sampling | ({"max_tokens": max_tokens} if max_tokens else {}),
+        unseen=unseen,
+    )
 
 
-def _check_depth(value: Any) -> None:
-    if is_nested_too_deeply([value]):
+def _check_depth(values: list[Any]) -> None:
+    if is_nested_too_deeply(values):
         raise BadRequest(f"A model call is nested over {DEEPEST_JSON} levels deep.")
 
 
-def _message(raw: Any) -> Message:
-    if not isinstance(raw, dict) or not isinstance(raw.get("role"), str):
+def _typed[T](body: dict[str, Any], name: str, kind: type[T]) -> T | None:
+    value = body.get(name)
+    if value is not None and not isinstance(value, kind):
+        refuse(shown(name, value), f"Give a {kind.__name__}.")
+    return value
+
+
+def _max_tokens(body: dict[str, Any]) -> int | None:
+    given = [body[name] for name in ("max_completion_tokens", "max_tokens") if body.get(name) is not None]
+    for value in given:
+        if type(value) is not int or value < 1:  # An environment may have worked it out from what the policy used.
+            raise BadRequest(f"max_tokens must be a positive whole number, not {value!r}.")
+    return min(given, default=None)
+
+
+def _stop(stop: Any) -> list[str]:
+    stops = [stop] if isinstance(stop, str) else [] if stop is None else stop
+    if not isinstance(stops, list) or not all(isinstance(text, str) for text in stops):
+        refuse(shown("stop", stop), "Give a string, or a list of strings.")
+    return [text for text in stops if text]
+
+
+def _tools(body: dict[str, Any]) -> Tools:
+    tools = _typed(body, "tools", list)
+    for tool in tools or ():
+        kind = tool.get("type", "function") if isinstance(tool, dict) else type(tool).__name__
+        if kind != "function":
+            refuse(f"a tool of the type '{kind}'", "Offer it as a function.")
+    return tools or None
+
+
+def _continues(body: dict[str, Any]) -> bool | None:
+    continues, opens = _typed(body, "continue_final_message", bool), _typed(body, "add_generation_prompt", bool)
+    if continues and opens:
+        refuse("both continue_final_message and add_generation_prompt", "Set add_generation_prompt to false.")
+    if opens is False and not continues:
+        refuse("add_generation_prompt=false without continue_final_message", "Set both, or neither.")
+    return False if opens else continues
+
+
+def _message(raw: Any, unseen: set[str]) -> Message:
+    if not isinstance(raw, dict) or not isinstance(role := raw.get("role"), str):
         raise BadRequest("Each message must be an object with a role.")
-    content = raw.get("content") or ""
+    if role not in ROLES:
+        refuse(f"a message with the role '{role}'", f"Use one of {', '.join(ROLES)}.")
     if len(raw) == 2 and isinstance(raw.get("content"), str):  # Most are, and each comes again with every later turn.
         return raw
-    _check_depth(raw)
-    if isinstance(content, list):
-        if any(part.get("type") != "text" for part in content):
-            raise BadRequest("A message holds an image or a file, and only text can be trained on.")
-        content = "\n".join(part["text"] for part in content)
-    extras = {key: raw[key] for key in ("tool_calls", "tool_call_id", "name", "reasoning_content") if raw.get(key)}
-    return {"role": raw["role"], "content": str(content), **extras}
+    _check_depth([raw])
+    given = {name: value for name, value in raw.items() if value not in (None, "", [], {})}
+    if "function_call" in given:
+        refuse("a message with a function_call", "Give it as `tool_calls`.")
+    unseen.update(given.keys() - MESSAGE_FIELDS)
+    content = _text(given.get("content", "")) + _text(given.get("refusal", ""))
+    if "name" in given and role == "assistant":
+        refuse("an assistant message with a name", f"The model would learn to write the name. {NOT_OFFERED}")
+    if "name" in given and role != "tool":  # Chat templates have no place for it.
+        content = f"{given.pop('name')}: {content}"
+    if "reasoning" in given:
+        given.setdefault("reasoning_content", given["reasoning"])
+    extras = {key: given[key] for key in ("tool_calls", "tool_call_id", "name", "reasoning_content") if key in given}
+    return {"role": role, "content": content, **extras}
+
+
+def _text(content: Any) -> str:
+    return "\n".join(map(_part_text, content)) if isinstance(content, list) else str(content)
+
+
+def _part_text(part: Any) -> str:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+            return text
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    raise BadRequest(f"A message holds a part of the type '{kind}', and only text can be trained on.")
 
 
 def assistant_message(reply: Reply, number: int) -> Message:
@@ -71,3 +175,21 @@ def assistant_message(reply: Reply, number: int) -> Message:
             for index, call in enumerate(reply.tool_calls)
         ]
     return message
+
+
+def with_tokens(completion: dict[str, Any], request: ChatRequest, turn: Turn, tokenizer: Any) -> dict[str, Any]:
+    """A completion with the logprobs and the token ids that were asked for, where vLLM puts them."""
+    (choice,) = completion["choices"]
+    if request.logprobs:
+        texts = [
+            f"token_id:{token}" if request.tokens_as_ids else tokenizer.decode([token]) for token in turn.token_ids
+        ]
+        content = [
+            {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}
+            for text, logprob in zip(texts, turn.logprobs, strict=True)
+        ]
+        choice = {**choice, "logprobs": {"content": content}}
+    if request.token_ids:
+        choice = {**choice, "token_ids": turn.token_ids}
+        completion = {**completion, "prompt_token_ids": turn.prompt_ids}
+    return {**completion, "choices": [choice]}

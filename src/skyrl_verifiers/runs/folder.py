@@ -49,32 +49,53 @@ class RunFolder:
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def warm_start(self) -> Path:
+        return self.path / "warm_start"
+
     @contextmanager
     def created(self) -> Iterator[None]:
-        """Make and hold a new folder. If the run is refused or stopped before it has begun, nothing is left."""
-        with making_folder(self.path), self.held():
+        """Make and hold a new folder. If the run is refused or stopped before it trains, nothing is left."""
+        with making_folder(self.path), self.held() as alone:
             if any(self.path.iterdir()):
                 earlier = (self.path / "run.json").exists()
                 fix = f", or continue it with `skyvf train --resume {self.path}`" if earlier else ""
                 if not earlier and (self.logs / "trainer.log").exists():
                     fix = ", or delete it: its run failed before the first step"
+                if not earlier and self._is_warmed():
+                    fix = f". {self._kept()}"
                 raise UserError(f"The run folder {self.path} is not empty. Choose another run_dir{fix}.")
             try:
                 yield
             except (UserError, KeyboardInterrupt) as error:
-                if not (self.metrics if isinstance(error, UserError) else self.path / "run.json").exists():
+                if (self.metrics if isinstance(error, UserError) else self.path / "run.json").exists():
+                    raise
+                if self._is_warmed():
+                    if isinstance(error, UserError):
+                        raise UserError(f"{error}\n{self._kept()}.") from error
+                elif alone:  # Without the lock, the files may be those of another run that began at the same time.
                     for entry in self.path.iterdir():
                         shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
                 raise
 
+    def _is_warmed(self) -> bool:
+        return (self.warm_start / "warm_start.json").exists()
+
+    def _kept(self) -> str:
+        return (
+            "The warm-started model is kept. To train it in another run_dir, set "
+            f"trainer.policy.model.path={self.warm_start} and warm_start.steps=0"
+        )
+
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def held(self) -> Iterator[bool]:
+        """Yields whether the file system could lock the folder."""
         with ExitStack() as stack:
             try:
-                stack.enter_context(locked(self.path, wait=False))
+                alone = stack.enter_context(locked(self.path, wait=False))
             except BlockingIOError as error:
                 raise UserError(f"Another run is using {self.path}. Stop it, or choose another folder.") from error
-            yield
+            yield alone
 
     def in_use(self) -> bool:
         """Whether a run holds the folder. A process that was killed does not."""

@@ -1,0 +1,59 @@
+"""Tell which earlier model call a request's messages go on from."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from skyrl_verifiers.rollout.chat_format import Tools
+from skyrl_verifiers.rollout.records import Message, Turn
+
+
+@dataclass(frozen=True)
+class Call:
+    number: int
+    conversation: str
+    tools: Tools
+    messages: list[Message]
+    """The request's messages and then the reply. A reply that continued a message is joined to it."""
+    reply: Message
+    """As the environment got it."""
+    prefill: Message | None
+    """The message that the reply continued."""
+    turn: Turn
+
+
+def previous_call(messages: list[Message], tools: Tools, earlier: list[Call]) -> Call | None:
+    """The newest call whose conversation the messages hold unchanged."""
+    for call in reversed(earlier):
+        holds = call.tools == tools and len(call.messages) <= len(messages)
+        if holds and all(map(same_message, call.messages, messages)):
+            return call
+    return None
+
+
+def with_prefills_joined(messages: list[Message], earlier: list[Call]) -> list[Message]:
+    """Verifiers keeps a prefill and the reply that continued it as two messages. The model wrote them as one turn."""
+    for call in earlier:
+        place = len(call.messages) - 1
+        pair = messages[place : place + 2]
+        if call.prefill and len(pair) == 2 and all(map(same_message, (call.prefill, call.reply), pair)):
+            messages = [*messages[:place], call.messages[-1], *messages[place + 2 :]]
+    return messages
+
+
+def same_message(ours: Message, theirs: Message) -> bool:
+    """Verifiers strips replies, drops their reasoning and rewrites the JSON of their tool calls. That is no change."""
+    if ours["role"] != "assistant" or theirs["role"] != "assistant":
+        return (ours["role"], ours["content"]) == (theirs["role"], theirs["content"])
+    our_calls, their_calls = ours.get("tool_calls", []), theirs.get("tool_calls", [])
+    same_calls = our_calls == their_calls or list(map(_meaning, our_calls)) == list(map(_meaning, their_calls))
+    return same_calls and ours["content"].strip() == theirs["content"].strip()
+
+
+def _meaning(call: Message) -> tuple[Any, Any, Any]:
+    function = call.get("function", {})
+    try:
+        arguments = json.loads(function.get("arguments"))
+    except (TypeError, ValueError):
+        arguments = function.get("arguments")
+    return call.get("id"), function.get("name"), arguments
