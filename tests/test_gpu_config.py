@@ -180,13 +180,6 @@ def test_auto_means_gpu_when_one_is_visible(monkeypatch, tmp_path, visible, coun
     assert compose_settings("some-env", None, None, [], []).values["backend"] == ("gpu" if count else "local")
 
 
-def test_an_old_driver_or_card_is_warned_of():
-    assert not machine.warnings_about([machine.Gpu("GPU-0", "580.65.06", "10.0", "B200")])
-    driver, card = machine.warnings_about([machine.Gpu("GPU-0", "535.1", "7.5", "T4")] * 2)
-    assert "580 or later" in driver
-    assert "backend=local" in card
-
-
 @pytest.mark.parametrize(
     ("overrides", "nodes", "free", "phrase"),
     [

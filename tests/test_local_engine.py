@@ -5,11 +5,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from skyrl.train.config import ModelConfig, PolicyConfig
+from torch._subclasses import FakeTensorMode
 from transformers import AutoModelForCausalLM, BloomConfig, GPT2Config, Lfm2Config, MistralConfig
 
 from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
-from skyrl_verifiers.local.network import Compute, LanguageModel, load_language_model
+from skyrl_verifiers.local.network import Compute, LanguageModel, has_bfloat16, load_language_model
 from skyrl_verifiers.local.prefix_tree import pack
+from skyrl_verifiers.local.sampling import SamplingParams, Stream, draw
 
 CPU = Compute(torch.device("cpu"), bf16=False, pack_tokens=64)
 PROMPTS = [[5, 6, 7, 8, 9, 10]] * 3 + [[5, 6, 7, 20], [30], [5, 6]]
@@ -159,3 +161,30 @@ async def test_tokens_are_drawn_with_the_probabilities_that_are_reported(policy,
     assert sum(reported.values()) == pytest.approx(1, abs=0.02)
     for token, probability in reported.items():
         assert sum(ids == [token] for ids, _, _ in results) / 400 == pytest.approx(probability, abs=0.07)
+
+
+@pytest.mark.parametrize(
+    "params",
+    [{}, {"temperature": 0}, {"temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.2}],
+)
+def test_tokens_are_drawn_on_the_device_of_their_logits(params):
+    """Fake tensors have a device but no values. They refuse to meet another device's, or to be read."""
+    stream = Stream([1, 2], SamplingParams(min_tokens=1, **params), frozenset({3}), 4, torch.Generator())
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        results = draw(torch.empty(2, 16, device="meta"), [stream, stream], True)
+    assert [(result.device.type, result.shape) for result in results] == [("meta", (2,)), ("meta", (2,)), ("meta", ())]
+
+
+@pytest.mark.parametrize(("capability", "native"), [((7, 0), False), ((7, 5), False), ((8, 0), True), ((10, 0), True)])
+def test_bfloat16_is_used_only_on_a_card_that_has_it(monkeypatch, capability, native):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", {torch.device("cuda:1"): capability}.get)
+    assert has_bfloat16(torch.device("cuda:1")) == native
+    assert not has_bfloat16(torch.device("cpu"))
+
+
+async def test_under_autocast_the_sampler_and_the_trainer_still_agree(tiny_model, tokenizer):
+    policy = load_language_model(PolicyConfig(model=ModelConfig(path=tiny_model)), Compute(CPU.device, True, 64))
+    results = await sample(engine_for(policy, tokenizer), PROMPTS)
+    sequences = [prompt + ids for prompt, (ids, _, _) in zip(PROMPTS, results, strict=True)]
+    scored = policy.score(sequences, [list(range(len(ids) - 6, len(ids))) for ids in sequences], 1.0, False)
+    assert scored.values.tolist() == pytest.approx([x for _, logprobs, _ in results for x in logprobs], abs=0.1)

@@ -1,7 +1,6 @@
 """The local backend's gradients against those of SkyRL's own workers, on the same batch and weights."""
 
-import sys
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,25 +9,21 @@ from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, ppo_c
 from skyrl.backends.skyrl_train.workers.worker import CriticWorkerBase, PolicyWorkerBase, RefWorkerBase
 from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.dataset.preprocess import convert_prompts_responses_to_batch_tensors
+from support.workers import import_wrappers
 
+from skyrl_verifiers.gpu.fsdp_workers import score_at
 from skyrl_verifiers.local.dispatch import LocalDispatch
 from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
 from skyrl_verifiers.local.learner import PROPORTIONAL_LOSSES
 from skyrl_verifiers.local.network import Compute, load_language_model
+from skyrl_verifiers.training.micro_batches import MicroBatches
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 
 
 @pytest.fixture
 def wrappers(monkeypatch):
-    """SkyRL's model wrappers, made to run on a CPU. They import flash-attn, and use it only to remove padding."""
-    padding = ModuleType("flash_attn.bert_padding")
-    padding.pad_input = padding.unpad_input = None
-    monkeypatch.setitem(sys.modules, padding.__name__, padding)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: "cpu")
-    from skyrl.backends.skyrl_train.workers import model_wrapper
-
-    return model_wrapper
+    return import_wrappers(monkeypatch)
 
 
 def skyrl_worker(kind, cfg, model):
@@ -118,7 +113,9 @@ def assert_same_gradients(ours, theirs):
         ({"trainer.policy.model.lora.rank": 4}, 4),
     ],
 )
-def test_policy_gradients_and_metrics(wrappers, tiny_model, tokenizer, overrides, pack_tokens):
+def test_policy_gradients_and_metrics(wrappers, monkeypatch, tiny_model, tokenizer, overrides, pack_tokens):
+    if "trainer.max_tokens_per_microbatch" in overrides:  # As in our workers.
+        monkeypatch.setattr("skyrl.backends.skyrl_train.workers.worker.get_microbatch_iterator", MicroBatches)
     cfg, dispatch = setup(tiny_model, tokenizer, overrides, pack_tokens)
     model = wrappers.HFModelWrapper(
         tiny_model, bf16=False, lora_rank=cfg.policy.model.lora.rank, target_modules="all-linear"
@@ -171,11 +168,36 @@ def test_forward_logprobs(wrappers, tiny_model, tokenizer, role, kind):
     data = batch()
     inputs = data.select(["sequences", "attention_mask"], ["response_length"])
     worker = skyrl_worker(kind, cfg, wrappers.HFModelWrapper(tiny_model, bf16=False))
+    if role == "ref":
+        score_at(worker.model, cfg.algorithm.temperature)
     ours, theirs = (
         torch.tensor([row["logprobs"] for row in output.loss_fn_outputs])[data["response_mask"].bool()]
         for output in (dispatch.forward(role, inputs), worker.forward(inputs))
     )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_an_untrained_policy_has_no_kl_from_its_reference_at_any_temperature(tiny_model, tokenizer):
+    cfg, dispatch = setup(tiny_model, tokenizer, {})
+    data = batch()
+    data["base_action_log_probs"] = torch.tensor(
+        [row["logprobs"] for row in dispatch.forward("ref", data).loss_fn_outputs]
+    )
+    assert cfg.algorithm.temperature != 1
+    assert dispatch.forward_backward_from_staged("policy", data).metrics["policy_kl"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize("model", ["policy", "critic"])
+def test_the_gradient_does_not_depend_on_how_micro_batches_are_cut(tiny_model, tokenizer, model):
+    networks = []
+    for tokens in (-1, 25):
+        overrides = {"trainer.max_tokens_per_microbatch": tokens, "trainer.algorithm.use_entropy_loss": False}
+        torch.manual_seed(0)
+        _, dispatch = setup(tiny_model, tokenizer, overrides)
+        dispatch.forward_backward_from_staged(model, batch())
+        networks.append(dispatch.networks[model])
+    assert [len(part) for part in MicroBatches(batch(), 2, 25)] == [2, 3, 3]
+    assert_same_gradients(*networks)
 
 
 def test_training_computes_each_distinct_prefix_once(tiny_model, tokenizer):

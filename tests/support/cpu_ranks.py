@@ -3,7 +3,6 @@
 import os
 from pathlib import Path
 
-import aiohttp
 import torch
 import torch.distributed as dist
 from skyrl.backends.skyrl_train.distributed import fsdp_utils
@@ -28,9 +27,10 @@ class OnCpu:
         fsdp_utils._sync_non_persistent_buffers = broadcast_buffers
         torch.cuda.is_available, torch.cuda.current_device = lambda: False, lambda: "cpu"
         torch.cuda.set_device = torch.cuda.synchronize = lambda *args: None
-        # A file, since torch's TCP store would listen on every interface.
-        store = f"file://{scratch()}/store-{type(self).__name__}-{self._master_port}"
-        dist.init_process_group("gloo", init_method=store, rank=self._rank, world_size=self._world_size)
+        if not dist.is_initialized():
+            # A file, since torch's TCP store would listen on every interface.
+            store = f"file://{scratch()}/store-{type(self).__name__}-{self._master_port}"
+            dist.init_process_group("gloo", init_method=store, rank=self._rank, world_size=self._world_size)
         super().init_worker_process_group()
 
     def offload_to_cpu(self, **what):
@@ -57,7 +57,8 @@ class Policy(OnCpu, fsdp_worker.FSDPPolicyWorkerBase):
         weights = fsdp_utils.fsdp2_get_full_state_dict(self.model.model)
         if dist.get_rank() == 0:
             torch.save(weights, scratch() / "weights.pt")
-            async with aiohttp.request("POST", f"{client.server_urls[0]}/take_weights", raise_for_status=True):
+            session = await client._get_session()
+            async with session.post(f"{client.server_urls[0]}/take_weights", raise_for_status=True):
                 pass
         dist.barrier()
 

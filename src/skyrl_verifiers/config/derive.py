@@ -22,6 +22,7 @@ from skyrl_verifiers.store.ids import likely_name
 BATCH = "trainer.train_batch_size"
 MINI_BATCHES = ("trainer.policy_mini_batch_size", "trainer.critic_mini_batch_size")
 MICRO_BATCHES = ("trainer.micro_train_batch_size_per_gpu", "trainer.micro_forward_batch_size_per_gpu")
+MICRO_TOKENS = "trainer.max_tokens_per_microbatch"
 # Unpacked, every row is as long as the batch's longest, and has logits for all of that.
 UNPACKED_MICRO_BATCH = 4
 MEGATRON_SCHEDULER = "constant_with_warmup"
@@ -59,7 +60,8 @@ class Derivation:
 
 def derive(settings: Settings) -> Values:
     config = Derivation(settings)
-    for rule in (_paths, _models, _gpus, _batch_sizes, _lengths, _sampling, _methods, _asynchrony):
+    rules = _paths, _models, _gpus, _micro_batches, _batch_sizes, _lengths, _sampling, _methods, _asynchrony, _timeouts
+    for rule in rules:
         rule(config)
     return config.values
 
@@ -132,6 +134,28 @@ def _asynchrony(config: Derivation) -> None:
         config.follow("trainer.fully_async.num_parallel_generation_workers", in_flight)
         if config["trainer.fully_async.sample_full_batch"]:
             config.follow("trainer.algorithm.zero_variance_filter", True)
+
+
+def _timeouts(config: Derivation) -> None:
+    """By default the router would give a request up after half an hour, before we do."""
+    if config["backend"] != "gpu":
+        return
+    key, name = f"{ENGINE}.router_init_kwargs", "request_timeout_secs"
+    if isinstance(theirs := config[key].get(name), int) and theirs > 0:
+        config.follow("rollout.engine_timeout", float(theirs))
+    elif config["rollout.engine_timeout"] > 0:
+        config.values[key] = overlay({name: math.ceil(min(config["rollout.engine_timeout"], 2**31))}, config[key])
+
+
+def _micro_batches(config: Derivation) -> None:
+    rows = [config[key] for key in MICRO_BATCHES if key in config.chosen]
+    # Megatron counts only real tokens, although an unpacked row costs the whole width of its batch.
+    megatron = (config["backend"], config["trainer.strategy"]) == ("gpu", "megatron")
+    if rows or (megatron and not config["trainer.remove_microbatch_padding"]):
+        config.follow(MICRO_TOKENS, -1)  # Otherwise SkyRL ignores the rows.
+    if rows:  # Whoever lowers one to save memory needs the other lowered too.
+        for key in MICRO_BATCHES:
+            config.follow(key, min(config[key], *rows))
 
 
 def _batch_sizes(config: Derivation) -> None:

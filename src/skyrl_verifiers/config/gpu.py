@@ -78,6 +78,12 @@ def _check_engine_arguments(cfg: RunConfig) -> None:
                 raise UserError(f"SkyRL would not reserve the GPUs for {key}.{name}. Set {ENGINE}.{name} instead.")
         if str(arguments.get("logprobs_mode")).endswith("logits"):
             raise UserError(f"Training needs logprobs, not logits. Leave {key}.logprobs_mode out.")
+    limit, ours = engine.router_init_kwargs.get("request_timeout_secs"), cfg.rollout.engine_timeout
+    if not isinstance(limit, int) or limit < min(ours, 2**31):
+        raise UserError(
+            f"The router would give a request up before rollout.engine_timeout, {ours:g} s. Leave "
+            f"{ENGINE}.router_init_kwargs.request_timeout_secs out, or give it as many whole seconds."
+        )
 
 
 def _check_models(cfg: RunConfig) -> None:

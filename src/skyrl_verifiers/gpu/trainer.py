@@ -4,17 +4,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
-
+from skyrl_verifiers.gpu.export import save_merged
+from skyrl_verifiers.gpu.fsdp_workers import worker_classes
 from skyrl_verifiers.training.resumable import ResumableTrainer
-from skyrl_verifiers.training.skyrl_internals import mended_fsdp_critic
 
 
 class GpuTrainer(ResumableTrainer):
     def build_models(self, policy_worker: Any, critic_worker: Any, ref_worker: Any) -> None:
         if self.cfg.trainer.strategy == "fsdp":
-            critic_worker = mended_fsdp_critic()
+            policy_worker, critic_worker, ref_worker = worker_classes()
         # SkyRL works out the length of the rate's schedule from this.
         steps, self.total_training_steps = self.total_training_steps, self.scheduled_steps
         super().build_models(policy_worker, critic_worker, ref_worker)
@@ -41,7 +39,7 @@ class GpuTrainer(ResumableTrainer):
             adapter = Path(self.cfg.trainer.export_path) / "adapter"
             shutil.rmtree(adapter, ignore_errors=True)
             shutil.move(folder, adapter)
-            _merged(self.cfg.trainer.policy, adapter).save_pretrained(folder)
+            save_merged(self.cfg.trainer.policy, adapter, folder)
             self.tokenizer.save_pretrained(folder)
 
     def update_ref_with_policy(self) -> None:
@@ -68,13 +66,3 @@ class GpuTrainer(ResumableTrainer):
         """The reference that `step` was trained against, unless that was the first one."""
         earlier = [int(path.name) for path in self._references.glob("[0-9]*") if int(path.name) < step]
         return self._references / str(max(earlier)) if earlier else None
-
-
-def _merged(policy: Any, adapter: Path) -> Any:
-    # SkyRL's workers have already run any code that comes with the model.
-    config = AutoConfig.from_pretrained(policy.model.path, trust_remote_code=True, **policy.model_config_kwargs)
-    # In float32, since a small update would vanish when it is added to bfloat16 weights.
-    base = AutoModelForCausalLM.from_pretrained(
-        policy.model.path, config=config, dtype="float32", trust_remote_code=True
-    )
-    return PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()

@@ -8,7 +8,7 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.local.dispatch import LocalDispatch
 from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
-from skyrl_verifiers.local.network import Compute, LanguageModel, choose_device, load_language_model
+from skyrl_verifiers.local.network import Compute, LanguageModel, choose_device, has_bfloat16, load_language_model
 
 # For a model that does not state its context window.
 ASSUMED_WINDOW = 2048
@@ -16,7 +16,7 @@ ASSUMED_WINDOW = 2048
 
 def load_policy(cfg: RunConfig) -> LanguageModel:
     device = choose_device(cfg.local.device)
-    bf16 = cfg.trainer.bf16 and device.type == "cuda" and torch.cuda.is_bf16_supported()
+    bf16 = cfg.trainer.bf16 and has_bfloat16(device)
     torch.manual_seed(cfg.trainer.seed)  # For new weights: an adapter's, or the critic's head.
     return load_language_model(cfg.trainer.policy, Compute(device, bf16, cfg.local.pack_tokens))
 

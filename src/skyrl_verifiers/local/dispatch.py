@@ -42,8 +42,7 @@ class LocalDispatch:
     @torch.no_grad()
     def forward(self, model: str, data: Any) -> WorkerOutput:
         network = self.networks[model]
-        # As in SkyRL's workers, only the policy's logits are divided by the sampling temperature.
-        temperature = self._cfg.algorithm.temperature if model == "policy" else 1.0
+        temperature = self._cfg.algorithm.temperature  # The reference's too, or a KL term would not start at zero.
         key = "values" if model == "critic" else "logprobs"
         rows = []
         with self._engine.model_lock:

@@ -2,8 +2,7 @@
 
 import asyncio
 import threading
-import zlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -14,6 +13,7 @@ from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInt
 from skyrl_verifiers.local.decoding import Decoder
 from skyrl_verifiers.local.network import LanguageModel
 from skyrl_verifiers.local.sampling import SamplingParams, Stream
+from skyrl_verifiers.local.seeds import Seeds
 
 # Requests come one by one from the workers. A batch starts once they pause, or have been coming for too long.
 PAUSE_SECONDS, LONGEST_WAIT_SECONDS = 0.05, 2.0
@@ -39,7 +39,8 @@ class LocalEngine(InferenceEngineInterface):
         self._eos_ids = {tokenizer.eos_token_id, *(model_eos if isinstance(model_eos, list) else [model_eos])} - {None}
         self._queue: list[Stream] = []
         self._waiters: dict[int, asyncio.Future[None]] = {}
-        self._repeats: dict[str, Counter[int]] = defaultdict(Counter)
+        self._seeds = Seeds(settings.seed)
+        self._device = policy.compute.device if policy.compute.device.type == "cuda" else torch.device("cpu")
         self._scheduler: asyncio.Task[None] | None = None
         self.max_model_len = settings.max_model_len
         self.weight_version = 0
@@ -66,7 +67,7 @@ class LocalEngine(InferenceEngineInterface):
         }
 
     async def finish_session(self, session_id: str) -> None:
-        self._repeats.pop(session_id, None)
+        self._seeds.forget(session_id)
 
     def _stream(self, prompt: list[int], params: SamplingParams, session: str) -> Stream:
         if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
@@ -74,12 +75,9 @@ class LocalEngine(InferenceEngineInterface):
         room = self.max_model_len - len(prompt)
         if room < 1:
             raise ValueError(f"{len(prompt)} prompt tokens reach the maximum model length of {self.max_model_len}")
-        # The seed follows from the request, not from the order of arrival, so a run can be repeated or resumed.
-        digest = zlib.crc32(repr(prompt).encode())
-        self._repeats[session][digest] += 1
-        seed = f"{self._settings.seed} {self.weight_version} {session} {digest} {self._repeats[session][digest]}"
+        seed = self._seeds.draw(session, prompt, self.weight_version)
         stop_ids = frozenset({*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)})
-        rng = torch.Generator().manual_seed(zlib.crc32(seed.encode()) if params.seed is None else params.seed)
+        rng = torch.Generator(self._device).manual_seed(seed if params.seed is None else params.seed)
         return Stream(list(prompt), params, stop_ids, min(room, params.max_tokens or room), rng)
 
     async def _finished(self, stream: Stream) -> None:

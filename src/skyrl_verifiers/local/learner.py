@@ -9,7 +9,6 @@ from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, compu
 from skyrl.backends.skyrl_train.utils.torch_utils import masked_mean
 from skyrl.backends.skyrl_train.workers.worker_utils import (
     compute_minibatch_rollout_logprob_diff_metrics,
-    get_microbatch_iterator,
     reduce_metrics,
 )
 from transformers import get_scheduler
@@ -17,6 +16,7 @@ from transformers import get_scheduler
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.local.batches import passes, score_responses
 from skyrl_verifiers.local.network import Network
+from skyrl_verifiers.training.micro_batches import MicroBatches
 
 STATE_FILE, FORMAT_VERSION = "state.pt", 1
 # Losses that give a row no gradient if its advantages are zero, as in a group whose rewards are equal.
@@ -43,9 +43,7 @@ class Learner:
     def forward_backward(self, data: Any) -> Metrics:
         """Accumulate the gradient of one mini-batch."""
         cfg = self._cfg
-        micro_batches = list(
-            get_microbatch_iterator(data, cfg.micro_train_batch_size_per_gpu, cfg.max_tokens_per_microbatch)
-        )
+        micro_batches = list(MicroBatches(data, cfg.micro_train_batch_size_per_gpu, cfg.max_tokens_per_microbatch))
         metrics: dict[str, list[float]] = defaultdict(list)
         self.network.train()
         for run, tokens in passes(self.network, micro_batches):

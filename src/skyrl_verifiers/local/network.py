@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.local import cpu_linear
 from skyrl_verifiers.local.prefix_tree import PrefixTree, pack
+from skyrl_verifiers.training.adapters import merged
 
 PLAIN_ATTENTION = ("full_attention", "sliding_attention")
 
@@ -39,6 +40,11 @@ def choose_device(name: str) -> torch.device:
         choices = ", ".join(kind for kind, present in available.items() if present)
         raise UserError(f"local.device={name} is not available on this machine. Choose from: auto, {choices}.")
     return torch.device(name)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Cards before Ampere, such as the T4 and V100, only emulate it, although torch then calls it supported."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 @dataclass(frozen=True)
@@ -113,7 +119,7 @@ class Network(torch.nn.Module):
 
     def export(self, folder: Path) -> None:
         """Save a model that `transformers` loads by itself, with any adapter merged in."""
-        model = copy.deepcopy(self.model).merge_and_unload() if isinstance(self.model, PeftModel) else self.model
+        model = merged(copy.deepcopy(self.model)) if isinstance(self.model, PeftModel) else self.model
         model.save_pretrained(folder)
 
     @torch.no_grad()
@@ -194,10 +200,17 @@ def load_critic(role: Any, compute: Compute) -> Critic:
 def _load(auto_class: Any, role: Any, path: str) -> Any:
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False, **role.model_config_kwargs)
-        model = auto_class.from_pretrained(path, config=config, dtype=torch.float32, trust_remote_code=False)
+        model, loaded = auto_class.from_pretrained(
+            path, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
     except (OSError, ValueError) as error:
         reason = str(error).splitlines()[0]
         raise UserError(f"Cannot load the weights of {path}: {reason} Choose a causal language model.") from error
+    if missing := sorted(loaded["missing_keys"]):  # transformers would make them up at random.
+        raise UserError(
+            f"{path} lacks {len(missing)} of its model's weights, such as {missing[0]}. Choose a whole causal "
+            "language model."
+        )
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):  # With dropout, trained logprobs would not be the sampled ones.
             module.p = 0.0

@@ -53,7 +53,7 @@ class Stream:
     stop_ids: frozenset[int]
     room: int
     rng: torch.Generator
-    """Its own, so that a reply does not depend on which others share its batch."""
+    """Its own, so that a reply does not depend on which others share its batch. Tokens are drawn on its device."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: str | None = None
@@ -61,29 +61,36 @@ class Stream:
 
 def choose(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool) -> list[tuple[int, float]]:
     """A token and its logprob for each row. The logprob is the raw model's, unless `processed_logprobs` is set."""
-    raw = logits.log_softmax(-1).cpu()
-    chosen = []
-    for row, logit_row, stream in zip(raw, logits.cpu(), streams, strict=True):
-        if not row.max().isfinite():
-            raise FloatingPointError("the model's logits are not finite")
+    tokens, logprobs, finite = draw(logits.to(streams[0].rng.device), streams, processed_logprobs)
+    if not finite:
+        raise FloatingPointError("the model's logits are not finite")
+    return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+
+
+def draw(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool) -> tuple[torch.Tensor, ...]:
+    """Tokens, their logprobs, and whether all is finite. It reads no value back, which would make a GPU wait."""
+    raw = logits.log_softmax(-1)
+    tokens, reported = [], []
+    for row, logit_row, stream in zip(raw, logits, streams, strict=True):
         shaped = _shaped(logit_row, stream)
         logprobs = row if shaped is logit_row else shaped.log_softmax(-1)
         if stream.params.temperature == 0:
-            token, logprobs = int(logprobs.argmax()), row
+            token, logprobs = logprobs.argmax(0, keepdim=True), row
         else:
             # Gumbel noise, with which rounding errors in the logits hardly ever change the choice.
-            noise = torch.rand(len(logprobs), generator=stream.rng).log_().neg_().log_()
-            token = int((logprobs - noise).argmax())
-        chosen.append((token, float((logprobs if processed_logprobs else row)[token])))
-    return chosen
+            noise = torch.rand(len(logprobs), generator=stream.rng, device=logits.device).log_().neg_().log_()
+            token = (logprobs - noise).argmax(0, keepdim=True)
+        tokens.append(token)
+        reported.append((logprobs if processed_logprobs else row).gather(0, token))
+    return torch.cat(tokens), torch.cat(reported), raw.amax(-1).isfinite().all()
 
 
 def _shaped(logits: torch.Tensor, stream: Stream) -> torch.Tensor:
     params = stream.params
     if len(stream.tokens) < params.min_tokens:
-        logits = logits.index_fill(0, torch.tensor(sorted(stream.stop_ids), dtype=torch.long), -torch.inf)
+        logits = logits.index_fill(0, logits.new_tensor(sorted(stream.stop_ids), dtype=torch.long), -torch.inf)
     if params.repetition_penalty != 1:
-        seen = torch.tensor(sorted({*stream.prompt, *stream.tokens}))
+        seen = logits.new_tensor(sorted({*stream.prompt, *stream.tokens}), dtype=torch.long)
         scale = torch.where(logits[seen] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
         logits = logits.index_put((seen,), logits[seen] * scale)
     if params.temperature == 0:
@@ -98,5 +105,6 @@ def _shaped(logits: torch.Tensor, stream: Stream) -> torch.Tensor:
     if params.top_p < 1:
         probabilities, order = logits.softmax(-1).sort(descending=True)
         before = probabilities.cumsum(0) - probabilities
-        logits = logits.index_fill(0, order[before >= params.top_p], -torch.inf)
+        beyond = before >= params.top_p
+        logits = logits.masked_fill(beyond.scatter(0, order, beyond), -torch.inf)
     return logits

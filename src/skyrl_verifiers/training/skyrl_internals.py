@@ -66,19 +66,12 @@ def stop_router(experiment: Any) -> None:
         router.shutdown()
 
 
-def mended_fsdp_critic() -> Any:
-    """On every rank but the first, SkyRL's imports `no_init_weights` from where transformers no longer has it."""
-    from skyrl.backends.skyrl_train.workers.fsdp import fsdp_worker
-
-    # A local class travels by value, so the workers need not import this module and the trainer with it.
-    class CriticWorker(fsdp_worker.FSDPCriticWorkerBase):
-        def init_model(self, *args: Any, **kwargs: Any) -> None:
-            from transformers import initialization, modeling_utils
-
-            vars(modeling_utils).setdefault("no_init_weights", initialization.no_init_weights)
-            super().init_model(*args, **kwargs)
-
-    return ray.remote(num_gpus=1)(CriticWorker)
+def attends_through_flash_attn(model_class: Any) -> bool:
+    """Whether flash-attn, told of each token's position, is all that carries anything from one token to another."""
+    # SkyRL replaces gpt-oss's attention with one that ignores positions.
+    replaced = model_class.config_class.model_type == "gpt_oss"
+    flash = model_class._supports_flash_attn and model_class.is_backend_compatible()
+    return flash and not model_class._is_stateful and not replaced
 
 
 def scrape_only_if_served(cfg: Any) -> None:

@@ -15,6 +15,8 @@ trainer:
   eval_before_train: true
   eval_interval: 5
   train_batch_size: 128
+  # Not in that script, whose 32 rows are too many when they are long. The rows count only if this is -1.
+  max_tokens_per_microbatch: 8192
   micro_forward_batch_size_per_gpu: 32
   micro_train_batch_size_per_gpu: 32
 

@@ -47,6 +47,7 @@ trainer:
   train_batch_size: 8
   policy_mini_batch_size: 2
   critic_mini_batch_size: 2
+  max_tokens_per_microbatch: -1
   micro_train_batch_size_per_gpu: 4
   micro_forward_batch_size_per_gpu: 4
   gradient_checkpointing: true

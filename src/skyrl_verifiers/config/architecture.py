@@ -1,0 +1,78 @@
+"""Fit a GPU run's settings to the architectures of its models. Only their configs are read."""
+
+from typing import Any
+
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+
+from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.training.skyrl_internals import attends_through_flash_attn
+
+PACKING = "trainer.remove_microbatch_padding"
+PLAIN_ATTENTION = ("full_attention", "sliding_attention")
+
+
+def has_vision(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def fitted_to_models(settings: Settings, cfg: RunConfig, trust_remote_code: bool) -> Settings:
+    """The settings, with packing off unless it is exact for every model. `cfg` is what they resolve to."""
+    if cfg.backend != "gpu":
+        return settings
+    get = placement.reading(cfg)
+    roles = {name: getattr(cfg.trainer, name) for name in placement.roles(get)}
+    for name, role in roles.items():
+        path, text_only = role.model.path, getattr(role, "language_model_only", False)
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code, **role.model_config_kwargs)
+        if cfg.trainer.strategy == "fsdp":
+            _check_vision(name, path, config, text_only)
+        if not cfg.trainer.remove_microbatch_padding:
+            continue
+        needs = [
+            f"trainer.{other}.sequence_parallel_size" for other in roles if roles[other].sequence_parallel_size > 1
+        ]
+        asked = PACKING in settings.chosen or needs
+        obstacle = packing_obstacle(config, text_only, cfg.trainer.strategy)
+        if obstacle and asked:
+            fix = f"Set {' and '.join(needs)} to 1, and leave" if needs else "Leave"
+            raise UserError(f"Sequences cannot be packed for {path}, since {obstacle}. {fix} {PACKING} out.")
+        # Of a model that brings its own code, only the user can know.
+        unknown = cfg.trainer.strategy == "fsdp" and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        if obstacle or (unknown and not asked):
+            settings = settings.updated({PACKING: False}, chosen=False)
+    return settings
+
+
+def packing_obstacle(config: Any, text_only: bool, strategy: str = "fsdp") -> str | None:
+    """Why rows that are joined end to end would not each be computed as if alone."""
+    if has_vision(config) and not text_only:
+        return "SkyRL does not pack for a model with a vision tower"
+    if strategy == "megatron":  # It has its own layers, and tells each where the rows end.
+        return None
+    layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
+    if others := sorted(set(layer_types).difference(PLAIN_ATTENTION)):
+        return f"its {' and '.join(others)} layers would let one sequence see the one before"
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if kind and not attends_through_flash_attn(kind):
+        return "not all of its layers run on flash-attn, which alone keeps the sequences apart"
+    return None
+
+
+def _check_vision(role: str, path: str, config: Any, text_only: bool) -> None:
+    if not has_vision(config):
+        return
+    if role == "critic":
+        raise UserError(
+            f"SkyRL cannot make a critic of {path}, which has a vision tower. Set trainer.critic.model.path to a "
+            "text-only model with the same vocabulary, or choose an advantage estimator other than gae."
+        )
+    kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    # SkyRL would still load the whole model, but send its weights under the names of a text-only one.
+    if text_only and kind and kind.config_class is type(config):
+        raise UserError(
+            f"transformers cannot load {path} without its vision tower, so the engines would not recognise the trained "
+            f"weights. Leave trainer.{role}.language_model_only out, and the same key of the other models and engines."
+        )

@@ -1,0 +1,55 @@
+"""`python -m support.train_on_ranks RANK FOLDER`: one of two FSDP ranks, with no Ray. It trains each case in FOLDER."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from skyrl_verifiers.gpu.fsdp_workers import Mended, MendedReference
+from skyrl_verifiers.training.micro_batches import MicroBatches
+from support import cpu_ranks
+
+
+class Policy(Mended, cpu_ranks.Policy):
+    pass
+
+
+class Reference(MendedReference, cpu_ranks.Reference):
+    pass
+
+
+def started(kind, cfg, rank, **options):
+    place = {"world_size": 2, "rank": rank, "local_rank": rank, "master_addr": "127.0.0.1", "master_port": 1}
+    worker = kind(cfg=cfg, sequence_parallel_size=1, **place)
+    worker.init_worker_process_group()
+    worker.init_model(cfg.policy.model.path, **options)
+    return worker
+
+
+def logprobs(worker, rows):
+    return torch.tensor([row["logprobs"] for row in worker.forward(rows).loss_fn_outputs])
+
+
+def train(case, rank):
+    cfg, batch = pickle.loads((case / "input.pkl").read_bytes())
+    rows = batch.chunk(len(batch) // 2)[rank]
+    policy = started(Policy, cfg, rank, num_training_steps=2)
+    results = {"before": logprobs(policy, rows), "reference": logprobs(started(Reference, cfg, rank), rows)}
+    results["packed sizes"] = [len(part) for part in MicroBatches(rows, 1, cfg.max_tokens_per_microbatch)]
+    rows["action_log_probs"], rows["base_action_log_probs"] = results["before"], results["reference"]
+    for _ in range(2):
+        results["metrics"] = policy.forward_backward(rows).metrics
+        policy.optim_step()
+    results["after"] = logprobs(policy, rows)
+    policy.save_hf_model(str(case / "export"), None)
+    torch.save(results, case / f"{rank}.pt")
+
+
+if __name__ == "__main__":
+    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=2)
+    for case in sorted(folder.glob("*/input.pkl")):
+        train(case.parent, rank)
+    dist.destroy_process_group()
