@@ -102,3 +102,16 @@ def skyvf(capfd):
         return CompletedProcess(arguments, status, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def nosy(shared_store, tmp_path_factory):
+    from support.packages import ROOT, write_package
+
+    from skyrl_verifiers.reporter import Reporter
+    from skyrl_verifiers.store.install import install
+    from skyrl_verifiers.store.store import Store
+
+    source = (ROOT / "tests/envs/nosy.py").read_text()
+    folder = write_package(tmp_path_factory.mktemp("nosy"), "nosy", source, ["verifiers==0.3.1"])
+    return install(Store(), str(folder), Reporter())

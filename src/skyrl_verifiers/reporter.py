@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO
 
+from skyrl_verifiers.secrets import redact
+
 logger = logging.getLogger("skyrl_verifiers")
 
 
@@ -15,10 +17,10 @@ class Reporter:
     """How the user can call our command again."""
 
     def note(self, text: str) -> None:
-        logger.info(text)
+        logger.info(redact(text))
 
     def warn(self, text: str) -> None:
-        logger.warning(text)
+        logger.warning(redact(text))
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
         """A training step, or the evaluation before the first, has been logged."""

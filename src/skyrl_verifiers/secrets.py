@@ -22,7 +22,10 @@ SURE_NAME = re.compile(
     r"|[a-z]_secret|passw(or)?d|passphrase|[a-z]_pwd|authorization)$"
 )
 # These may as well name a column (`answer_key`), a marker (`stop_token`) or a game's word (`secret`).
-LIKELY_NAME = re.compile(r"(^|_)(keys?|token|secrets?|pass|pat|credentials?|auth|cookies?|signature|webhook(_url)?)$")
+LIKELY_NAME = re.compile(
+    r"(^|_)(keys?|token|secrets?|pass|pat|credentials?|auth|cookies?|signature|webhook(_url)?)$"
+    r"|^header_(?!content_|accept|user_agent|x_title|http_referer)"
+)
 HARMLESS_NAME = re.compile(
     r"(^|_)((answer|question|prompt|solution|problem|label|target|text|input|output|column|sort|cache|task|reward)_keys?"
     r"|(bos|eos|pad|unk|sep|stop|mask|start|end|per)_token)$"
@@ -62,7 +65,8 @@ def embedded_secrets(text: str) -> list[str]:
 def map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
     """A copy of `value` with `change(name, text)` in place of each text. A flag in a list names the item after it."""
     if isinstance(value, Mapping):
-        return {key: map_texts(item, change, str(key)) for key, item in value.items()}
+        inner = "header_{}" if name.endswith("headers") else "{}"
+        return {key: map_texts(item, change, inner.format(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         flags = [item if isinstance(item, str) and SECRET_FLAG.fullmatch(item) else name for item in (None, *value)]
         return [map_texts(item, change, flag) for item, flag in zip(value, flags, strict=False)]
@@ -80,6 +84,15 @@ def secrets_among(settings: Any) -> list[str]:
 
     map_texts(settings, collect)
     return found
+
+
+def without_secrets(settings: Any) -> Any:
+    def hide(name: str, text: str) -> str:
+        for secret in secrets_among({name: text}):
+            text = text.replace(secret, HIDDEN)
+        return text
+
+    return map_texts(settings, hide)
 
 
 def remember(value: str, variable: str | None = None) -> None:

@@ -17,7 +17,7 @@ WINDOW = 400
 
 def workers():
     children = running(psutil.Process().children(recursive=True))
-    return [child for child in children if "launch.py" in " ".join(child.cmdline())]
+    return [child for child in children if "launch.py" in " ".join(child.cmdline()[:3])]
 
 
 class Rig:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.secrets import Redactor
 
 if TYPE_CHECKING:
     from skyrl_verifiers.evaluation.scores import Scores
@@ -16,7 +17,7 @@ EXCERPT, MOST_CAUSES = 100, 5
 
 
 def print_json(version: int, record: dict[str, Any]) -> None:
-    sys.stdout.write(json.dumps({"format_version": version, **record}, indent=2) + "\n")
+    sys.stdout.write(json.dumps({"format_version": version, **Redactor().tree(record)}, indent=2) + "\n")
 
 
 def row(terminal: Terminal, label: str, text: str) -> None:

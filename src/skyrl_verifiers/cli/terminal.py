@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, ProgressColumn, SpinnerColumn, Ta
 from rich.text import Text
 
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.secrets import redact
 
 # Control characters, and those that reorder or break a line: text from a model must not drive the terminal.
 UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,8 +23,8 @@ LONGEST_WARNING = 1000
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text that is shown as it is: no markup, and no escape sequences."""
-    return Text(UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text), style)
+    """Text that is shown as it is: no markup, no escape sequences and no secrets."""
+    return Text(UNSAFE.sub(lambda match: ascii(match[0])[1:-1], redact(text)), style)
 
 
 class CountColumn(ProgressColumn):
@@ -55,7 +56,7 @@ class Terminal(Reporter):
         self.err.print(plain(text))
 
     def warn(self, text: str) -> None:
-        self.err.print(Text.assemble(("warning: ", "bold yellow"), plain(text[:LONGEST_WARNING])))
+        self.err.print(Text.assemble(("warning: ", "bold yellow"), plain(text)[:LONGEST_WARNING]))
 
     def error(self, text: str) -> None:
         self.err.print(Text.assemble(("error: ", "bold red"), plain(text)))

@@ -13,13 +13,13 @@ from transformers import SchedulerType
 from skyrl_verifiers.config import gpu, local, method_rules, placement
 from skyrl_verifiers.config.derive import derive
 from skyrl_verifiers.config.keys import nest
-from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
 from skyrl_verifiers.config.methods import NONE
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError, did_you_mean
-from skyrl_verifiers.worker.keys import check_no_keys, map_keys
+from skyrl_verifiers.secrets import embedded_secrets, map_texts, secrets_among
+from skyrl_verifiers.worker.keys import check_no_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
 RESHAPING = ("presence_penalty", "frequency_penalty", "logit_bias", "bad_words", "allowed_token_ids")
@@ -71,6 +71,7 @@ def resolve(settings: Settings) -> RunConfig:
         on_gpus = settings.values.get("backend") == "gpu"
         cfg = build_nested_dataclass(RunConfig, nest(derive(settings) | ({} if on_gpus else local.FIXED)))
         _check_own_rules(cfg)
+        map_texts(settings.values, _refuse_credentials)
         _check_optimizers(cfg)
         method_rules.check(cfg)
         (gpu if on_gpus else local).check(cfg)
@@ -117,6 +118,17 @@ def logger_names(cfg: RunConfig) -> list[str]:
     return list(dict.fromkeys(name.strip() for name in (given.split(",") if isinstance(given, str) else given)))
 
 
+def require_comparison(cfg: RunConfig) -> None:
+    """Only training needs this of a config."""
+    estimator = cfg.trainer.algorithm.advantage_estimator
+    if cfg.generator.n_samples_per_prompt == 1 and estimator in method_rules.GROUP_ESTIMATORS:
+        raise UserError(
+            f"{estimator} compares the samples of a task, and generator.n_samples_per_prompt=1 gives it nothing to "
+            "compare. Raise that, or set trainer.algorithm.advantage_estimator to gae or reinforce++, which work "
+            "with one."
+        )
+
+
 def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
     """Settings that run, but probably do not train what the user thinks."""
     sampling, algorithm, found = cfg.generator.sampling_params, cfg.trainer.algorithm, []
@@ -138,8 +150,6 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
             "Unless the engines run with logprobs_mode=processed_logprobs, their logprobs ignore the temperature, "
             "which biases every ratio against them."
         )
-    if cfg.generator.n_samples_per_prompt == 1 and algorithm.advantage_estimator in GROUP_ESTIMATORS:
-        found.append(f"{algorithm.advantage_estimator} has nothing to compare with generator.n_samples_per_prompt=1.")
     if cfg.generator.max_turns != 1:
         found.append("generator.max_turns serves SkyRL's own gym and is not used. To cap turns, set rollout.max_turns.")
     return found + method_rules.warnings_about(cfg, chosen)
@@ -148,7 +158,7 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
 def _check_own_rules(cfg: RunConfig) -> None:
     check_no_keys(cfg.env.args)
     for kind in ("engine", "prefill", "decode", "router"):
-        map_keys(getattr(cfg.generator.inference_engine, f"{kind}_init_kwargs"), _refuse_engine_key)
+        map_texts(getattr(cfg.generator.inference_engine, f"{kind}_init_kwargs"), _refuse_engine_key)
     for name in ("sampling_params", "eval_sampling_params"):
         for own in {"temperature", "top_p", "top_k", "min_p"}.intersection(
             getattr(cfg.generator, name).additional_kwargs or ()
@@ -193,10 +203,18 @@ def _check_own_rules(cfg: RunConfig) -> None:
 
 
 def _refuse_engine_key(name: str, text: str) -> str:
-    raise UserError(
-        f"The engine's argument '{name}' holds a key, which would be written to the run folder. Leave it out. For a "
-        "gated model, export HF_TOKEN."
-    )
+    if secrets_among({name: text}):
+        raise UserError(
+            f"The engine's argument '{name}' holds a key, which would be written to the run folder. Leave it out. For "
+            "a gated model, export HF_TOKEN."
+        )
+    return text
+
+
+def _refuse_credentials(key: str, text: str) -> str:
+    if embedded_secrets(text):
+        raise UserError(f"{key} holds a key or a password, which would be written to the run folder. Leave that out.")
+    return text
 
 
 def _check_optimizers(cfg: RunConfig) -> None:

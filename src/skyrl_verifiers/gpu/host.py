@@ -11,10 +11,10 @@ from typing import Any
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.gpu.machine import has_module
 from skyrl_verifiers.rollout.pool import WorkerLost, WorkerPool, allow_open_files, default_size
+from skyrl_verifiers.secrets import Redactor, redact, remember
 from skyrl_verifiers.store.copies import Parcel, build_copy, find_copy
 from skyrl_verifiers.store.environment import Environment
 from skyrl_verifiers.store.store import Store
-from skyrl_verifiers.worker.keys import SHORTEST_KEY
 from skyrl_verifiers.worker.wire import Outcome
 
 
@@ -40,7 +40,6 @@ class Host:
         self._environment: Environment | None = None
         self._pool: WorkerPool | None = None
         self._plays: dict[int, asyncio.Task[list[Outcome]]] = {}
-        self._secrets: dict[str, str] = {}
         self._log = tempfile.TemporaryFile("a+", encoding="utf-8")  # noqa: SIM115 - It lasts as long as the actor.
         self._log_read = 0
 
@@ -52,16 +51,13 @@ class Host:
         try:
             self._environment = await asyncio.to_thread(build_copy, Store(), parcel)
         except (UserError, OSError) as error:
-            return self._hidden(str(error))
+            return redact(str(error))
         return None
 
-    async def set_variables(self, variables: dict[str, str], gateway_host: str) -> None:
+    async def set_variables(self, variables: dict[str, str], forwarded: list[str], gateway_host: str) -> None:
         """They come as an argument because Ray logs an actor's `runtime_env`."""
-        # HF_TOKEN comes with the job, unasked. The longest go first, since one value may hold another.
-        given = sorted(
-            ({"HF_TOKEN": os.environ.get("HF_TOKEN", "")} | variables).items(), key=lambda item: -len(item[1])
-        )
-        self._secrets = {name: value for name, value in given if len(value) >= SHORTEST_KEY}
+        for name in forwarded:
+            remember(variables[name], name)
         os.environ.update(variables)
         direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
         os.environ["no_proxy"] = ",".join(filter(None, [direct, gateway_host]))
@@ -73,7 +69,7 @@ class Host:
         try:
             await self._pool.started()
         except UserError as error:
-            return self._hidden(str(error))
+            return redact(str(error))
         return None
 
     async def begin(self, ticket: int, payload: str, episode_ids: list[str]) -> None:
@@ -88,10 +84,11 @@ class Host:
         try:
             outcomes = await self._plays[ticket]
         except (WorkerLost, UserError) as error:
-            return self._hidden(str(error))
+            return redact(str(error))
         finally:
             self._plays.pop(ticket, None)
-        return [self._without_secrets(outcome) for outcome in outcomes]
+        hide = Redactor()
+        return [replace(one, error=hide.tree(one.error), traceback=hide.tree(one.traceback)) for one in outcomes]
 
     async def check(self, episode_id: str) -> None:
         if self._pool:
@@ -107,19 +104,10 @@ class Host:
         new = os.pread(descriptor, os.fstat(descriptor).st_size - self._log_read, self._log_read)
         lines = new[: new.rfind(b"\n") + 1]
         self._log_read += len(lines)
-        return self._hidden(lines.decode(errors="replace"))
+        return lines.decode(errors="replace")
 
     async def close(self) -> str:
         """Stop the workers, and return the rest of their log."""
         if self._pool:
             await self._pool.close()
         return await self.read_log()
-
-    def _without_secrets(self, outcome: Outcome) -> Outcome:
-        error, traceback = (text and self._hidden(text) for text in (outcome.error, outcome.traceback))
-        return replace(outcome, error=error, traceback=traceback)
-
-    def _hidden(self, text: str) -> str:
-        for name, value in self._secrets.items():
-            text = text.replace(value, f"<env:{name}>")
-        return text

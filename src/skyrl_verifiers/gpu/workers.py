@@ -19,8 +19,11 @@ from skyrl_verifiers.gpu.host import Host
 from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.rollout.pool import GRACE_SECONDS, Pool, Site, WorkerLost
 from skyrl_verifiers.store import copies
+from skyrl_verifiers.store.access import ALLOW_READ, ALLOW_WRITE
+from skyrl_verifiers.store.confinement.sandboxes import CONFINE
 from skyrl_verifiers.store.environment import Environment
-from skyrl_verifiers.worker.keys import PREFIX, map_keys
+from skyrl_verifiers.store.variables import ALLOW_VARIABLES, granted_variables
+from skyrl_verifiers.worker.keys import key_variables
 from skyrl_verifiers.worker.wire import Outcome
 
 LOG_SECONDS = 2.0
@@ -65,23 +68,14 @@ class ClusterSite(Site):
 
     def pool(self, environment: Environment, job: dict[str, Any], options: RolloutOptions, log: IO[str] | None) -> Pool:
         assert self.config is not None
-        names = {*self.config.forward_variables, *_key_variables(job["args"])}
-        variables = {name: os.environ[name] for name in names if name in os.environ}
+        names = [name for name in (*self.config.forward_variables, *key_variables(job["args"])) if name in os.environ]
+        variables = {
+            name: os.environ[name] for name in (*names, CONFINE, ALLOW_READ, ALLOW_WRITE) if name in os.environ
+        }
+        variables[ALLOW_VARIABLES] = ",".join([*granted_variables(), *names])
         parcel = cache(lambda: ray.put(copies.pack(environment)))
-        order = Order(environment, copies.identity(environment), parcel, job, options, variables, self.host)
+        order = Order(environment, copies.identity(environment), parcel, job, options, variables, names, self.host)
         return ClusterPool(self.nodes, order, log)
-
-
-def _key_variables(args: dict[str, Any]) -> list[str]:
-    """Those that the environment's arguments name as `env:NAME`."""
-    names = []
-
-    def collect(argument: str, text: str) -> str:
-        names.append(text.removeprefix(PREFIX))
-        return text
-
-    map_keys(args, collect)
-    return names
 
 
 @dataclass(frozen=True)
@@ -95,6 +89,8 @@ class Order:
     job: dict[str, Any]
     options: RolloutOptions
     variables: dict[str, str]
+    forwarded: list[str]
+    """Those of the variables that are the user's own, and so may be secret."""
     gateway_host: str
 
 
@@ -113,7 +109,7 @@ class NodeWorkers:
         """What went wrong, if anything."""
         host, problem = self._host, None
         try:
-            await host.set_variables.remote(order.variables, order.gateway_host)
+            await host.set_variables.remote(order.variables, order.forwarded, order.gateway_host)
             if not await host.find.remote(order.environment, order.identity):
                 problem = await host.build.remote(order.parcel())
             options = order.options

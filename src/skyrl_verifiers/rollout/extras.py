@@ -52,6 +52,6 @@ class Extras:
 def extras_of(task: Task, reporter: Reporter) -> Iterator[Extras]:
     """A worker for the tasks that have this one's environment and arguments. It ends with the block."""
     args = json.loads(task.env_args or "{}")
-    with inspecting(find_installed(Store(), task.environment, reporter, args)) as worker:
+    with inspecting(find_installed(Store(), task.environment, reporter, args), args=args) as worker:
         offered = worker.ask({"args": args, "extras": True})
         yield Extras(offered["baselines"], offered["can_mutate"], worker)

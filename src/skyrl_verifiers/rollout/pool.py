@@ -7,16 +7,20 @@ import os
 import resource
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from typing import IO, Any, Protocol
 
 import psutil
 
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.rollout.options import RolloutOptions
+from skyrl_verifiers.secrets import remember
+from skyrl_verifiers.store.command import Command, worker_command
 from skyrl_verifiers.store.environment import Environment
-from skyrl_verifiers.store.process import JobError, in_use, kill_group, worker_command
-from skyrl_verifiers.worker.wire import Outcome, encode
+from skyrl_verifiers.store.process import JobError, in_use, job_error, kill_group
+from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, Outcome, encode
 
 LONGEST_LINE = 1 << 30
 # How long a worker gets to clean up, or to show that its event loop still turns.
@@ -87,6 +91,7 @@ class Worker:
         self._waiting: dict[int, asyncio.Future[list[Outcome]]] = {}
         self._in_line: OrderedDict[int, Callable[[], None]] = OrderedDict()
         self._kill_timers: dict[int, asyncio.TimerHandle] = {}
+        self._denials: dict[int, str] = {}
         self._answered = asyncio.Event()
         self._cause: str | None = None
         self.episode_ids: set[str] = set()
@@ -121,6 +126,7 @@ class Worker:
         finally:
             self._leave_line(number)
             self._waiting.pop(number, None)
+            self._denials.pop(number, None)
             self.load -= 1
             self.episode_ids.difference_update(episode_ids)
 
@@ -152,37 +158,44 @@ class Worker:
             process = psutil.Process(pid)
             while process.memory_info().rss <= limit * 1e9:
                 await asyncio.sleep(MEMORY_SECONDS)
+                if process.name() == "bwrap":  # The worker is its grandchild.
+                    process = next(iter(process.children()), process)
             self.end(f"outgrew {limit:.3g} GB (rollout.max_worker_memory_gb)")
 
     async def _live(self, environment: Environment, job: dict[str, Any], log: IO[str] | None) -> None:
-        command = worker_command(environment)
         cause = "could not start"
+        remember(job["secret"])
         try:
-            with in_use(environment):
+            with ExitStack() as stack:
+                stack.enter_context(in_use(environment))
+                command = stack.enter_context(worker_command(environment, job["args"]))
                 process = await asyncio.create_subprocess_exec(
                     *command.argv,
                     env=command.variables,
+                    cwd=command.folder,
                     stdin=asyncio.subprocess.PIPE,
                     stdout=asyncio.subprocess.PIPE,
-                    stderr=log,
+                    stderr=stack.enter_context(redacting(log)),
                     limit=LONGEST_LINE,
                     start_new_session=True,
                 )
                 watching = asyncio.create_task(self._watch_memory(process.pid, job.get("memory_gb")))
                 try:
-                    _send(process, {"op": "serve", "modules": [environment.module], **job})
-                    await self._read(process)
+                    _send(process, {"op": "serve", "modules": [environment.module], "roots": command.roots, **job})
+                    await self._read(process, command)
                 finally:
                     self.ended = True
                     watching.cancel()
                     cause = f"ended with status {await self._stop(process)}"
+        except UserError as error:
+            self._ready.set_exception(error)
         except OSError as error:
             cause = f"could not start ({error})"
         finally:
             self.ended = True
             self._fail_all(self._cause or cause)
 
-    async def _read(self, process: asyncio.subprocess.Process) -> None:
+    async def _read(self, process: asyncio.subprocess.Process, command: Command) -> None:
         assert process.stdout is not None
         while (line := await process.stdout.readline()).endswith(b"\n"):
             message = json.loads(line)
@@ -190,8 +203,16 @@ class Worker:
                 self._ready.set_result(process)
             elif "error" in message:
                 if not self._ready.done():
-                    self._ready.set_exception(JobError(self._name, message["error"], message["known"]))
+                    self._ready.set_exception(job_error(self._name, message, command))
                 return
+            elif "denied" in message:
+                if denial := command.denial(message):
+                    if not self._ready.done():
+                        self._ready.set_exception(JobError(self._name, denial, known=True))
+                        return
+                    # A thread of the environment's own does not say which episode it works for.
+                    numbers = self._waiting.keys() if message["id"] is None else self._waiting.keys() & {message["id"]}
+                    self._denials |= dict.fromkeys(numbers, denial)
             elif "pong" in message:
                 self._answered.set()
             elif "begun" in message:
@@ -201,7 +222,8 @@ class Worker:
             elif "cancelled" in message:
                 self._kill_timers.pop(message["id"]).cancel()
             elif (waiter := self._waiting.get(message["id"])) and not waiter.done():
-                waiter.set_result([Outcome.from_json(outcome) for outcome in message["outcomes"]])
+                outcomes, denial = map(Outcome.from_json, message["outcomes"]), self._denials.get(message["id"])
+                waiter.set_result([Outcome(error=denial) if denial else _advised(one, command) for one in outcomes])
 
     async def _stop(self, process: asyncio.subprocess.Process) -> int:
         """Closing its input asks the worker to shut its tool servers down and leave."""
@@ -211,7 +233,8 @@ class Worker:
         try:
             process.stdin.close()
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), GRACE_SECONDS if self._ready.done() else 0.2)
+                seconds = GRACE_SECONDS + (0 if self._cause else TEARDOWN_SECONDS)
+                await asyncio.wait_for(process.wait(), seconds if self._ready.done() else 0.2)
         finally:
             kill_group(process.pid)
             status = await process.wait()
@@ -224,6 +247,11 @@ class Worker:
         for waiter in self._waiting.values():
             if not waiter.done():
                 waiter.set_exception(WorkerLost(f"The worker of '{self._name}' {cause}."))
+
+
+def _advised(outcome: Outcome, command: Command) -> Outcome:
+    advice = outcome.error and command.advice(outcome.error)
+    return replace(outcome, error=f"{outcome.error} {advice}") if advice else outcome
 
 
 def _send(process: asyncio.subprocess.Process, message: dict[str, Any]) -> None:

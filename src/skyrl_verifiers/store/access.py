@@ -8,10 +8,14 @@ from typing import Any
 from urllib.parse import unquote
 
 from skyrl_verifiers.secrets import map_texts
+from skyrl_verifiers.store.environment import Environment
 
 ALLOW_READ, ALLOW_WRITE = "SKYVF_ALLOW_READ", "SKYVF_ALLOW_WRITE"
 LONGEST_PATH = 1024
 PATH_NAME = re.compile(r"path|dir|folder|root|file", re.IGNORECASE)
+
+# A worker has its own of each of these.
+PRIVATE = re.compile(r"/(tmp|var/tmp|run|(proc|dev|sys)(/.*)?)")
 
 
 def readable_paths(args: dict[str, Any]) -> list[Path]:
@@ -34,7 +38,15 @@ def named_paths(args: dict[str, Any]) -> list[Path]:
         return text
 
     map_texts(args, collect)
-    return [path for path in found if not holds_home(path)]
+    return [path for path in found if not holds_home(path) and not PRIVATE.fullmatch(str(path))]
+
+
+def environment_folders(environment: Environment) -> list[Path]:
+    """The source folders that it runs from. The lock names them, also for a copy on another node."""
+    if environment.build is None:
+        return [environment.folder] if environment.folder else []
+    lock = (environment.build / "requirements.lock").read_text(encoding="utf-8")
+    return [Path(unquote(path)) for path in re.findall(r"(?m)^-e file://(\S+)", lock)]
 
 
 def holds_home(path: Path) -> bool:

@@ -8,15 +8,14 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import locked
+from skyrl_verifiers.secrets import redact
+from skyrl_verifiers.store.command import Command, worker_command
 from skyrl_verifiers.store.environment import Environment
-from skyrl_verifiers.worker.wire import encode
-
-LAUNCHER = Path(__file__).parents[1] / "worker" / "launch.py"
+from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, encode
 
 
 class JobError(UserError):
@@ -29,28 +28,6 @@ class JobError(UserError):
         self.cause = cause
         self.is_final = known
         """Whether the cause is one that we recognise, and that another Verifiers release would not cure."""
-
-
-@dataclass(frozen=True)
-class Command:
-    argv: list[str]
-    variables: dict[str, str]
-
-
-def worker_command(environment: Environment) -> Command:
-    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
-    variables["PYTHONHASHSEED"] = "0"  # Otherwise the order of a set of strings differs between processes.
-    variables["PATH"] = os.pathsep.join([str(environment.python.parent), os.environ.get("PATH", os.defpath)])
-    # Calls to the gateway must not go through the user's proxy.
-    direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1", "localhost"]
-    variables["NO_PROXY"] = variables["no_proxy"] = ",".join(filter(None, direct))
-    if environment.build:
-        variables["VIRTUAL_ENV"] = str(environment.python.parents[1])
-        # Without bytecode, imports take three times as long. Compiling all of it at install takes longer still.
-        variables.pop("PYTHONDONTWRITEBYTECODE", None)
-    else:
-        variables["PYTHONPATH"] = str(environment.folder)
-    return Command([str(environment.python), "-P", str(LAUNCHER)], variables)
 
 
 @contextmanager
@@ -96,13 +73,14 @@ def inspecting(
     environment: Environment, modules: list[str] | None = None, *, args: dict[str, Any] | None = None
 ) -> Iterator[Inspection]:
     """The worker may reach what `args` name. It ends with the block, so endless tasks can be left early."""
-    command = worker_command(environment)
     with (
         in_use(environment),
+        worker_command(environment, args or {}) as command,
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
             command.argv,
             env=command.variables,
+            cwd=command.folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -111,25 +89,47 @@ def inspecting(
     ):
         try:
             assert process.stdin is not None
-            process.stdin.write(encode({"op": "describe", "modules": modules or [environment.module]}))
+            job = {"op": "describe", "modules": modules or [environment.module], "roots": command.roots}
+            process.stdin.write(encode(job))
             process.stdin.flush()
-            answers = _answers(environment.name, process, log)
+            answers = _answers(environment.name, process, command, log)
             yield Inspection(next(answers), process.stdin, answers)
+            _let_go(process)
         finally:
             kill_group(process.pid)
 
 
-def _answers(name: str, process: subprocess.Popen[bytes], log: IO[bytes]) -> Iterator[dict[str, Any]]:
+def job_error(name: str, message: dict[str, Any], command: Command) -> JobError:
+    """The error that a worker sent, and how to grant what it lacked."""
+    advice = command.advice(message["error"])
+    cause = redact(f"{message['error'].rstrip('.')}. {advice}" if advice else message["error"])
+    return JobError(name, cause, message["known"] or bool(advice), message.get("flaw"))
+
+
+def _let_go(process: subprocess.Popen[bytes]) -> None:
+    """Closing its pipes ends a worker through its exit handlers, in which an environment tears down."""
+    assert process.stdin is not None and process.stdout is not None
+    with suppress(OSError, subprocess.TimeoutExpired):
+        process.stdout.close()
+        process.stdin.close()
+        process.wait(TEARDOWN_SECONDS)
+
+
+def _answers(name: str, process: subprocess.Popen[bytes], command: Command, log: IO[bytes]) -> Iterator[dict[str, Any]]:
     assert process.stdout is not None
     for line in process.stdout:
         if not line.endswith(b"\n"):
             break
         message = json.loads(line)
+        if "denied" in message:
+            if denial := command.denial(message):
+                raise JobError(name, denial, known=True)
+            continue
         if "error" in message:
-            raise JobError(name, message["error"], message["known"], message.get("flaw"))
+            raise job_error(name, message, command)
         if "end" in message:
             return
         yield message
-    log.seek(max(0, log.seek(0, os.SEEK_END) - 500))
-    output = log.read().decode(errors="replace").strip()
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 20_000))
+    output = redact(log.read().decode(errors="replace"))[-500:].strip()
     raise JobError(name, f"Its process ended with status {process.wait()}. {output}".strip())

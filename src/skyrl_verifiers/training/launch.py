@@ -17,6 +17,7 @@ from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import Interrupted, RunError, StorageError, UserError, describe
 from skyrl_verifiers.files import write_text
 from skyrl_verifiers.local.backend import LocalBackend
+from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.report.live import LiveReport
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.pool import Site
@@ -59,7 +60,8 @@ def _logging_to(run: RunFolder, reporter: Reporter) -> Iterator[IO[str]]:
     with (
         (run.logs / "trainer.log").open("a", encoding="utf-8") as trainer_log,
         (run.logs / "environment.log").open("a", encoding="utf-8") as worker_log,
-        reporter.diverting_output(trainer_log),
+        redacting(trainer_log) as filtered,
+        reporter.diverting_output(filtered),
     ):
         try:
             yield worker_log

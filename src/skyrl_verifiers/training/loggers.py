@@ -13,6 +13,7 @@ from skyrl_verifiers.config.resolve import logger_names
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.secrets import Redactor
 
 Listener = Callable[[int, Mapping[str, float]], None]
 
@@ -45,7 +46,7 @@ class Loggers:
 
     def log_samples_to_table(self, *args: Any, **kwargs: Any) -> None:
         for tracker in self._trackers:
-            tracker.log_samples_to_table(*args, **kwargs)
+            tracker.log_samples_to_table(*Redactor().tree(args), **Redactor().tree(kwargs))
 
     def finish(self) -> None:
         """SkyRL calls this when its loop ends, but the run goes on to save its model. `close` ends it."""

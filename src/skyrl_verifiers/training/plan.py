@@ -24,6 +24,7 @@ from skyrl_verifiers.training.levels import require_mutation
 from skyrl_verifiers.training.models import load_tokenizer, with_absolute_paths
 from skyrl_verifiers.warm_start.options import SCRATCH
 from skyrl_verifiers.warm_start.stage import warm_started, with_scratch_model
+from skyrl_verifiers.worker.keys import with_keys_exported
 
 # With any of these changed, a resumed run would not be the same run.
 FIXED_ON_RESUME = (
@@ -115,7 +116,9 @@ def stored_settings(run: RunFolder, start: dict[str, Any]) -> Settings:
         inside = isinstance(value, str) and f"{value}/".startswith(f"{old}/")
         return str(run.path) + value.removeprefix(old) if inside else value
 
-    return Settings({key: moved(value) for key, value in start["settings"].items()}, frozenset(start["chosen"]))
+    values = {key: moved(value) for key, value in start["settings"].items()}
+    values |= with_keys_exported({key: value for key, value in values.items() if key.startswith("env.")})
+    return Settings(values, frozenset(start["chosen"]))
 
 
 def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str], notes: list[str]) -> Settings:

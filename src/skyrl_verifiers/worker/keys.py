@@ -1,63 +1,122 @@
-"""Keys among an environment's arguments. They are given as `env:NAME`, so that no stored file ever holds one."""
+"""Secrets among an environment's arguments. They are given as `env:NAME`, so that no stored file ever holds one."""
 
 import json
 import os
-from collections.abc import Callable
+import re
+from functools import partial
 from typing import Any
 
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.secrets import (
+    HIDDEN,
+    PLAIN_VALUE,
+    REFERENCE,
+    SHORTEST_SECRET,
+    is_secret,
+    known_secrets,
+    map_texts,
+    remember,
+    secrets_among,
+)
 
-PREFIX = "env:"
-NAMES = ("api_key", "apikey", "secret_key", "access_token", "auth_token", "hf_token", "authorization")
-# A shorter value is a placeholder such as "EMPTY", and may occur in a task by chance.
-SHORTEST_KEY = 8
-
-
-def map_keys(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
-    """A copy of `value` with `change(name, text)` in place of each text that is named like a key."""
-    if isinstance(value, dict):
-        return {key: map_keys(item, change, str(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_keys(item, change, name) for item in value]
-    named_like_a_key = name.lower().replace("-", "_").endswith(NAMES)
-    return change(name, value) if named_like_a_key and isinstance(value, str) and value else value
+SHORTEST_KEY = SHORTEST_SECRET
+STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+MASK = re.compile(rf"<{REFERENCE}(\w+)>")
 
 
 def check_no_keys(args: dict[str, Any]) -> None:
+    exported = [value for value in known_secrets() if not PLAIN_VALUE.fullmatch(value)]
+
     def check(name: str, text: str) -> str:
-        if not text.startswith(PREFIX):
+        if secrets_among({name: text}) or any(value in text for value in exported):
             raise UserError(
-                f"The argument '{name}' holds a key, which would be stored with the data. Export the key as a "
-                f'variable, and give its name instead: "{PREFIX}MY_KEY".'
+                f"The argument '{name}' holds a key or a password, which would be stored with the data. Export the "
+                f'whole value as a variable, and give its name instead: "{REFERENCE}MY_KEY".'
             )
         return text
 
-    map_keys(args, check)
+    map_texts(args, check)
+
+
+def with_keys_exported(settings: Any) -> Any:
+    """A stored run's settings, with each key that they spell out moved into a variable of this process."""
+
+    def export(name: str, text: str) -> str:
+        if not secrets_among({name: text}):
+            return text
+        variable = re.sub(r"\W", "_", name).upper()
+        os.environ[variable] = text
+        return REFERENCE + variable
+
+    return map_texts(settings, export)
+
+
+def variable_of(name: str, text: str) -> str | None:
+    """The variable that an argument stands for. A text such as "env:prod" is only that, under an ordinary name."""
+    variable = text.removeprefix(REFERENCE)
+    named = variable != text and (re.fullmatch(r"[A-Z_][A-Z0-9_]*", variable) or is_secret(name, text))
+    return variable if named else None
+
+
+def key_variables(args: dict[str, Any]) -> list[str]:
+    names: list[str | None] = []
+
+    def collect(name: str, text: str) -> str:
+        names.append(variable_of(name, text))
+        return text
+
+    map_texts(args, collect)
+    return [name for name in names if name]
+
+
+def remember_keys(args: dict[str, Any]) -> None:
+    for variable in key_variables(args):
+        remember(os.environ.get(variable, ""), variable)
+    for value in secrets_among(args):  # Data that was prepared earlier may spell one out.
+        remember(value)
 
 
 class Keys:
-    """The arguments with their keys read. An environment may copy a key into its tasks, so it can be hidden again."""
+    """The arguments with their keys read. A key that the environment copies into a task is stored as `<env:NAME>`."""
 
     def __init__(self, args: dict[str, Any]) -> None:
-        self._references: dict[str, str] = {}
-        self.args: dict[str, Any] = map_keys(args, self._read)
+        self.args: dict[str, Any] = map_texts(args, _read)
+        remember_keys(args)
+        # Only what can be put back is taken out of a task, so that the environment gets the task as it made it.
+        self._masks = {_escaped(value): mask for value, mask in known_secrets().items() if mask != HIDDEN}
+        self._masks |= {
+            _escaped(value): f"<{REFERENCE}{name}>"
+            for name, value in os.environ.items()
+            if _escaped(value) not in self._masks and secrets_among(value)
+        }
 
     def hide(self, json_text: str) -> str:
-        for key, reference in self._references.items():
-            json_text = json_text.replace(key, reference)
+        for key in sorted(self._masks, key=len, reverse=True):
+            if key in json_text:  # Only inside strings, as a password may be all digits.
+                json_text = STRING.sub(partial(_replaced, key, self._masks[key]), json_text)
         return json_text
 
     def reveal(self, json_text: str) -> str:
-        for key, reference in self._references.items():
-            json_text = json_text.replace(reference, key)
-        return json_text
+        return MASK.sub(_revealed, json_text)
 
-    def _read(self, name: str, text: str) -> str:
-        variable = text.removeprefix(PREFIX)
-        if variable == text:
-            return text
-        if not (key := os.environ.get(variable)):
-            raise UserError(f"The argument '{name}' reads the variable {variable}, which is not set. Export it.")
-        if len(key) >= SHORTEST_KEY:
-            self._references[json.dumps(key)[1:-1]] = json.dumps(f"<{text}>")[1:-1]
-        return key
+
+def _replaced(key: str, mask: str, string: re.Match[str]) -> str:
+    return string[0].replace(key, mask)
+
+
+def _revealed(mask: re.Match[str]) -> str:
+    if value := os.environ.get(mask[1]):
+        return _escaped(value)
+    raise UserError(f"A task holds the value of the variable {mask[1]}, which is not set. Export it.")
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text)[1:-1]
+
+
+def _read(name: str, text: str) -> str:
+    if (variable := variable_of(name, text)) is None:
+        return text
+    if not (key := os.environ.get(variable)):
+        raise UserError(f"The argument '{name}' reads the variable {variable}, which is not set. Export it.")
+    return key

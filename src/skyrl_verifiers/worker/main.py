@@ -14,22 +14,27 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from skyrl_verifiers.errors import UserError, describe
+from skyrl_verifiers.worker import denials
 from skyrl_verifiers.worker.adapter import Adapter, Play, Tasks
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import import_environment
 from skyrl_verifiers.worker.probe import probe
 from skyrl_verifiers.worker.tasks import Task, content_hash, stored_text, without_seeds
-from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, YOUNG_OBJECTS, Channel, Outcome
+from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, TEARDOWN_SECONDS, YOUNG_OBJECTS, Channel, Outcome
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
 SHUTDOWN_SECONDS = 3
 
 Inbox = queue.SimpleQueue[dict[str, Any] | None]
+
+_request: ContextVar[int | None] = ContextVar("request", default=None)
+_leaving = threading.Event()
 
 
 def main() -> None:
@@ -39,15 +44,23 @@ def main() -> None:
         return
     inbox = Inbox()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
+
+    def report(path: str, write: bool) -> None:
+        with suppress(BrokenPipeError):
+            channel.send({"denied": path, "write": write, "id": _request.get()})
+
+    if job["roots"]:
+        denials.watch(job["roots"], report)
     try:
         _do(job, channel, inbox)
     except BrokenPipeError:
         pass  # The parent has all the tasks that it wants.
     except BaseException as error:  # An environment may also call sys.exit().
-        print(channel.hide(traceback.format_exc()), file=sys.stderr)
+        traceback.print_exc()
         with suppress(BrokenPipeError):
             kind = {"known": True, "flaw": error.flaw} if isinstance(error, UserError) else {"known": False}
             channel.send({"error": _explain(error, job["modules"]), **kind})
+    _leaving.set()
     _clean_up()
     os._exit(0)  # Threads that the environment started must not keep the process alive.
 
@@ -58,8 +71,10 @@ def _listen(channel: Channel, inbox: Inbox) -> None:
         inbox.put(message)
     inbox.put(None)
     time.sleep(SHUTDOWN_SECONDS)
+    if _leaving.is_set():  # It is not stuck, but tearing down.
+        time.sleep(TEARDOWN_SECONDS)
     _clean_up()
-    os.killpg(os.getpid(), signal.SIGKILL)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _clean_up() -> None:
@@ -157,6 +172,7 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         # Let in all at once, a batch would move in step, and none of it would reach the engine until all was set up.
         async with entrance:
             await asyncio.sleep(0)
+        _request.set(request["id"])
         channel.send({"id": request["id"], "begun": True})
         await _answer(play, request, keys, channel)
 
@@ -169,7 +185,7 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         if not running:
             gc.collect()  # Full collections are otherwise rare, and between batches nobody waits for one.
 
-    async with adapter.serving(keys.args, job["base_url"], job["allow_code"]) as play:
+    async with adapter.serving(keys.args, job["base_url"], job["allow_code"], job["retries"]) as play:
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
         _seed(None)  # Workers must not all play the same "random" moves.
@@ -185,6 +201,7 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
             if message["id"] in running:
                 running[message["id"]].cancel()
             channel.send({"id": message["id"], "cancelled": True})
+        _leaving.set()
         for task in running.values():
             task.cancel()
         await asyncio.gather(*running.values(), return_exceptions=True)
@@ -198,6 +215,6 @@ async def _answer(play: Play, request: dict[str, Any], keys: Keys, channel: Chan
         outcomes = [failure] * len(request["episodes"])
     for outcome in outcomes:
         if outcome.traceback:
-            print(keys.hide(outcome.traceback), file=sys.stderr)
+            print(outcome.traceback, file=sys.stderr)
     with suppress(BrokenPipeError):
         channel.send({"id": request["id"], "outcomes": [asdict(outcome) for outcome in outcomes]})

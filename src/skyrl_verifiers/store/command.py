@@ -1,0 +1,84 @@
+"""The command that starts a worker, confined."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from skyrl_verifiers.store.confinement.sandboxes import Sandbox, chosen_sandbox
+from skyrl_verifiers.store.confinement.view import View, bytecode_folder, cache_variables, confirmed, view_of
+from skyrl_verifiers.store.environment import Environment
+from skyrl_verifiers.store.variables import ALLOW_VARIABLES, all_variables, passed_variables
+from skyrl_verifiers.worker.keys import remember_keys
+
+LAUNCHER = Path(__file__).parents[1] / "worker" / "launch.py"
+# A download may want a login that the environment's code never mentions.
+NEEDS_A_LOGIN = ("gated", "401", "authenticat", "private")
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    variables: dict[str, str]
+    folder: Path | None = None
+    view: View | None = None
+    """None if the worker is not confined."""
+    roots: dict[str, str] = field(default_factory=dict)
+    """The view as the worker is told it, so that it can report what it misses."""
+
+    def denial(self, report: dict[str, Any]) -> str | None:
+        return self.view and confirmed(self.view, report)
+
+    def advice(self, error: str) -> str:
+        """How to grant a path or a variable that an error shows the worker to lack."""
+        if self.view is None:
+            return ""
+        wanted = re.findall(r"\b[A-Z][A-Z0-9]*_\w+", error) + ["HF_TOKEN"] * any(w in error for w in NEEDS_A_LOGIN)
+        for name in wanted:
+            if name in all_variables() and name not in self.variables:
+                return f"The environment is not given your {name}. To pass it on, add it to {ALLOW_VARIABLES}."
+        return self.view.advice(error)
+
+
+@contextmanager
+def worker_command(environment: Environment, args: dict[str, Any]) -> Iterator[Command]:
+    """The worker's scratch folder lasts as long as the block."""
+    remember_keys(args)
+    argv = [str(environment.python), "-P", str(LAUNCHER)]
+    if (confine := chosen_sandbox()) is None:
+        yield Command(argv, _for_python(environment, all_variables()))
+        return
+    view = view_of(environment, args)
+    with tempfile.TemporaryDirectory(prefix="skyvf-", ignore_cleanup_errors=True) as scratch:
+        sandbox = confine(view, Path(scratch).resolve())
+        variables = _for_python(environment, passed_variables(environment, args)) | cache_variables(view)
+        variables |= {"HOME": str(sandbox.home), "TMPDIR": str(sandbox.temporary), "PWD": str(sandbox.folder)}
+        if environment.build:
+            variables["PYTHONPYCACHEPREFIX"] = str(bytecode_folder(environment.build))
+        yield Command([*sandbox.prefix, *argv], variables, sandbox.folder, view, _roots(view, sandbox))
+
+
+def _roots(view: View, sandbox: Sandbox) -> dict[str, str]:
+    read = [path for path in view.read if not view.allows(path, write=True)]
+    modes = (("scratch", sandbox.scratch), ("read", read), ("write", view.write))
+    return {str(one): mode for mode, paths in modes for path in paths for one in (path, path.resolve())}
+
+
+def _for_python(environment: Environment, given: dict[str, str]) -> dict[str, str]:
+    variables = {name: value for name, value in given.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+    variables["PYTHONHASHSEED"] = "0"  # Otherwise the order of a set of strings differs between processes.
+    variables["PATH"] = os.pathsep.join([str(environment.python.parent), os.environ.get("PATH", os.defpath)])
+    # Calls to the gateway must not go through the user's proxy.
+    direct = [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1", "localhost"]
+    variables["NO_PROXY"] = variables["no_proxy"] = ",".join(filter(None, direct))
+    if environment.build:
+        variables["VIRTUAL_ENV"] = str(environment.python.parents[1])
+        # Without bytecode, imports take three times as long. Compiling all of it at install takes longer still.
+        variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    else:
+        variables["PYTHONPATH"] = str(environment.folder)
+    return variables
