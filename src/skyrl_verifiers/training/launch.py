@@ -32,7 +32,7 @@ from skyrl_verifiers.training.resumable import ResumableTrainer
 
 def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.created(), _logging_to(run, reporter) as worker_log:
-        plan = plan_new_run(settings, run, reporter)
+        plan = plan_new_run(settings, run, reporter, lambda cold: _check_ahead(cold, run, reporter, worker_log))
         Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
         return _launch(plan, run, Progress(), reporter, worker_log)
 
@@ -51,6 +51,15 @@ def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summar
             f"Resuming after step {start.step}." if start.step else "There is no checkpoint, so starting over."
         )
         return _launch(plan, run, start, reporter, worker_log)
+
+
+def _check_ahead(plan: Plan, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> None:
+    """A warm start can take hours, so whatever would refuse the run is asked first."""
+    Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
+    if plan.cfg.backend == "gpu":
+        from skyrl_verifiers.gpu.backend import check_ahead
+
+        check_ahead(plan, run, reporter, worker_log)
 
 
 @contextmanager

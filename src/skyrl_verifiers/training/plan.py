@@ -4,10 +4,12 @@ import json
 import math
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.architecture import fitted_to_models
 from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES, derive
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
@@ -21,7 +23,7 @@ from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.training.data import RunData, load_data
 from skyrl_verifiers.training.data_files import with_data_paths
 from skyrl_verifiers.training.levels import require_mutation
-from skyrl_verifiers.training.models import load_tokenizer, with_absolute_paths
+from skyrl_verifiers.training.models import load_tokenizer, trusts_remote_code, with_absolute_paths
 from skyrl_verifiers.warm_start.options import SCRATCH
 from skyrl_verifiers.warm_start.stage import warm_started, with_scratch_model
 from skyrl_verifiers.worker.keys import with_keys_exported
@@ -72,7 +74,9 @@ class Plan:
         }
 
 
-def plan_new_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Plan:
+def plan_new_run(
+    settings: Settings, run: RunFolder, reporter: Reporter, before_warm_start: Callable[[Plan], None] = lambda _: None
+) -> Plan:
     settings = with_absolute_paths(settings).updated({"run_dir": str(run.path)}, chosen=False)
     cfg = resolve(settings)
     if cfg.env.id:
@@ -88,6 +92,7 @@ def plan_new_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Plan
         require_mutation(plan.data.train, reporter)
     if not cfg.warm_start.steps:
         return plan
+    before_warm_start(plan)
     warmed = warm_started(plan.settings, tokenizer, plan.data.train, reporter)
     return _plan(plan.run_id, warmed, tokenizer, Reporter())  # What there is to say has been said.
 
@@ -145,6 +150,8 @@ def _tokenizer(cfg: RunConfig, reporter: Reporter) -> Any:
 
 
 def _plan(run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter) -> Plan:
+    cfg = resolve(settings)
+    settings = fitted_to_models(settings, cfg, trusts_remote_code(cfg))
     cfg = resolve(settings)
     data = load_data(cfg, chat_format(tokenizer, None, cfg.generator.chat_template_kwargs), reporter)
     if len(data.train) < cfg.trainer.train_batch_size:
