@@ -140,9 +140,9 @@ async def generator(client: RemoteInferenceClient, **options: Any) -> AsyncItera
 
 def workers() -> list[psutil.Process]:
     found = []
-    for child in psutil.Process().children():
+    for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            found += [child] if any(word.endswith("launch.py") for word in child.cmdline()) else []
+            found += [child] if any(word.endswith("launch.py") for word in child.cmdline()[:3]) else []
     return found
 
 
