@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.packages import assert_refused, contents
 
-from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut
+from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut, Spool
 from skyrl_verifiers.dataset.request import ExportRequest
 from skyrl_verifiers.dataset.schema import ExportedTask, write_tasks
 from skyrl_verifiers.dataset.splits import plan_splits
@@ -45,7 +45,10 @@ def test_a_dozen_tasks_export_as_rows_that_skyrls_own_dataset_loads(prepare, sce
     assert manifest["splits"]["method"] == "hold_out"
 
     assert prepare("--num-eval", 0, size=3).returncode == 0
-    assert sorted(path.name for path in (tmp_path / "data").iterdir()) == ["manifest.json", "train.parquet"]
+    assert sorted(path.name for path in (tmp_path / "data").glob("*.*") if path.is_file()) == [
+        "manifest.json",
+        "train.parquet",
+    ]
 
 
 def test_an_export_repeats_byte_for_byte_even_if_the_environment_is_not_seeded(prepare, tmp_path):
@@ -68,8 +71,10 @@ def test_tasks_of_the_validation_split_are_taken_out_of_training(prepare, tmp_pa
     assert prompts(tmp_path / "data/train.parquet") == [f"Question {number}" for number in range(4, 12)]
 
 
-def test_tasks_that_differ_only_by_a_seed_get_a_warning(prepare):
-    assert "10 training task(s) differ from a validation task only by a random seed" in prepare(fault="seeded").stderr
+def test_tasks_that_differ_only_by_a_seed_are_counted(prepare):
+    notes = " ".join(prepare(fault="seeded").stderr.split())
+    assert "2 of 2 validation tasks have the same prompt as a training task" in notes
+    assert "For 2 of them, that content differs only by a random seed" in notes
 
 
 def test_a_loaders_error_does_not_show_a_key(prepare, monkeypatch):
@@ -106,29 +111,29 @@ def test_wrong_arguments_are_refused_and_write_nothing(prepare, tmp_path, flags,
 
 
 def tasks_of(numbers):
-    return (ExportedTask([], str(number), "x" * 1000) for number in numbers)
+    return (ExportedTask([{"role": "user", "content": str(n)}], str(n), json.dumps({"x": "x" * 1000})) for n in numbers)
 
 
 @given(st.lists(st.integers(0, 30), min_size=2).filter(lambda numbers: len(set(numbers)) > 1), st.integers(0, 3))
 def test_a_hold_out_is_disjoint_and_loses_no_other_task(numbers, seed):
-    chosen = HoldOut(tasks_of(numbers), io.StringIO(), -1, -1, seed)
+    chosen = HoldOut(spool := Spool(tasks_of(numbers), io.StringIO()), -1, -1, seed)
     validation = [int(task.task_id) for task in chosen.validation()]
-    train = [int(task.task_id) for task in Excluding(chosen.candidates(), chosen.held_out, endless=False)]
+    train = [int(task.task_id) for task in Excluding(spool.everything(), chosen.identity, chosen.held_out, False)]
     assert len(set(validation)) == len(validation) == max(1, len(set(numbers)) // 5)
     assert train == [number for number in numbers if number not in validation]
 
 
 def test_an_endless_taskset_with_too_few_distinct_tasks_is_given_up():
     with pytest.raises(UserError, match="2 distinct"):
-        HoldOut(tasks_of(itertools.cycle([0, 1])), io.StringIO(), 10, 5, 0)
+        HoldOut(Spool(tasks_of(itertools.cycle([0, 1])), io.StringIO()), 10, 5, 0)
 
 
 def test_memory_does_not_grow_with_the_number_of_tasks(tmp_path):
     def peak(count):
         tracemalloc.start()
-        with (tmp_path / "spool").open("w+") as spool:
-            chosen = HoldOut(tasks_of(range(count)), spool, -1, -1, 0)
-            kept = Excluding(chosen.candidates(), chosen.held_out, endless=False)
+        with (tmp_path / "spool").open("w+") as file:
+            chosen = HoldOut(spool := Spool(tasks_of(range(count)), file), -1, -1, 0)
+            kept = Excluding(spool.everything(), chosen.identity, chosen.held_out, endless=False)
             assert write_tasks(tmp_path / "train.parquet", kept, "id", "name", {}) == count - CAP
         size = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -55,8 +55,6 @@ def _output(given: str | None, runs: list[RunFolder]) -> Path:
     output = absolute(given)
     if output.is_dir() or given.endswith("/"):
         raise UserError(f"{output} is a folder. Give --output a file's name, such as {output / 'report.html'}.")
-    if output.exists() and output.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"{output} exists and is not a page, so it is left alone. Give --output a name with .html.")
     if output.parent.is_dir() and not os.access(output.parent, os.W_OK):
         raise UserError(f"Cannot write to the folder {output.parent}. Give --output a file elsewhere.")
     return output

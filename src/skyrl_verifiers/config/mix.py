@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from skyrl_verifiers.dataset.request import ExportRequest
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.store.ids import likely_name
+from skyrl_verifiers.worker.keys import check_no_keys
 
 MIX, VALIDATION = "env.mix", "env.validation"
 EXPORT_FLAGS = ("num_train", "num_eval", "train_split", "eval_split")
@@ -81,5 +82,6 @@ def _member(where: str, entry: Any) -> Member:
     name = member.name or likely_name(member.id)
     if not NAME.fullmatch(name) or name == "all":
         raise UserError(f"{where} cannot be called '{name}'. Give it another name, of letters, digits, '-' and '_'.")
-    ExportRequest(member.args, **member.export_flags())  # Refuses wrong sizes, and a key among the arguments.
+    ExportRequest(member.args, **member.export_flags())  # Refuses wrong sizes.
+    check_no_keys(member.args)
     return replace(member, name=name)

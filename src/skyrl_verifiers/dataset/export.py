@@ -1,31 +1,35 @@
 """Export an environment's tasks to `train.parquet`, `validation.parquet` and `manifest.json`."""
 
-import shutil
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut
-from skyrl_verifiers.dataset.manifest import MANIFEST_FILE, Manifest, input_hashes, write_manifest
+from skyrl_verifiers.dataset.folder import replacing_export
+from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut, Spool
+from skyrl_verifiers.dataset.identity import Identity, identify, prompt_hash
+from skyrl_verifiers.dataset.inputs import input_digests
+from skyrl_verifiers.dataset.manifest import Manifest, write_manifest
 from skyrl_verifiers.dataset.request import ALL, ExportRequest
 from skyrl_verifiers.dataset.schema import TRAIN_FILE, VALIDATION_FILE, ExportedTask, write_tasks
 from skyrl_verifiers.dataset.splits import EvaluationOnly, Split, check_trainable, evaluation_dataset, plan_splits
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.files import absolute, locked, making_folder, sha256
+from skyrl_verifiers.files import absolute, sha256
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.runs.overlap import Overlap
 from skyrl_verifiers.store.environment import Environment, SplitArgument
 from skyrl_verifiers.store.ids import data_name
 from skyrl_verifiers.store.process import Inspection, inspecting
+from skyrl_verifiers.worker.keys import check_no_keys
 
 # What "all" means for an endless taskset.
 ENDLESS_TRAIN = 4096
 # Stops an endless taskset that does not say so.
 MOST_TASKS = 10_000_000
-STAGING = ".export"
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Stream:
     endless: bool
     part: str | None
     parts: list[str]
+    single_turn: bool = False
+    """Whether the model is known to see nothing but a task's prompt."""
 
     def limit(self, wanted: int, if_endless: int) -> int:
         return if_endless if wanted == ALL and self.endless else wanted
@@ -50,38 +56,35 @@ def export(
 
     With `validation_only`, the environment need not have training tasks, and none may be written.
     """
-    with making_folder(folder), locked(folder):
-        staging = folder / STAGING
-        shutil.rmtree(staging, ignore_errors=True)  # Left by an export that was killed.
-        staging.mkdir()
-        try:
-            with reporter.progress(f"Exporting {environment.name}") as advance:
-                manifest = _Export(environment, request, staging, reporter, advance).write(validation_only)
-            # The manifest moves last. Training checks the files against it, so it would notice a torn export.
-            for name in (VALIDATION_FILE, TRAIN_FILE, MANIFEST_FILE):
-                if (staging / name).exists():
-                    (staging / name).replace(folder / name)
-                else:
-                    (folder / name).unlink(missing_ok=True)
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-    return manifest
+    check_no_keys(request.env_args)
+    with (
+        replacing_export(folder, reporter) as staging,
+        ExitStack() as spools,
+        reporter.progress(f"Exporting {environment.name}") as advance,
+    ):
+        return _Export(environment, request, staging, spools, reporter, advance).write(validation_only)
 
 
 class _Export:
     def __init__(
-        self, environment: Environment, request: ExportRequest, folder: Path, reporter: Reporter, advance: Callable
+        self,
+        environment: Environment,
+        request: ExportRequest,
+        folder: Path,
+        spools: ExitStack,
+        reporter: Reporter,
+        advance: Callable,
     ) -> None:
-        self._environment, self._request, self._folder = environment, request, folder
+        self._environment, self._request, self._folder, self._spools = environment, request, folder, spools
         self._reporter, self._advance = reporter, advance
         self._files: dict[str, dict[str, Any]] = {}
-        self._held_out: set[str] = set()
-        self._held_out_unseeded: set[str] = set()
-        self._lookalikes = 0
+        # How many validation tasks have each prompt and each unseeded id that no training task has had yet.
+        self._prompts: Counter[str] = Counter()
+        self._unseeded: Counter[str] = Counter()
 
     def write(self, validation_only: bool) -> Manifest:
         environment = self._environment
-        fingerprint, inputs = environment.fingerprint(), input_hashes(self._request.env_args)
+        fingerprint, inputs = environment.fingerprint(), input_digests(environment, self._request.env_args)
         try:
             splits = self._write_splits(validation_only)
         except EvaluationOnly as error:
@@ -96,77 +99,85 @@ class _Export:
 
     def _write_splits(self, validation_only: bool) -> dict[str, Any]:
         request, overlap = self._request, 0
-        with inspecting(self._environment) as worker:
+        with inspecting(self._environment, args=request.env_args) as worker:
             argument = worker.description["split"]
             train, validation = plan_splits(argument and SplitArgument(**argument), request)
             stream = self._stream(worker, train)
             check_trainable(train, stream.part, stream.parts)
             validation = validation or evaluation_dataset(train, stream.part, stream.parts, request)
             method = "separate" if validation else "hold_out" if request.num_eval else "train_only"
-            if validation:
-                self._write_validation(validation)
+            separate = self._write_validation(validation) if validation else None
             if not (validation and validation_only):
-                overlap = self._write_train(stream, train, hold_out=method == "hold_out")
+                overlap = self._write_train(stream, train, separate)
         if request.seed and method != "hold_out":
             self._reporter.note(
                 "--seed does nothing here, as no tasks are held out. Give the environment its own seed."
             )
         if overlap:
-            self._reporter.note(f"Left out {overlap} training task(s) with the same content as a validation task.")
-        if self._lookalikes:
-            self._reporter.warn(
-                f"{self._lookalikes} training task(s) differ from a validation task only by a random seed. Different "
-                "seeds can give the same puzzle, so the held-out reward may count puzzles that were trained on."
-            )
+            self._reporter.note(f"Left out {overlap} training task(s) that repeat a validation task.")
+        self._say_what_is_alike()
         return {"method": method, "train": train.name, "validation": validation and validation.name, "overlap": overlap}
 
-    def _write_validation(self, split: Split) -> None:
-        with inspecting(self._environment) as worker:
+    def _say_what_is_alike(self) -> None:
+        count = self._files.get(VALIDATION_FILE, {}).get("rows", 0)
+        if text := Overlap(count, count - self._prompts.total(), count - self._unseeded.total()).about_prompts():
+            self._reporter.note(text)
+
+    def _write_validation(self, split: Split) -> Spool:
+        with inspecting(self._environment, args=split.args) as worker:
             stream = self._stream(worker, split)
             wanted = stream.limit(self._request.num_eval, CAP)
-            tasks = _first(stream.tasks, wanted)
-            count = self._write(VALIDATION_FILE, map(self._hold_out, tasks), split)
+            spool = self._spool(stream)
+            spool.keep(wanted)
+        count = self._write(VALIDATION_FILE, map(self._held_out, spool.kept()), split)
         if count == 0:
             raise UserError(f"The split '{split.name}' has no tasks. Choose another with --eval-split.")
         if count < wanted:
             self._reporter.note(f"There are only {count} validation tasks, not the {wanted} asked for.")
+        return spool
 
-    def _hold_out(self, task: ExportedTask) -> ExportedTask:
-        self._held_out.add(task.task_id)
-        self._held_out_unseeded.add(task.unseeded_id)
+    def _held_out(self, task: ExportedTask) -> ExportedTask:
+        self._prompts[prompt_hash(task.prompt)] += 1
+        self._unseeded[task.unseeded_id] += 1
         return task
 
-    def _count_lookalike(self, task: ExportedTask) -> ExportedTask:
-        self._lookalikes += task.unseeded_id in self._held_out_unseeded
+    def _trained_on(self, task: ExportedTask) -> ExportedTask:
+        del self._prompts[prompt_hash(task.prompt)], self._unseeded[task.unseeded_id]
         return task
 
-    def _write_train(self, stream: Stream, split: Split, hold_out: bool) -> int:
+    def _write_train(self, stream: Stream, split: Split, separate: Spool | None) -> int:
         """Write the training file, and return how many tasks were left out for repeating a validation task."""
         request = self._request
-        with ExitStack() as stack:
-            num_train = stream.limit(request.num_train, ENDLESS_TRAIN)
-            if num_train != request.num_train:
-                self._reporter.note(f"The taskset is endless. Taking {num_train} tasks; --num-train changes that.")
-            tasks = stream.tasks
-            if hold_out:
-                spool = stack.enter_context(tempfile.TemporaryFile("w+", dir=self._folder, encoding="utf-8"))
-                chosen = HoldOut(tasks, spool, num_train, request.num_eval, request.seed)
-                self._write(VALIDATION_FILE, map(self._hold_out, chosen.validation()), split)
-                tasks = chosen.candidates()
-            remaining = Excluding(tasks, self._held_out, stream.endless)
-            count = self._write(TRAIN_FILE, map(self._count_lookalike, _first(remaining, num_train)), split)
+        num_train = stream.limit(request.num_train, ENDLESS_TRAIN)
+        if num_train != request.num_train:
+            self._reporter.note(f"The taskset is endless. Taking {num_train} tasks; --num-train changes that.")
+        spool, identity, held_out, moved = self._spool(stream), Identity({}), frozenset[str](), 0
+        if separate:
+            spool.keep(num_train)
+            identity = identify(lambda: chain(spool.kept(), separate.kept()), stream.single_turn)
+            held_out = frozenset(map(identity.key, separate.kept()))
+        elif request.num_eval:
+            chosen = HoldOut(spool, num_train, request.num_eval, request.seed, stream.single_turn)
+            identity, held_out = chosen.identity, chosen.held_out
+            moved = self._write(VALIDATION_FILE, map(self._held_out, chosen.validation()), split)
+        remaining = Excluding(spool.everything(), identity, held_out, stream.endless)
+        count = self._write(TRAIN_FILE, map(self._trained_on, _first(remaining, num_train)), split)
         if count == 0:
             if remaining.left_out:
                 raise UserError(
-                    f"Every training task is also a validation task. Pass --eval-split {split.name or 'train'} to "
-                    "hold tasks out of it instead, or pass --num-eval 0.",
+                    f"Every training task is also a validation task, or has the prompt of one. Pass --eval-split "
+                    f"{split.name or 'train'} to hold tasks out of it instead, or pass --num-eval 0.",
                     "split_overlap",
                 )
             raise UserError("The environment has no training tasks. Check its arguments.", "no_tasks")
         if count < num_train:
             self._reporter.note(f"There are only {count} training tasks, not the {num_train} asked for.")
-        # Each held-out task passes by once, which is no overlap.
-        return max(0, remaining.left_out - (len(self._held_out) if hold_out else 0))
+        # A task that was moved to validation passes by once, which is no overlap.
+        return max(0, remaining.left_out - moved)
+
+    def _spool(self, stream: Stream) -> Spool:
+        file = tempfile.TemporaryFile("w+", dir=self._folder, encoding="utf-8")  # noqa: SIM115 - closed by the stack
+        return Spool(stream.tasks, self._spools.enter_context(file))
 
     def _write(self, name: str, tasks: Iterable[ExportedTask], split: Split) -> int:
         path = self._folder / name

@@ -8,9 +8,11 @@ from typing import Any
 from skyrl_verifiers.dataset.request import ExportRequest
 from skyrl_verifiers.dataset.schema import FORMAT_VERSION
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.files import read_record, sha256, write_record
+from skyrl_verifiers.files import read_record, write_record
 
 MANIFEST_FILE = "manifest.json"
+# Folders beside it: for an export that is being written, and for those that were replaced.
+STAGING, EARLIER = ".skyvf-export", ".earlier"
 
 
 @dataclass(frozen=True)
@@ -23,22 +25,7 @@ class Manifest:
     files: dict[str, dict[str, Any]]
     """The rows and the sha256 of each file."""
     inputs: dict[str, str] = field(default_factory=dict)
-    """The sha256 of each file that an argument names."""
-
-    def changed_input(self) -> str | None:
-        """One that is gone does not count, since a relative path may be read from another folder now."""
-        now = input_hashes(self.request.env_args)
-        return next((path for path, digest in self.inputs.items() if now.get(path, digest) != digest), None)
-
-
-def input_hashes(argument: Any) -> dict[str, str]:
-    if isinstance(argument, dict | list):
-        items = argument.values() if isinstance(argument, dict) else argument
-        return {path: digest for item in items for path, digest in input_hashes(item).items()}
-    # Path would raise on a long text.
-    if isinstance(argument, str) and os.path.isfile(path := os.path.expanduser(argument)):  # noqa: PTH111, PTH113
-        return {argument: sha256(Path(path))}
-    return {}
+    """A digest of each file or folder that the environment could read, beside its source."""
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -53,4 +40,12 @@ def read_manifest(folder: Path) -> Manifest | None:
     try:
         return Manifest(**{**record, "request": ExportRequest(**record["request"])})
     except (KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged. Run `skyvf prepare` again.") from error
+        raise UserError(f"{path} is damaged, or skyvf did not write it. Restore it or move it away.") from error
+
+
+def own_manifest(folder: Path) -> Manifest | None:
+    """For a folder that may be the user's, where a `manifest.json` may be any program's."""
+    try:
+        return None if os.path.islink(folder / MANIFEST_FILE) else read_manifest(folder)  # noqa: PTH114 - never raises
+    except (UserError, OSError):
+        return None

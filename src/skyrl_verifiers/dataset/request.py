@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.keys import check_no_keys
 
 ALL = -1
 # A JSON string is matched first, so that nothing inside one is changed.
@@ -28,7 +27,6 @@ class ExportRequest:
             raise UserError(f"--num-train is {self.num_train}. Give a positive number, or -1 for all tasks.")
         if self.num_eval < ALL:
             raise UserError(f"--num-eval is {self.num_eval}. Give a positive number, 0 for none, or -1 for all.")
-        check_no_keys(self.env_args)
 
 
 def parse_env_args(text: str) -> dict[str, Any]:

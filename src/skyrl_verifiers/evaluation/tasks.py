@@ -1,21 +1,27 @@
 """The validation tasks of an evaluation. For a run, none of them is a task that it trained on."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from random import Random
 
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.dataset.original import OriginalRows
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.evaluation.request import Request, without_files
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat_format import ChatFormat
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.rollouts import list_rollouts
-from skyrl_verifiers.training.data import fitting, read_training, read_validation
+from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.training.data import Silent, fitting, read_training, read_validation
 from skyrl_verifiers.training.data_files import with_data_paths
+from skyrl_verifiers.training.earlier import DataFiles, files_at_start, with_earlier
 from skyrl_verifiers.training.overlap import same_questions
 from skyrl_verifiers.training.plan import stored_settings
+from skyrl_verifiers.training.repeats import repeats
 from skyrl_verifiers.training.tasks import Item, TaskDataset
 
 
@@ -24,7 +30,7 @@ def with_validation_files(request: Request, scratch: Path, reporter: Reporter) -
     settings = request.settings
     cfg = resolve(settings)
     if request.own_tasks:
-        gone = [path for path in cfg.data.val_data if not Path(path).is_file()]
+        gone = [path for path in cfg.data.val_data if not any(map(Path.is_file, with_earlier(Path(path))))]
         if cfg.data.val_data and not gone:
             return cfg
         reporter.note(f"{gone[0]} is gone." if gone else "The run had no validation tasks.")
@@ -34,7 +40,8 @@ def with_validation_files(request: Request, scratch: Path, reporter: Reporter) -
 
 def validation_tasks(request: Request, cfg: RunConfig, chat: ChatFormat | None, reporter: Reporter) -> TaskDataset:
     """Without a chat format, the prompts' lengths are not known."""
-    tasks = read_validation(cfg)
+    paths = _own_files(request.run, cfg, chat) if request.run and request.own_tasks else cfg.data.val_data
+    tasks = read_validation(cfg, paths)
     if not tasks:
         raise UserError(
             "There are no validation tasks. Make some with `skyvf prepare ENV_ID --num-eval N`, or name a file with "
@@ -52,8 +59,7 @@ def validation_tasks(request: Request, cfg: RunConfig, chat: ChatFormat | None, 
     if request.only:
         tasks = replace(tasks, table=tasks.table.filter([task.environment == request.only for task in tasks.tasks()]))
     trained = _trained_on(request.run)
-    if not request.own_tasks:
-        trained |= _reworded(tasks, request.run, trained, reporter)
+    trained |= _repeating(tasks, request.run, trained, Silent() if request.own_tasks else reporter)
     kept = tasks.without(trained)
     if not kept:
         raise UserError("No validation task is left that the run did not train on. Name others with data.val_data.")
@@ -68,27 +74,47 @@ def chosen_items(tasks: TaskDataset, count: int | None) -> list[Item]:
     return [tasks[row] for row in sorted(rows)]
 
 
+def _own_files(run: RunFolder, cfg: RunConfig, chat: ChatFormat | None) -> list[str]:
+    """The run's validation files, wherever a later `prepare` has put them."""
+    start = run.read_start()
+    for files in files_at_start(DataFiles([], cfg.data.val_data), start):
+        with suppress(UserError):  # Not every export of the folder would do for this run.
+            tasks = read_validation(cfg, files.validation)
+            tasks = fitting(tasks, "validation", cfg, chat, Silent()) if chat else tasks
+            if tasks.fingerprint() == start["data"]["validation"]:
+                return files.validation
+    return cfg.data.val_data
+
+
 def _trained_on(run: RunFolder) -> set[str]:
     files = [file for file in list_rollouts(run.rollouts) if file.phase == "train"]
     return {row["task_id"] for file in files for _, row in file.rows(["task_id"])}
 
 
-def _reworded(tasks: TaskDataset, run: RunFolder, trained: set[str], reporter: Reporter) -> set[str]:
-    """Other arguments, such as another system prompt, give a question that the run trained on a new id."""
+def _repeating(tasks: TaskDataset, run: RunFolder, trained: set[str], reporter: Reporter) -> set[str]:
+    """The tasks that the run trained on under another id, as other metadata or another system prompt gives."""
     start = run.read_start()
-    if not any(task.environment in start["environments"] for task in tasks.one_of_each_environment()):
-        return set()
-    cfg = resolve(stored_settings(run, start))
-    found, unseen = set(), set(trained)
-    # The tasks may have been split anew since, so those that it trained on can be in either file.
-    for paths, read in ((cfg.data.train_data, read_training), (cfg.data.val_data, read_validation)):
-        if all(Path(path).is_file() for path in paths):
-            stored = read(cfg)
-            found |= same_questions(tasks, stored.without(stored.task_ids() - trained))
-            unseen -= stored.task_ids()
-    if unseen:
+    found, unseen = set[str](), set(trained)
+    for stored in _stored_tasks(resolve(stored_settings(run, start))):
+        seen = unseen & stored.task_ids()
+        unseen -= seen
+        if seen:
+            found |= same_questions(tasks, stored.without(stored.task_ids() - seen))
+            found = found.union(*(ids for task_id, ids in repeats(stored, tasks).items() if task_id in seen))
+        if not unseen:
+            break
+    if unseen and any(task.environment in start["environments"] for task in tasks.one_of_each_environment()):
         reporter.warn(
-            f"{len(unseen)} task(s) that the run trained on are not in its data files. If they are among these in "
-            "other words, that is not noticed."
+            f"{len(unseen)} task(s) that the run trained on are not in its data files, so they can be recognised "
+            "among these only by their ids."
         )
     return found
+
+
+def _stored_tasks(cfg: RunConfig) -> Iterator[TaskDataset]:
+    """Whatever the run's files hold or once held. After a new split, a task that it trained on can be in either."""
+    for paths, read in ((cfg.data.train_data, read_training), (cfg.data.val_data, read_validation)):
+        if all(Path(path).is_file() for path in paths):
+            yield read(cfg, paths)
+        for earlier in (file for path in paths for file in with_earlier(Path(path))[1:]):
+            yield TaskDataset.read([str(earlier)], OriginalRows(Store()))

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from importlib.resources import files
 from pathlib import Path
 
+from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import replacing
 from skyrl_verifiers.report.answer import headline
 from skyrl_verifiers.report.reader import RunReader
@@ -20,11 +21,15 @@ LARGEST_PAGE = 9_800_000
 MOST_RUNS = 50
 SETTINGS_BYTES = 200_000
 SCRIPTS = ("dom.js", "answer.js", "charts.js", "episodes.js", "settings.js", "main.js")
+# In the head of every page that any release wrote.
+MARKS = (b"<title>Training report</title>", b"default-src 'none'; script-src 'nonce-")
 SLOT = re.compile(rb"\{\{(\w+)\}\}")
 
 
 def write_page(path: Path, readers: dict[str, RunReader], status: str | None = None) -> Record:
     """`readers` has each run under its name. Returns the data that the page holds."""
+    if path.exists() and not _is_our_page(path):
+        raise UserError(f"{path} exists and is not a report, so it is left alone. Move it, or give another --output.")
     parts = _fixed_parts()
     room = (LARGEST_PAGE - sum(map(len, parts.values())) - SETTINGS_BYTES) // len(readers)
     runs: list[Record] = []
@@ -45,6 +50,14 @@ def write_page(path: Path, readers: dict[str, RunReader], status: str | None = N
     with replacing(path) as temporary:
         temporary.write_bytes(SLOT.sub(lambda slot: slots[slot[1].decode()], parts["frame"]))
     return data
+
+
+def _is_our_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(1024)
+    return not head or all(mark in head for mark in MARKS)
 
 
 def run_names(folders: Sequence[Path]) -> list[str]:

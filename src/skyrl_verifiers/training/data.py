@@ -1,17 +1,24 @@
 """Read the tasks of a run, and refuse data that would train or measure the wrong thing."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.dataset.original import OriginalRows
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import sha256
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat_format import ChatFormat
 from skyrl_verifiers.rollout.records import Message
+from skyrl_verifiers.runs.overlap import Overlap
 from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.training.data_files import paired
-from skyrl_verifiers.training.overlap import disjoint
+from skyrl_verifiers.training.earlier import DataFiles, files_at_start
+from skyrl_verifiers.training.overlap import count_overlap, disjoint
+from skyrl_verifiers.training.repeats import repeats
 from skyrl_verifiers.training.tasks import TaskDataset
 
 # More than any chat template adds to a message.
@@ -22,33 +29,84 @@ TEMPLATE_TOKENS = 512
 class RunData:
     train: TaskDataset
     validation: TaskDataset
+    overlap: Overlap
+    digests: list[str]
+    """The sha256 of each file, by which a resumed run finds them after `prepare` has replaced them."""
 
     def fingerprints(self) -> dict[str, str]:
         return {"training": self.train.fingerprint(), "validation": self.validation.fingerprint()}
 
+    def record(self) -> dict[str, Any]:
+        return {"data": self.fingerprints(), "data_files": self.digests, "overlap": asdict(self.overlap)}
 
-def load_data(cfg: RunConfig, chat: ChatFormat, reporter: Reporter) -> RunData:
-    train = fitting(read_training(cfg), "training", cfg, chat, reporter)
-    validation = fitting(read_validation(cfg), "validation", cfg, chat, reporter)
-    data = RunData(*disjoint(train, validation, bool(cfg.env.mix or cfg.env.validation), reporter))
-    for share in data.train.shares:
+
+class Silent(Reporter):
+    def note(self, text: str) -> None:
+        """For work whose findings are said elsewhere."""
+
+    warn = note
+
+
+def load_data(cfg: RunConfig, chat: ChatFormat, reporter: Reporter, start: dict[str, Any] | None = None) -> RunData:
+    """`start` is the record of a run that is resumed, which gets the tasks that it began with if they still exist."""
+    files = DataFiles.of(cfg) if start is None else _resumed_files(cfg, chat, start)
+    data = _load(files, cfg, chat, reporter, start)
+    if text := data.overlap.about_prompts():
+        reporter.note(text)
+    if text := data.overlap.about_repeats():
+        reporter.warn(text)
+    return data
+
+
+def _resumed_files(cfg: RunConfig, chat: ChatFormat, start: dict[str, Any]) -> DataFiles:
+    candidates = files_at_start(DataFiles.of(cfg), start)
+    for files in candidates if len(candidates) > 1 else []:
+        with suppress(UserError):  # Not every export of the folder would do for this run.
+            if _load(files, cfg, chat, Silent(), start).fingerprints() == start["data"]:
+                return files
+    return candidates[0]
+
+
+def _load(files: DataFiles, cfg: RunConfig, chat: ChatFormat, reporter: Reporter, start: dict | None) -> RunData:
+    train = fitting(read_training(cfg, files.train), "training", cfg, chat, reporter)
+    validation = fitting(read_validation(cfg, files.validation), "validation", cfg, chat, reporter)
+    train, validation = disjoint(train, validation, bool(cfg.env.mix or cfg.env.validation), reporter)
+    repeated, trained_on = repeats(train, validation), set[str]()
+    if repeated and start and train.fingerprint() == start["data"]["training"]:
+        trained_on = trained_on.union(*repeated.values())  # It began under a release that compared whole tasks.
+    elif repeated:
+        train = _without_repeats(train, set(repeated), reporter)
+    for share in train.shares:
         if not share.size:
             raise UserError(
                 f"'{share.name}' of env.mix has no task left to train on. Take it out of the mix, keep its tasks out "
                 "of validation, or raise trainer.max_prompt_length.",
                 "no_tasks",
             )
-    if not data.train:
+    if not train:
         raise UserError("There are no training tasks. Make them with `skyvf prepare ENV_ID`.", "no_tasks")
-    return data
+    digests = [sha256(Path(path)) for path in files.paths]
+    return RunData(train, validation, count_overlap(train, validation, trained_on), digests)
 
 
-def read_training(cfg: RunConfig) -> TaskDataset:
-    return _read(cfg, MIX, cfg.env.mix, cfg.data.train_data)
+def _without_repeats(train: TaskDataset, repeated: set[str], reporter: Reporter) -> TaskDataset:
+    kept = train.without(repeated)
+    if not kept:
+        raise UserError(
+            "Every training task has the prompt of a validation task, so the held-out reward would mislead. Split "
+            "the tasks again with `skyvf prepare`, or set data.val_data=[].",
+            "split_overlap",
+        )
+    reporter.note(f"Left out {len(train) - len(kept)} training task(s) that repeat a validation task.")
+    return kept
 
 
-def read_validation(cfg: RunConfig) -> TaskDataset:
-    return _read(cfg, VALIDATION, cfg.env.validation, cfg.data.val_data)
+def read_training(cfg: RunConfig, paths: list[str]) -> TaskDataset:
+    return _read(cfg, MIX, cfg.env.mix, paths)
+
+
+def read_validation(cfg: RunConfig, paths: list[str]) -> TaskDataset:
+    return _read(cfg, VALIDATION, cfg.env.validation, paths)
 
 
 def fitting(tasks: TaskDataset, kind: str, cfg: RunConfig, chat: ChatFormat, reporter: Reporter) -> TaskDataset:

@@ -9,6 +9,8 @@ from skyrl_verifiers.config.mix import MIX, VALIDATION, Member, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.dataset.export import default_data_dir, export
+from skyrl_verifiers.dataset.folder import export_of
+from skyrl_verifiers.dataset.inputs import stale_input
 from skyrl_verifiers.dataset.manifest import Manifest, read_manifest
 from skyrl_verifiers.dataset.original import OriginalRows
 from skyrl_verifiers.dataset.request import ExportRequest
@@ -81,7 +83,7 @@ def _listing(key: str, found: list[tuple[Member, Path]]) -> Values:
 def _find(member: Member, own: Path, reporter: Reporter, validation_only: bool = False) -> tuple[Member, Path]:
     """The member with its exact id, and a folder with its tasks: the prepared one if that fits, or else `own`.
 
-    Prepared data is never overwritten, since another run may resume from it.
+    Only `prepare` replaces prepared data.
     """
     environment = ensure_installed(Store(), member.id, reporter, member.args)
     member = replace(member, id=environment.id)
@@ -121,8 +123,8 @@ def _why_not(folder: Path, manifest: Manifest | None, environment: Environment, 
         return f"{folder} was prepared under verifiers {manifest.environment['verifiers']}"
     if manifest and manifest.environment["fingerprint"] != environment.fingerprint():
         return f"The environment has changed since {folder} was prepared"
-    if manifest and (path := manifest.changed_input()):
-        return f"{path} has changed since {folder} was prepared"
+    if manifest and (cause := stale_input(manifest, environment)):
+        return f"{cause} since {folder} was prepared"
     return None
 
 
@@ -130,8 +132,8 @@ def _check_unchanged(folder: Path, manifest: Manifest) -> None:
     for name, entry in manifest.files.items():
         if not (folder / name).is_file() or sha256(folder / name) != entry["sha256"]:
             raise UserError(
-                f"{folder / name} is missing, or has changed since it was exported. Run `skyvf prepare` again, or "
-                "name the files with data.train_data and data.val_data to use them as they are."
+                f"{folder / name} is missing, or has changed since it was exported. Name the files with "
+                "data.train_data and data.val_data to use them as they are, or move it away and run `skyvf prepare`."
             )
 
 
@@ -139,7 +141,7 @@ def _check_listed_files(key: str, listed: list[Member], paths: list[str], report
     if listed:
         for member, path in paired(key, listed, paths):
             _check_given_files([path], member, reporter)
-            manifest = read_manifest(Path(path).parent) if member.export_flags() else None
+            manifest = export_of(Path(path)) if member.export_flags() else None
             if manifest and replace(manifest.request, **member.export_flags()) != manifest.request:
                 raise UserError(
                     f"{path} was not exported with the sizes and splits that '{member.name}' of {key} asks for. "
@@ -157,10 +159,24 @@ def paired(key: str, listed: list[Member], paths: list[str]) -> list[tuple[Membe
     return list(zip(listed, paths, strict=True))
 
 
+def _warn_if_stale(path: Path, reporter: Reporter) -> None:
+    """A file that is named is used as it is, which a saved config needs in order to repeat its run."""
+    if (manifest := export_of(path)) is None:
+        return
+    environment = next((env for env in Store().environments() if env.id == manifest.environment["id"]), None)
+    if environment and (cause := stale_input(manifest, environment)):
+        reporter.warn(
+            f"{cause} since {path} was exported. It is used as it is, because the config names it. For new tasks, "
+            f"leave {TRAIN_DATA} and {VAL_DATA} out."
+        )
+
+
 def _check_given_files(paths: list[str], member: Member, reporter: Reporter) -> None:
     """Rows name their own environment and arguments, so those on the command line must not say otherwise."""
     wanted = member.id and ensure_installed(Store(), member.id, reporter, member.args).id
     tasks = TaskDataset.read(paths, OriginalRows(Store(), wanted, member.args)).one_of_each_environment()
+    for path in paths:
+        _warn_if_stale(Path(path), reporter)
     if wanted and tasks:
         tasks = [task for task in tasks if task.environment == wanted]
         if not tasks:

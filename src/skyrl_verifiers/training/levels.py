@@ -3,13 +3,17 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import cached_property
 
 from skyrl_verifiers.curricula.buffer import Level
+from skyrl_verifiers.dataset.identity import Identity
+from skyrl_verifiers.dataset.schema import ExportedTask
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.extras import Extras, extras_of
 from skyrl_verifiers.rollout.records import Task
 from skyrl_verifiers.training.order import Draw, task_draws
+from skyrl_verifiers.training.repeats import identity_of
 from skyrl_verifiers.training.tasks import Item, TaskDataset
 
 
@@ -24,8 +28,8 @@ def require_mutation(tasks: TaskDataset, reporter: Reporter) -> None:
 
 
 class LevelSource:
-    def __init__(self, tasks: TaskDataset, held_out: set[str], seed: int, reporter: Reporter) -> None:
-        self._tasks, self._held_out, self._seed, self._reporter = tasks, held_out, seed, reporter
+    def __init__(self, tasks: TaskDataset, validation: TaskDataset | None, seed: int, reporter: Reporter) -> None:
+        self._tasks, self._validation, self._seed, self._reporter = tasks, validation, seed, reporter
         self.size = len(set(zip(tasks.table["data_source"].to_pylist(), tasks.ordered_ids(), strict=True)))
         self.drawn = 0
         """It may be set until the first draw."""
@@ -47,10 +51,23 @@ class LevelSource:
             self._workers[worker] = self._stack.enter_context(extras_of(task, self._reporter))
         found = self._workers[worker].mutate(task, seed)
         # The environment keeps clear of its own validation split, but this run's may be another.
-        if found is None or found.task.task_id in self._held_out:
+        if found is None or self._is_held_out(ExportedTask(found.prompt, found.task.task_id, found.task.payload)):
             return None
         mutant = {"task_id": found.task.task_id, "payload": found.task.payload, "prompt": found.prompt}
         return Level(self._key(level.row, found.task.task_id), level.row, mutant)
+
+    def _is_held_out(self, mutant: ExportedTask) -> bool:
+        identity, keys = self._held_out
+        return identity.key(mutant) in keys
+
+    @cached_property
+    def _held_out(self) -> tuple[Identity, set[str]]:
+        validation = list(self._validation.exported()) if self._validation else []
+        openings: dict[str, str] = {}
+        for _, tasks in self._tasks.by_export():
+            openings |= identity_of(tasks, validation).openings
+        identity = Identity(openings)
+        return identity, set(map(identity.key, validation))
 
     def item(self, level: Level) -> Item:
         item = self._tasks[level.row]

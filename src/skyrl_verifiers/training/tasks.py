@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from skyrl_verifiers.config.mix import Member
 from skyrl_verifiers.dataset.original import OriginalRows, is_original
-from skyrl_verifiers.dataset.schema import SCHEMA, TASK_FIELDS, as_tasks, read_table
+from skyrl_verifiers.dataset.schema import SCHEMA, TASK_FIELDS, ExportedTask, as_tasks, read_table
 from skyrl_verifiers.rollout.records import Message, Task
 
 Item = dict[str, Any]
@@ -83,6 +83,20 @@ class TaskDataset:
 
     def tasks(self) -> Iterator[Task]:
         return (Task(**row) for row in self._values("verifiers"))
+
+    def prompts(self) -> Iterator[list[Message]]:
+        return self._values("prompt")
+
+    def exported(self) -> Iterator[ExportedTask]:
+        rows = zip(self.prompts(), self.tasks(), strict=True)
+        return (ExportedTask(prompt, task.task_id, task.payload) for prompt, task in rows)
+
+    def by_export(self) -> Iterator[tuple[tuple[str, str], "TaskDataset"]]:
+        """The tasks of each environment and set of arguments, under those two."""
+        environments, args = (pc.struct_field(self.table["verifiers"], name) for name in ("environment", "env_args"))
+        for task in self.one_of_each_environment():
+            own = pc.and_(pc.equal(environments, task.environment), pc.equal(args, task.env_args))
+            yield (task.environment, task.env_args), TaskDataset(self.table.filter(own))
 
     def one_of_each_environment(self) -> list[Task]:
         """A task for each environment and set of arguments."""

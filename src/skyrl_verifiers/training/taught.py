@@ -25,8 +25,8 @@ class TaughtTrainer(VerifiersTrainer):
         self.teacher: Teacher | None = None
         self._scouted: list[Episode] = []
         if self.cfg.curriculum.name != RANDOM:
-            trainer, held_out = self.cfg.trainer, self.eval_dataset.task_ids() if self.eval_dataset else set()
-            self._source = LevelSource(self.train_dataset, held_out, trainer.seed, self._reporter)
+            trainer = self.cfg.trainer
+            self._source = LevelSource(self.train_dataset, self.eval_dataset, trainer.seed, self._reporter)
             self.teacher = teacher_for(self.cfg.curriculum, self._source, trainer.train_batch_size, trainer.seed)
             sized = self.teacher.buffer.options
             if sized.name == "sfl" and sized.buffer_size == self._source.size:
