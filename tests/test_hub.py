@@ -2,24 +2,30 @@
 
 import hashlib
 import json
+import re
 import subprocess
 import sys
+from dataclasses import fields
 from datetime import date
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow.parquet as pq
 import pytest
 from support.hub import KEY, archive_of, local_hub, wheel
 from support.packages import ECHO, assert_refused, contents, write_package
 
-from skyrl_verifiers.store.hub import Hub
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.store.environment import Environment
+from skyrl_verifiers.store.hub import Hub, is_of_hub
+from skyrl_verifiers.store.ids import data_name
 from skyrl_verifiers.store.releases import CLASSIC, V1, candidates
 from skyrl_verifiers.store.store import Store
 
 
 @pytest.fixture
 def hub(monkeypatch, home, empty_store):
-    for name in ("PRIME_API_KEY", "PRIME_BASE_URL"):
+    for name in ("PRIME_API_KEY", "PRIME_BASE_URL", "PRIME_CONTEXT"):
         monkeypatch.delenv(name, raising=False)
     with local_hub() as server:
         monkeypatch.setenv("PRIME_API_BASE_URL", f"{server.url}/api/v1")
@@ -103,6 +109,91 @@ def test_the_key_from_the_prime_config_goes_to_the_hubs_own_origin_only(hub, hom
             assert (Hub().download("ann/secret", home).path / "pyproject.toml").exists()
     assert {key for _, key in hub.requests} == {f"Bearer {KEY}"}
     assert [key for _, key in storage.requests] == [None, None]
+
+
+def test_a_prime_context_gives_the_address_and_the_key(hub, home, monkeypatch):
+    monkeypatch.delenv("PRIME_API_BASE_URL")
+    (home / ".prime/environments").mkdir(parents=True)
+    (home / ".prime/config.json").write_text(json.dumps({"base_url": f"{hub.url}/usual", "api_key": "the usual key"}))
+    (home / ".prime/environments/team.json").write_text(json.dumps({"base_url": hub.url, "api_key": KEY}))
+    hub.publish("will/wordle", "")
+    monkeypatch.setenv("PRIME_CONTEXT", "team")
+    Hub().download("will/wordle", home)
+    assert {key for _, key in hub.requests} == {f"Bearer {KEY}"}
+    monkeypatch.setenv("PRIME_CONTEXT", "teem")
+    with pytest.raises(UserError, match="PRIME_CONTEXT is 'teem'"):
+        Hub()
+
+
+def test_the_latest_is_the_highest_release_on_the_index_with_its_own_dependencies(hub, home):
+    highest = hub.publish("will/word-game", "", "0.10.0", url_dependencies=["new @ https://new.invalid/new.whl"])
+    for version in ("0.11.0rc1", "0.12.0", "0.9.0"):
+        hub.publish("will/word-game", "", version)
+    page = "/will/word-game/install/simple/word-game/"
+    hub.files[page] = re.sub(rb"(>word_game-0\.12)", rb" data-yanked\1", hub.files[page])
+    download = Hub().download("will/word-game", home)
+    assert (download.url, download.url_dependencies) == (hub.url + highest, ["new @ https://new.invalid/new.whl"])
+    assert "-0.9.0-" in Hub().download("will/word-game@0.9.0", home).url
+
+    del hub.files["/api/v1/environmentshub/will/word-game/@0.10.0"]
+    assert Hub().download("will/word-game", home).url == hub.url + highest
+
+
+def test_the_tracked_url_gets_the_key_which_no_redirect_takes_along_and_the_plain_one_is_the_fallback(
+    hub, home, monkeypatch
+):
+    monkeypatch.setenv("PRIME_API_KEY", KEY)
+    with local_hub() as tracker, local_hub() as storage:
+        storage.files |= {f"/{name}": archive_of({"pyproject.toml": name.encode()}) for name in ("tracked", "plain")}
+        tracker.files["/count"] = f"{storage.url}/tracked"
+        for path, expected in (("/count", "tracked"), ("/gone", "plain")):
+            hub.publish_private("ann/secret", f"{storage.url}/plain", tracked=tracker.url + path)
+            assert (Hub().download("ann/secret", home).path / "pyproject.toml").read_text() == expected
+    assert [key for _, key in tracker.requests] == [f"Bearer {KEY}"] * 2
+    assert [key for _, key in storage.requests] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("url", "api", "expected"),
+    [
+        ("https://hub.example.test/file", "https://api.example.test", True),
+        ("https://example.test/file", "https://api.example.test", True),
+        ("http://hub.example.test/file", "https://api.example.test", False),
+        ("https://notexample.test/file", "https://api.example.test", False),
+        ("https://api.example.test.other.test/file", "https://api.example.test", False),
+        ("https://api.example.test@other.test/file", "https://api.example.test", False),
+        ("https://theirs.hosting.test/file", "https://ours.hosting.test", False),
+        ("https://other.test/file", "https://api.test", False),
+    ],
+)
+def test_a_tracked_url_gets_the_key_only_on_a_host_of_the_hubs(url, api, expected):
+    assert is_of_hub(url, api) == expected
+
+
+def test_a_busy_or_broken_hub_is_asked_again_after_longer_and_longer_pauses(hub, home, monkeypatch):
+    monkeypatch.setattr("skyrl_verifiers.store.hub.time", SimpleNamespace(sleep=(pauses := []).append))
+    path, index = hub.publish("will/wordle", ""), "/will/wordle/install/simple/wordle/"
+    hub.troubles = {"/api/v1/environmentshub/will/wordle/@latest": [429, 500, 503], path: [502]}
+    assert Hub().download("will/wordle", home).url == hub.url + path
+    assert pauses == [1, 2, 4, 1]
+
+    hub.troubles = {index: [503] * 10}  # Without the index, the highest version is unknown.
+    with pytest.raises(UserError, match="status 503"):
+        Hub().download("will/wordle", home)
+    assert Hub().download("will/wordle@0.1.0", home).url == hub.url + path
+
+
+def test_an_id_means_the_same_in_any_case(hub, home):
+    path, store = hub.publish("will/wordle", ""), Store()
+    assert store.resolve("Will/WORDLE@1.0RC1").id == "will/wordle@1.0RC1"
+    assert data_name("Will/Wordle@0.1.0", "wordle") == "will/wordle"
+
+    # Datasets and runs name an environment as its record does.
+    blank = {field.name: None for field in fields(Environment)}
+    store.add(Environment(**blank | {"id": "Will/Wordle@0.1.0", "kind": "hub", "installed_at": ""}))
+    for typed in ("Will/Wordle@0.1.0", "will/wordle@0.1.0", "WILL/wordle"):
+        assert store.get(store.resolve(typed)).id == "Will/Wordle@0.1.0"
+    assert Hub().download(store.resolve("will/wordle").id, home).url == hub.url + path
 
 
 def test_each_wrong_answer_is_explained_and_leaves_no_store(hub, skyvf, empty_store, tmp_path, monkeypatch):

@@ -43,7 +43,9 @@ class Handler(BaseHTTPRequestHandler):
         hub, key = self.server, self.headers["Authorization"]
         hub.requests.append((self.path, key))
         status, body, headers = 200, hub.files.get(self.path), {}
-        if key not in (None, f"Bearer {KEY}"):
+        if hub.troubles.get(self.path):
+            status, body = hub.troubles[self.path].pop(0), b'{"detail": "Later"}'
+        elif key not in (None, f"Bearer {KEY}"):
             status, body = 401, b'{"detail": "Invalid key"}'
         elif body is None or (self.path in hub.private and key is None):
             status, body = 404, b'{"detail": "Not found"}'
@@ -68,6 +70,8 @@ class LocalHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.versions, self.private, self.requests = {}, set(), []
+        self.troubles = {}
+        """The statuses with which a path answers before it works."""
         self.files = {}
         """`files` maps a path to its bytes, or to the address that it redirects to."""
 
@@ -92,8 +96,9 @@ class LocalHub(ThreadingHTTPServer):
         self.files[f"/api/v1/environmentshub/{env_id}/versions"] = json.dumps({"data": {"versions": versions}}).encode()
         return path
 
-    def publish_private(self, env_id, package_url):
-        self.private |= self._describe(env_id, "0.3.0", {"visibility": "PRIVATE", "package_url": package_url})
+    def publish_private(self, env_id, package_url, tracked=None):
+        urls = {"package_url": package_url, "tracked_package_url": tracked}
+        self.private |= self._describe(env_id, "0.3.0", {"visibility": "PRIVATE", **urls})
 
     def _describe(self, env_id, version, details):
         paths = {f"/api/v1/environmentshub/{env_id}/@{name}" for name in (version, "latest")}

@@ -20,7 +20,7 @@ HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w.+!-]+))?", re.ASCII)
 class Source:
     kind: Kind
     id: str
-    """A bundled name, an absolute path, a URL, or `owner/name` with any `@version`."""
+    """A bundled name, an absolute path, a URL, or `owner/name` in lower case with any `@version`."""
 
 
 def normal_name(name: str) -> str:
@@ -54,7 +54,8 @@ def parse_source(text: str) -> Source | None:
     if text.endswith(".whl"):
         return Source("wheel", str(path))
     if HUB_ID.fullmatch(text) and not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a very long name
-        return Source("hub", text.removesuffix("@latest"))
+        name, at, version = text.removesuffix("@latest").partition("@")
+        return Source("hub", name.lower() + at + version)
     if is_project(path) or "/" in text or text.startswith((".", "~")):
         return Source("folder", str(path))
     return None
@@ -92,4 +93,4 @@ def likely_name(env_id: str) -> str:
 def data_name(env_id: str, name: str) -> str:
     """What an environment's data folder is called: `owner/name` on the Hub, and otherwise its package's name."""
     on_hub = HUB_ID.fullmatch(env_id) if not env_id.endswith(".whl") and not is_project(absolute(env_id)) else None
-    return on_hub[1] if on_hub else name
+    return on_hub[1].lower() if on_hub else name

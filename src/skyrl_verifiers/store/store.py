@@ -46,7 +46,7 @@ class Store:
     def resolve(self, env_id: str) -> Source:
         """The source that an ENV_ID stands for. An installed environment also answers to its package's name."""
         if source := parse_source(env_id):
-            return source
+            return self._as_installed(source, env_id) if source.kind == "hub" else source
         installed = self.environments()
         matches = [env for env in installed if env.name == normal_name(env_id.strip())]
         if len(matches) > 1:
@@ -59,6 +59,12 @@ class Store:
                 "`skyvf envs` lists the names."
             )
         return Source(matches[0].kind, matches[0].id)
+
+    def _as_installed(self, source: Source, env_id: str) -> Source:
+        """A record may spell its id with capitals, and then so do the datasets and runs that name it."""
+        (name, at, version), typed = source.id.partition("@"), env_id.strip().partition("@")[0]
+        known = [env.id.partition("@")[0] for env in self.environments() if env.id.lower().startswith(f"{name}@")]
+        return Source("hub", (typed if typed in known else known[-1] if known else name) + at + version)
 
     @contextmanager
     def new_build(self) -> Iterator[Path]:
@@ -80,12 +86,13 @@ class Store:
             write_record(self._record_path(environment.id), FORMAT_VERSION, record)
 
     def delete_unused_builds(self) -> None:
-        """Builds that were replaced, or left by an install that was killed. One that a process holds is spared."""
-        with locked(self.root), suppress(UserError):  # A record that cannot be read may name any build.
+        """Builds that were replaced, or left by an install that was killed. Only a lock shows that nothing uses one."""
+        with locked(self.root) as alone, suppress(UserError):  # A record that cannot be read may name any build.
             named = {env.build for env in self.environments()}
             for build in set(self._builds.glob("*")) - named:
-                with suppress(OSError), locked(build, wait=False):
-                    shutil.rmtree(build)
+                with suppress(OSError), locked(build, wait=False) as unused:
+                    if alone and unused:
+                        shutil.rmtree(build)
 
     def _record_path(self, env_id: str) -> Path:
         return self._records / f"{hashlib.sha256(env_id.encode()).hexdigest()[:16]}.json"
