@@ -8,6 +8,7 @@ A copy has no record, so it never stands in for an environment that was installe
 import hashlib
 import os
 import re
+import secrets
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -71,16 +72,20 @@ def find_copy(store: Store, environment: Environment, wanted: str) -> Environmen
     shared = environment.build.is_relative_to(store.root) and os.access(environment.python, os.X_OK)
     if shared and identity(environment) == wanted:
         return environment
-    copy = replace(environment, build=store.root / "copies" / wanted)
-    return copy if (store.root / "copies" / wanted / MARKER).is_file() and copy.python.exists() else None
+    markers = sorted((store.root / "copies").glob(f"{wanted}*/{MARKER}"))
+    copies = (replace(environment, build=marker.parent) for marker in markers)
+    return next((copy for copy in copies if copy.python.exists()), None)
 
 
 def build_copy(store: Store, parcel: Parcel) -> Environment:
     build = store.root / "copies" / parcel.identity
-    with making_folder(build.parent), locked(build.parent):
+    with making_folder(build.parent), locked(build.parent) as alone:
         if copy := find_copy(store, parcel.environment, parcel.identity):  # Another run has just built it.
             return copy
-        shutil.rmtree(build, ignore_errors=True)
+        if alone:
+            shutil.rmtree(build, ignore_errors=True)
+        else:  # Another run may be building there.
+            build = build.with_name(f"{build.name}-{secrets.token_hex(4)}")
         build.mkdir()
         try:
             _build(build, parcel)
