@@ -100,6 +100,12 @@ def test_paths_may_hold_a_tilde_and_spaces(skyvf, home):
         (CLEAN.replace("train: false", "train=false"), 5, "`key: value`"),
         (CLEAN.replace("train: false", "train:\xa0false"), 5, "no-break space"),
         (CLEAN.replace("  eval", "\teval"), 5, "indented with a tab"),
+        (CLEAN.replace("  seed", "\tseed"), 3, "indented with a tab"),
+        (
+            "env:\n  args:\n    size: 3\n\tid: sokoban\n",
+            4,
+            "indented with a tab",
+        ),  # As 4 spaces, it would be an argument.
         (CLEAN.replace("seed: ", "seed:\t"), 3, "'\\t'"),
         (CLEAN.replace("10", "10\0"), 3, "Delete that character"),
         (CLEAN.replace("10", "é").encode("latin-1"), 3, "not UTF-8"),

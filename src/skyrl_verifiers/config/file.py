@@ -21,10 +21,11 @@ from skyrl_verifiers.files import read_text
 
 LARGEST_FILE = 1 << 20
 DEFAULTS = "defaults"
+SET_BY_USER = "# Set by the user: "
 # What is wrong with a line is often hard to see in an editor.
 HINTS = {
     r"\xa0": "The line has a no-break space, as text copied from a page may. Type a plain one.",
-    r"^ *\t": "The line is indented with a tab, which counts as 4 spaces. Indent it as its neighbours are.",
+    r"^ *\t": "The line is indented with a tab. Use only spaces in the file's indents, or only tabs.",
     r"^\s*[\w.+]+=": "In a file, write `key: value`, not key=value.",
     r"^\s*[\w.]+:[^\s/]": "Put a space after the colon.",
     r'"[A-Za-z]:\\': "Put a path with backslashes in single quotes.",
@@ -64,6 +65,10 @@ class ConfigFile:
         groups |= {group: str(tree.pop(group)) for group in group_options() if isinstance(tree.get(group), str)}
         return Layer(groups, flatten(tree, notes=notes))
 
+    def set_by_user(self) -> frozenset[str]:
+        """The keys that a saved config names as the user's own, among all those that it spells out."""
+        return frozenset(" ".join(re.findall(rf"(?m)^{SET_BY_USER}(.*)", self._text)).split())
+
     @contextmanager
     def naming_lines(self, overridden: Container[str] = ()) -> Iterator[None]:
         """Add the line to an error about a key, if its value is this file's."""
@@ -82,11 +87,16 @@ class ConfigFile:
 
 
 def _without_indenting_tabs(text: str) -> str:
-    """YAML forbids them, but editors write them. In a file that is valid as it is, a tab is part of some text."""
+    """YAML forbids them, but editors write them. In a file that is valid as it is, a tab is part of some text.
+
+    Beside lines that are indented with spaces, a tab could stand for any depth, so it is left for YAML to refuse.
+    """
     try:
         yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError:
-        return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
+        if not re.search(r"(?m)^ +[^\s#]", text):
+            return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
+        return re.sub(r"(?m)^[ \t]+(?=#|$)", "", text)
     return text
 
 

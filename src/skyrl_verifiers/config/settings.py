@@ -1,14 +1,15 @@
 """Stack the layers of a config: base < groups < recipe < the user's file < the command line."""
 
+import textwrap
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from skyrl_verifiers.config.errors import WrongSetting, first_line
-from skyrl_verifiers.config.file import ConfigFile
+from skyrl_verifiers.config.file import SET_BY_USER, ConfigFile
 from skyrl_verifiers.config.groups import RECIPE
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay, typed
 from skyrl_verifiers.config.layers import Layer, in_our_keys, parse_overrides
@@ -21,6 +22,10 @@ POLICY = "trainer.policy.model.path"
 LOSS = "trainer.algorithm.policy_loss_type"
 # Two ways to say how long a run is. A layer that gives one overrules the layers below on both.
 RUN_LENGTH = frozenset({"trainer.epochs", "trainer.max_training_steps"})
+MICRO_ROWS = frozenset({"trainer.micro_train_batch_size_per_gpu", "trainer.micro_forward_batch_size_per_gpu"})
+MICRO_TOKENS = "trainer.max_tokens_per_microbatch"
+# With so many keys a config is a saved one, which spells out what was derived too.
+SPELT_OUT = 150
 # These follow the run folder, so a saved config can start a new run when given another run_dir.
 IN_RUN_FOLDER = {
     "trainer.ckpt_path": "checkpoints",
@@ -29,7 +34,7 @@ IN_RUN_FOLDER = {
     # SkyRL's default is one folder in /tmp, through which two runs would swap adapters.
     "trainer.policy.model.lora.lora_sync_path": "exports/sampler_adapter",
 }
-# A saved config spells these out. While one still equals the key that it follows, it goes on following it.
+# While one of these equals the key that it follows, it goes on following it, unless the user wrote it.
 FOLLOWERS = {
     "trainer.ref.model.path": "trainer.policy.model.path",
     "trainer.critic.model.path": "trainer.policy.model.path",
@@ -55,22 +60,39 @@ class Settings:
     values: Values
     chosen: frozenset[str]
     """The keys that the user set. The others came from presets, and may give way to these."""
+    among_saved: frozenset[str] = frozenset()
+    """The keys that the user wrote. It matters once a saved config has made all keys chosen."""
+
+    @property
+    def written(self) -> frozenset[str]:
+        """The keys whose values are the user's own, and so never give way to a derived one."""
+        return self.chosen if len(self.chosen) < SPELT_OUT else self.among_saved
 
     def updated(self, layer: Values, chosen: bool = True) -> "Settings":
+        # What the layer says in other words is overruled, as it would be by the same key.
         stale = set(RUN_LENGTH - layer.keys()) if RUN_LENGTH & layer.keys() else set()
         stale |= outdated_by(layer, self.values)
         chooses_loss = layer.get("algo.name") not in (None, NONE) and LOSS in self.chosen
         if chooses_loss or ("algo.name" in layer and str(self.values.get(LOSS)).startswith(LOSS_PREFIX)):
             stale.add(LOSS)
-        if "run_dir" in layer and (old := self.values.get("run_dir")):
-            stale |= {key for key in IN_RUN_FOLDER if str(self.values.get(key)).startswith(f"{old}/")}
+        if MICRO_ROWS & layer.keys() and MICRO_TOKENS not in layer:  # SkyRL ignores rows while tokens are set.
+            stale.add(MICRO_TOKENS)
+        derived = {key: value for key, value in self.values.items() if key not in self.written}
+        if "run_dir" in layer and (old := self.values.get("run_dir")) and old != layer["run_dir"]:
+            stale |= {key for key in IN_RUN_FOLDER if str(derived.get(key)).startswith(f"{old}/")}
         kept = {key: value for key, value in self.values.items() if key not in stale}
         kept |= {
             key: layer[lead]
             for key, lead in FOLLOWERS.items()
-            if lead in layer and key in kept and kept[key] == kept.get(lead)
+            if lead in layer and key in derived and derived[key] == kept.get(lead)
         }
-        return Settings(overlay(kept, layer), (self.chosen - stale).union(layer if chosen else ()))
+        written = (self.written - stale).union(layer if chosen and len(layer) < SPELT_OUT else ())
+        return Settings(overlay(kept, layer), (self.chosen - stale).union(layer if chosen else ()), written)
+
+    def heading(self) -> str:
+        """Comment lines for a saved config, by which it is later known which of its values the user wrote."""
+        lines = textwrap.wrap(" ".join(sorted(self.written)), 100, break_long_words=False, break_on_hyphens=False)
+        return "".join(f"{SET_BY_USER}{line}\n" for line in lines)
 
     def checked(self) -> "Settings":
         """With interpolations such as `${trainer.seed}` filled in, and each value of its key's type."""
@@ -79,7 +101,7 @@ class Settings:
         except OmegaConfBaseException as error:
             key = str(error.full_key)
             raise WrongSetting(key, f"{key} cannot be worked out: {first_line(error)}. Set it directly.") from error
-        return Settings({key: typed(key, value) for key, value in flatten(tree).items()}, self.chosen)
+        return replace(self, values={key: typed(key, value) for key, value in flatten(tree).items()})
 
 
 def compose_settings(
@@ -105,10 +127,10 @@ def compose_settings(
     if recipe:
         above.groups[RECIPE] = recipe
     with source.naming_lines({*above.groups, *above.values}) if source else nullcontext():
-        return _stack(below, from_file, above)
+        return _stack(below, from_file, above, source.set_by_user() if source else frozenset())
 
 
-def _stack(below: Layer, from_file: Layer, above: Layer) -> Settings:
+def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[str]) -> Settings:
     groups = below.groups | from_file.groups | above.groups
     if RECIPE not in groups:
         given = (above.values, from_file.values, below.values)
@@ -116,7 +138,9 @@ def _stack(below: Layer, from_file: Layer, above: Layer) -> Settings:
         model = next((values[POLICY] for values in given if POLICY in values), None)
         if own := own_recipe(str(env_id), model, groups):
             groups[RECIPE] = own
-    settings = Settings(presets(groups), frozenset())
-    for values in (below.values, without_swapped_presets(from_file.values, groups), above.values):
-        settings = settings.updated(values)
-    return settings.checked()
+    values = from_file.values
+    if len(values) >= SPELT_OUT:
+        values = without_swapped_presets(values, groups) | {key: values[key] for key in set_by_user & values.keys()}
+    settings = Settings(presets(groups), frozenset()).updated(below.values).updated(values)
+    settings = replace(settings, among_saved=settings.written | (set_by_user & values.keys()))
+    return settings.updated(above.values).checked()
