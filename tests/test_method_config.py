@@ -112,6 +112,7 @@ ONE = "generator.n_samples_per_prompt=1"
         (f"algo=topr {A}advantage_batch_normalize=true", ["algo=topr", "advantage.whiten"]),
         ("algo=tis algo.tis_lower_bound=2", ["algo.tis_lower_bound", "algo.tis_upper_bound"]),
         ("backend=gpu algo=tis algo.anchor=old trainer.fully_async.enabled=true", ["algo.anchor", "fully_async"]),
+        (ONE, ["grpo", "nothing to compare", "gae or reinforce++"]),
         (f"filter=std {ONE}", ["filter=std", "n_samples_per_prompt"]),
         (f"filter=top_p {A}dynamic_sampling.type=filter", ["filter=top_p", "dynamic_sampling"]),
         ("filter=std filter.ratio=0.1", ["filter.ratio", "train_batch_size"]),

@@ -31,7 +31,7 @@ class Command:
     """The view as the worker is told it, so that it can report what it misses."""
 
     def denial(self, report: dict[str, Any]) -> str | None:
-        return self.view and confirmed(self.view, report)
+        return confirmed(self.view, report) if self.view else None
 
     def advice(self, error: str) -> str:
         """How to grant a path or a variable that an error shows the worker to lack."""

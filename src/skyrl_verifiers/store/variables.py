@@ -40,7 +40,7 @@ CLIENTS = {
 }
 # Each would let a worker run code outside its confinement.
 NEVER = ("RAY_AUTH_*", "SKYVF_ENGINE_KEY")
-CODE_SUFFIXES = (".py", ".sh", ".toml", ".yaml", ".yml", ".json")
+CODE_SUFFIXES = (".py", ".sh", ".toml", ".yaml", ".yml")
 LARGEST_CODE_FILE = 1 << 18
 
 
