@@ -50,7 +50,7 @@ def test_instructions_cost_a_token_and_each_cell_keeps_its_place(fitted):
 def test_only_the_replies_and_their_ends_are_trained(request, which, append_only):
     tokenizer = request.getfixturevalue(which)
     chat = next(chat for chat in CHATS if len(chat) == 5)
-    encoder = ChatEncoder(chat_format(tokenizer, None, {}), tokenizer, append_only)
+    encoder = ChatEncoder(chat_format(tokenizer, None, {}), append_only)
     (row,) = encoder.rows(chat)
     assert encoder.rows(chat, max_turns=1) == encoder.rows(chat[:3])
     trained = [token for token, bit in zip(row.response_ids, row.loss_mask, strict=True) if bit]

@@ -24,11 +24,10 @@ from skyrl_verifiers.evaluation.tasks import chosen_items, validation_tasks, wit
 from skyrl_verifiers.files import absolute, locked, making_folder, write_record
 from skyrl_verifiers.local.backend import LocalBackend
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.chat_format import chat_format
-from skyrl_verifiers.rollout.generator import custom_chat_template
 from skyrl_verifiers.rollout.records import Episode
 from skyrl_verifiers.runs.rollouts import write_rollouts
 from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.training.models import format_of
 
 FORMAT_VERSION, RESULT_FILE, LOG_FILE = 1, "result.json", "environment.log"
 
@@ -60,9 +59,9 @@ class Evaluation:
         with self._folders(output_dir) as (folder, scratch, log):
             require_local_sampling(cfg := resolve(request.settings))
             with reporter.progress(f"Fetching {weights.path}"):
-                tokenizer = load_tokenizer_of(weights, cfg, request.family)
+                tokenizer = load_tokenizer_of(weights, cfg)
             cfg = with_validation_files(request, scratch, reporter)
-            chat = chat_format(tokenizer, custom_chat_template(cfg.generator), cfg.generator.chat_template_kwargs)
+            chat = format_of(tokenizer, cfg)
             items = chosen_items(validation_tasks(request, cfg, chat, reporter), self.tasks)
             with reporter.progress("Loading the model"):
                 engine = LocalBackend(cfg, tokenizer, load_weights(weights, cfg)).engine

@@ -83,13 +83,12 @@ def _checkpoint(folder: Path, base: str) -> Weights:
     return Weights("checkpoint", str(folder), base)
 
 
-def load_tokenizer_of(weights: Weights, cfg: RunConfig, family: str | None) -> Any:
-    """`family` is the model that a run began with. The chat format is chosen by that name, as it was in training."""
+def load_tokenizer_of(weights: Weights, cfg: RunConfig) -> Any:
     own = weights.kind == "model" or (Path(weights.path) / "tokenizer_config.json").is_file()
     if weights.base and not own:
         return tokenizer_at(weights.base, cfg)
     tokenizer = tokenizer_at(weights.path, cfg, "--model")
-    tokenizer.name_or_path = family or weights.base or tokenizer.name_or_path
+    tokenizer.name_or_path = weights.base or weights.path  # Where the generation config is.
     return tokenizer
 
 

@@ -20,7 +20,7 @@ from skyrl_verifiers.warm_start.options import SCRATCH
 SAMPLES, TEMPERATURE = "generator.eval_n_samples_per_prompt", "generator.eval_sampling_params.temperature"
 CONCURRENCY, SERVER_CONCURRENCY = "rollout.max_concurrent", 32
 # How a run's model is built and prompted, wherever it plays.
-OF_THE_MODEL = ("generator.chat_template", "trainer.policy.model")
+OF_THE_MODEL = ("rollout.renderer", "generator.chat_template", "trainer.policy.model")
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,6 @@ class Request:
     weights: Weights | None
     """None for a server's model."""
     run: RunFolder | None = None
-    family: str | None = None
-    """The model that the run began with."""
     own_tasks: bool = False
     """Whether the tasks are to be those that the run was validated on."""
     only: str | None = None
@@ -98,8 +96,7 @@ def _of_run(words: Words, model: str, run: RunFolder, notes: list[str]) -> Reque
         weights = latest_weights(run, resolve(stored.updated({POLICY: cfg.trainer.policy.model.path})))
     else:
         weights = weights_named(model, cfg.trainer.policy.model.path)
-    family = resolve(stored).trainer.policy.model.path
-    return Request(_with_samples(settings, words.samples, notes), weights, run, family, own_tasks, only)
+    return Request(_with_samples(settings, words.samples, notes), weights, run, own_tasks, only)
 
 
 def without_files(settings: Settings) -> Settings:

@@ -1,178 +1,166 @@
 """Messages to token ids, and sampled ids to a reply. Sampled text is never tokenised again."""
 
-import secrets
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, Protocol
 
-from jinja2 import TemplateError
-from renderers import AutoRendererConfig, ToolCallParseStatus, create_renderer
-from renderers.base import MODEL_RENDERER_MAP
-
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.rollout import tool_calls
+from skyrl_verifiers.rollout.chat.choice import AUTO, closing_id, end_ids, syntax_name
+from skyrl_verifiers.rollout.chat.control import ControlTokens
+from skyrl_verifiers.rollout.chat.reading import Reader, Reply
+from skyrl_verifiers.rollout.chat.syntax import SYNTAXES, TAGS, THINK_TAGS
+from skyrl_verifiers.rollout.chat.template import PREFILLED, REPLIED, Template, UnfitChat
 from skyrl_verifiers.rollout.records import Message, Turn
-from skyrl_verifiers.rollout.tool_calls import ToolCall
+from skyrl_verifiers.rollout.tool_calls import ToolCall, Tools, as_plain_chat, with_parsed_arguments
 
-Tools = list[Message] | None
+__all__ = ["ChatFormat", "Reply", "TemplateFormat", "Tools", "UnfitChat", "chat_format"]
 
-
-class UnfitChat(UserError):
-    """The chat template cannot show these messages."""
-
-
-@dataclass(frozen=True)
-class Reply:
-    content: str
-    tool_calls: list[ToolCall] = field(default_factory=list)
-    reasoning: str | None = None
-    reasoning_ended: bool = True
-
-    def for_classic(self) -> "Reply":
-        """Classic parsers look for the think tags in the text, and classic clients take no text for an outage."""
-        content = self.content
-        if self.reasoning is not None:
-            content = f"<think>{self.reasoning}{'</think>' if self.reasoning_ended else ''}{content}"
-        return Reply(content or " ", self.tool_calls)
+RESULT_TAGS = ("<tool_response>", "</tool_response>")
+# A system message may tell the model which tags to write, as templates do, and an example reply may use them.
+MAY_USE_TAGS = ("system", "developer", "assistant")
 
 
 class ChatFormat(Protocol):
     stop_ids: list[int]
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
-        """The prompt for the assistant's next turn."""
+        """The prompt for the assistant's next turn. If the last message is the assistant's, it is to be continued."""
 
     def extend(self, turn: Turn, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
         """The same, but starting with the ids of `turn`, whose reply ends `history`. None if that cannot be done."""
 
-    def parse(self, turn: Turn, tools: Tools) -> Reply: ...
+    def parse(self, turn: Turn, tools: Tools) -> Reply:
+        """What was sampled. Without tools, nothing in it is a call."""
 
 
-def chat_format(tokenizer: Any, template: str | None, template_kwargs: dict[str, Any]) -> ChatFormat:
-    """The `renderers` library's own format for the model if it has one, unless the user gave a template."""
+def chat_format(
+    tokenizer: Any, template: str | None, template_kwargs: dict[str, Any], renderer: str = AUTO
+) -> "TemplateFormat":
+    """`template` takes the place of the tokenizer's own, and `renderer` is the value of `rollout.renderer`."""
     if template is None and not tokenizer.chat_template:
         raise UserError(
             f"{tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model, or set "
             "generator.chat_template.source=file and generator.chat_template.name_or_path=FILE."
         )
     try:
-        general = TemplateFormat(tokenizer, template, template_kwargs)
-    except TemplateError as error:
-        raise UserError(f"The chat template fails on a plain chat ({error}). Fix generator.chat_template.") from error
-    if template is not None or tokenizer.name_or_path not in MODEL_RENDERER_MAP:
-        return general
-    try:
-        config = AutoRendererConfig(thinking_retention="all")
-        return RendererFormat(create_renderer(tokenizer, config, chat_template_kwargs=template_kwargs), general)
-    except ValueError:  # The renderer does not know these template arguments, but the template itself may.
-        return general
+        return TemplateFormat(tokenizer, Template(tokenizer, template, template_kwargs), renderer)
+    except UnfitChat as error:
+        raise UserError(f"{error} That was a plain chat. Fix generator.chat_template.") from error
 
 
 class TemplateFormat:
-    """Any model's Jinja chat template."""
+    """The model's own template writes every prompt, and the syntax that fits the template reads every reply."""
 
-    def __init__(self, tokenizer: Any, template: str | None, template_kwargs: dict[str, Any]) -> None:
-        self._tokenizer, self._template, self._template_kwargs = tokenizer, template, template_kwargs
-        self._marker = f"reply{secrets.token_hex(8)}"
-        self.stop_ids = sorted({end for end in (tokenizer.eos_token_id, self._end_of_turn()) if end is not None})
+    def __init__(self, tokenizer: Any, template: Template, renderer: str) -> None:
+        self._template = template
+        self._control = control = ControlTokens(tokenizer, template.source, (*TAGS, *RESULT_TAGS))
+        self.name = syntax_name(template, renderer)
+        self._syntax = syntax = SYNTAXES[self.name]
+        self._reader = Reader(syntax)
+        self.stop_ids = end_ids(tokenizer, template, control, syntax)
+        self._closing_id = closing_id(template, control)
+        # Special tokens are left out of a reply's text, as by vLLM, except those that give it its structure.
+        kept = {*TAGS, *syntax.markup}
+        self._hidden = {
+            number for number, token in control.tokens.items() if token.special and token.content not in kept
+        }
+        header_start = max((match.start() for match in control.pattern.finditer(template.header)), default=0)
+        self._headers = list(filter(None, (template.header[header_start:].strip(), syntax.resumes_after)))
+        self._has_developer = template.has_developer_role()
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
-        return self._encode(self._text(messages, tools))
+        return self._control.encode(self._prompt(messages, tools, 0))
 
     def extend(self, turn: Turn, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
-        # Rendering with a marker in place of the reply shows what the template puts after it.
-        marked = [*history[:-1], {"role": "assistant", "content": self._marker}, *new]
-        _, found, after = self._text(marked, tools).partition(self._marker)
-        if not found:
+        if not new or new[0]["role"] == "assistant":
             return None
-        joint = self._encode(after)
-        if turn.token_ids and turn.token_ids[-1] in self.stop_ids:
-            # The policy closed its turn itself, so the template's close is not added again.
-            close = next((index for index, token in enumerate(joint[:2]) if token in self.stop_ids), -1)
-            joint = joint[close + 1 :]
+        # Rendering with a marker in place of the reply shows what the template puts after it.
+        calls = history[-1].get("tool_calls") if self._syntax.own_tools and new[0]["role"] == "tool" else None
+        marked = [*history[:-1], _stand_in(calls), *new]
+        _, found, after = self._prompt(marked, tools, len(history)).rpartition(REPLIED)
+        joint = self._control.encode(after)
+        # The rest of a call, or a space, can lie between the marker and the token that closes the turn.
+        closers = self.stop_ids if calls else self._control.tokens
+        close = next((index for index, token in enumerate(joint[: None if calls else 2]) if token in closers), None)
+        if not found or (calls and close is None):
+            return None
+        end = turn.token_ids[-1] if turn.token_ids and turn.token_ids[-1] in self.stop_ids else None
+        if close is not None and end is not None and (self._closing_id is not None or joint[close] == end):
+            joint = joint[close + 1 :]  # The policy closed its turn itself.
+        elif calls:
+            joint = joint[close:]
         return turn.prompt_ids + turn.token_ids + joint
 
     def parse(self, turn: Turn, tools: Tools) -> Reply:
         ids = turn.token_ids[:-1] if turn.token_ids and turn.token_ids[-1] in self.stop_ids else turn.token_ids
-        text = self._tokenizer.decode([token for token in ids if token not in self._hidden_ids])
-        return Reply(*tool_calls.parse_tool_calls(text)) if tools else Reply(text)
+        ids = [token for token in ids if token not in self._hidden]
+        if not (tools or self._syntax.thinks):
+            return Reply(self._control.decode(ids))
+        if not self._syntax.markup:
+            return self._reader.read(self._begun(turn.prompt_ids), self._control.decode(ids), tools)
+        reply = self._reader.read(self._begun(turn.prompt_ids), self._control.decode_shielded(ids), tools)
+        unshield = self._control.unshield
+        calls = [ToolCall(unshield(call.name), unshield(call.arguments)) for call in reply.tool_calls]
+        return Reply(unshield(reply.content), calls, unshield(reply.reasoning), reply.reasoning_ended)
 
-    def _encode(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def reply_ids(self, text: str) -> list[int]:
+        """What the policy would sample to give this text, with no thought before it."""
+        template = self._template
+        begun = template.opening.removeprefix(template.header)
+        if template.lead.startswith(begun):
+            lead = template.lead.removeprefix(begun)
+        else:
+            lead = "</think>" if begun.rstrip().endswith("<think>") else ""
+        end = self._closing_id
+        if end is None:  # Then a reply ends with the token that opens the user's turn.
+            after = self.render([{"role": role, "content": REPLIED} for role in ("user", "assistant", "user")], None)
+            end = next((token for token in reversed(after) if token in self.stop_ids), self.stop_ids[0])
+        return [*self._control.encode(lead + self._control.shield(text, TAGS)), end]
 
-    def _text(self, messages: list[Message], tools: Tools) -> str:
-        if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-            if self._knows_tools:
-                return self._apply(tool_calls.with_parsed_arguments(messages), tools)
-            return self._apply(tool_calls.as_plain_chat(messages, tools))
-        return self._apply(messages)
+    def _prompt(self, messages: list[Message], tools: Tools, shown_from: int) -> str:
+        messages, tools = list(map(self._shielded, with_parsed_arguments(messages))), self._control.shield(tools)
+        last = messages[-1]
+        if last["role"] != "assistant":
+            return self._text(messages, tools, True, shown_from)
+        if last.get("tool_calls"):
+            raise UnfitChat("The last message holds the assistant's tool calls. Send their results after it.")
+        if len(messages) == 1:
+            raise UnfitChat("The only message is the assistant's. Send the user's before it.")
+        prefill = last["content"]
+        if not prefill or (self._syntax.thought == THINK_TAGS and prefill.lstrip().startswith("<think>")):
+            text = self._text(messages[:-1], tools, True, shown_from)
+            opened = prefill and text.rstrip().endswith("<think>")
+            return (text.rstrip().removesuffix("<think>") if opened else text) + prefill
+        # Templates trim a message, and a prefill's last space matters.
+        text = self._text([*messages[:-1], {**last, "content": PREFILLED}], tools, False, shown_from)
+        return text.rpartition(PREFILLED)[0] + prefill
 
-    def _apply(self, messages: list[Message], tools: Tools = None, prompt: bool = True) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages,
-            tools=tools,
-            chat_template=self._template,
-            add_generation_prompt=prompt,
-            tokenize=False,
-            **self._template_kwargs,
-        )
+    def _text(self, messages: list[Message], tools: Tools, prompt: bool, shown_from: int) -> str:
+        if self._syntax.own_tools or not (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
+            return self._template.text(messages, tools, prompt, shown_from)
+        plain = as_plain_chat(messages, tools)
+        shown = len(as_plain_chat(messages[shown_from:], None)) if shown_from else len(plain)
+        return self._template.text(plain, None, prompt, len(plain) - shown)
 
-    def _end_of_turn(self) -> int | None:
-        """The special token with which the template closes a reply. It need not be the tokenizer's EOS."""
-        chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": self._marker}]
-        closing = self._encode(self._apply(chat, prompt=False).partition(self._marker)[2].lstrip())
-        return closing[0] if closing and closing[0] in self._tokenizer.added_tokens_decoder else None
+    def _shielded(self, message: Message) -> Message:
+        if message["role"] == "developer" and not self._has_developer:
+            message = {**message, "role": "system"}
+        if message.get("tool_calls") and message.get("reasoning_content") and not message["content"].strip():
+            message = {**message, "content": "", "thinking": message["reasoning_content"]}  # The name in gpt-oss.
+        tags = TAGS if message["role"] in MAY_USE_TAGS else ()
+        return {key: self._control.shield(value, tags if key == "content" else ()) for key, value in message.items()}
 
-    @cached_property
-    def _hidden_ids(self) -> frozenset[int]:
-        """Special tokens are left out of a reply's text, as by vLLM, except those that environments parse."""
-        kept = (tool_calls.OPEN, tool_calls.CLOSE, "<think>", "</think>")
-        added = self._tokenizer.added_tokens_decoder
-        return frozenset(number for number, token in added.items() if token.special and token.content not in kept)
-
-    @cached_property
-    def _knows_tools(self) -> bool:
-        """Whether the template lists tools, and writes calls in the form that we can read back."""
-        call = ToolCall("lookup", {"word": "x"})
-        function = {"name": call.name, "description": self._marker, "parameters": {"type": "object", "properties": {}}}
-        chat: list[Message] = [
-            {"role": "user", "content": "Hello"},
-            {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": vars(call)}]},
-        ]
-        try:
-            text = self._apply(chat, [{"type": "function", "function": function}], prompt=False)
-        except (TemplateError, TypeError):
-            return False
-        return self._marker in text and call in tool_calls.parse_tool_calls(text)[1]
+    def _begun(self, prompt_ids: list[int]) -> str:
+        """What the prompt holds of the reply: a think tag of the template's, or a prefill."""
+        for count in (32, 1024, len(prompt_ids)):
+            text = self._control.decode(prompt_ids[-count:])
+            ends = [text.rindex(header) + len(header) for header in self._headers if header in text]
+            if ends:
+                return text[max(ends) :]
+        return ""
 
 
-class RendererFormat:
-    """A model that the `renderers` library knows, with its own syntax for reasoning and tool calls."""
-
-    def __init__(self, renderer: Any, general: TemplateFormat) -> None:
-        self._renderer, self._general = renderer, general
-        self.stop_ids: list[int] = sorted(renderer.get_stop_token_ids())
-
-    def render(self, messages: list[Message], tools: Tools) -> list[int]:
-        return self._renderer.render_ids(messages, tools=tools, add_generation_prompt=True)
-
-    def extend(self, turn: Turn, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
-        earlier = turn.prompt_ids + turn.token_ids
-        bridged = self._renderer.bridge_to_next_turn(turn.prompt_ids, turn.token_ids, new, tools=tools)
-        if bridged is not None and bridged.token_ids[: len(earlier)] == earlier:
-            return bridged.token_ids
-        # Renderers decline after a reply that ends in mid-thought. A slip of the policy must not fork the episode.
-        return self._general.extend(turn, history, new, tools)
-
-    def parse(self, turn: Turn, tools: Tools) -> Reply:
-        parsed = self._renderer.parse_response(turn.token_ids, tools=tools, prompt_ids=turn.prompt_ids)
-        readable = (ToolCallParseStatus.OK, ToolCallParseStatus.UNKNOWN_TOOL)
-        calls = [
-            tool_calls.as_tool_call(call.name, call.arguments or {})
-            if call.status in readable
-            else tool_calls.MALFORMED
-            for call in parsed.tool_calls
-        ]
-        return Reply(
-            parsed.content, calls if tools else [], parsed.reasoning_content, parsed.reasoning_complete is not False
-        )
+def _stand_in(calls: list[Message] | None) -> Message:
+    """A reply with a marker at its end. Some templates take a result's name and place from the call."""
+    if not calls:
+        return {"role": "assistant", "content": REPLIED}
+    marked = [{**call, "function": {**call["function"], "arguments": {"word": REPLIED}}} for call in calls]
+    return {"role": "assistant", "content": "", "tool_calls": marked}

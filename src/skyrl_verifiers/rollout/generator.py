@@ -58,7 +58,9 @@ class VerifiersGenerator(GeneratorInterface):
         check_engine_features(generator_cfg)
         self.generator_cfg, self.tokenizer = generator_cfg, tokenizer
         self._options = options or RolloutOptions()
-        self._format = chat_format(tokenizer, custom_chat_template(generator_cfg), generator_cfg.chat_template_kwargs)
+        self._format = chat_format(
+            tokenizer, custom_chat_template(generator_cfg), generator_cfg.chat_template_kwargs, self._options.renderer
+        )
         self._engine = Engine(
             inference_engine_client, model_name, generator_cfg.use_cache_salt, self._options.engine_timeout
         )

@@ -1,4 +1,4 @@
-"""Tool calls as text, in Qwen2.5's form: a JSON object between `<tool_call>` tags."""
+"""A tool call, and how tools are spelt out for a chat template that knows nothing of them."""
 
 import json
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Any
 
 from skyrl_verifiers.rollout.records import Message
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+Tools = list[Message] | None
 
 INSTRUCTIONS = """You can use these tools:
 <tools>
@@ -42,18 +42,6 @@ def as_tool_call(name: Any, arguments: Any) -> ToolCall:
     return ToolCall(name, arguments)
 
 
-def parse_tool_calls(text: str) -> tuple[str, list[ToolCall]]:
-    """The text outside the calls, and the calls."""
-    content, *blocks = text.split(OPEN)
-    calls = []
-    for block in blocks:
-        body, closed, after = block.partition(CLOSE)
-        data = _json(body) if closed else None
-        calls.append(as_tool_call(data.get("name"), data.get("arguments", {})) if isinstance(data, dict) else MALFORMED)
-        content += after
-    return (content.strip() if calls else content), calls
-
-
 def with_parsed_arguments(messages: list[Message]) -> list[Message]:
     """Chat templates expect a call's arguments as an object, where OpenAI's API has JSON text."""
 
@@ -69,18 +57,18 @@ def with_parsed_arguments(messages: list[Message]) -> list[Message]:
     ]
 
 
-def as_plain_chat(messages: list[Message], tools: list[Message] | None) -> list[Message]:
-    """Spell tools, calls and results out as ordinary messages, for a chat template that knows nothing of them."""
+def as_plain_chat(messages: list[Message], tools: Tools) -> list[Message]:
+    """Tools, calls and results as ordinary messages, in Qwen2.5's form. The calls' arguments are objects."""
     plain: list[Message] = []
     previous_role = None
-    for message in with_parsed_arguments(messages):
+    for message in messages:
         role, content = message["role"], message["content"]
         if role == "tool":
             result = f"<tool_response>\n{content}\n</tool_response>"
             earlier = [plain.pop()["content"]] if previous_role == "tool" else []
             plain.append({"role": "user", "content": "\n".join([*earlier, result])})
         else:
-            calls = [f"{OPEN}\n{_dumps(call['function'])}\n{CLOSE}" for call in message.get("tool_calls", ())]
+            calls = [f"<tool_call>\n{_dumps(call['function'])}\n</tool_call>" for call in message.get("tool_calls", ())]
             plain.append({"role": role, "content": "\n".join(filter(None, [content, *calls]))})
         previous_role = role
     if tools:

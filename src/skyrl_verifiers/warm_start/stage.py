@@ -19,11 +19,10 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import write_record
 from skyrl_verifiers.local.backend import load_policy
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.chat_format import chat_format
 from skyrl_verifiers.rollout.extras import ORACLE, BaselineEpisode, extras_of
-from skyrl_verifiers.rollout.generator import custom_chat_template
 from skyrl_verifiers.rollout.records import Message, Row, Task
 from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.training.models import format_of
 from skyrl_verifiers.training.tasks import TaskDataset
 from skyrl_verifiers.warm_start.options import SCRATCH
 from skyrl_verifiers.warm_start.scratch import save_scratch_model
@@ -57,8 +56,7 @@ def warm_started(settings: Settings, tokenizer: Any, tasks: TaskDataset, reporte
     cfg = resolve(settings)
     options = cfg.warm_start
     episodes = _oracle_episodes(tasks, options.steps * options.batch_size, cfg.trainer.seed, reporter)
-    chat = chat_format(tokenizer, custom_chat_template(cfg.generator), cfg.generator.chat_template_kwargs)
-    encoder = ChatEncoder(chat, tokenizer, cfg.rollout.append_only)
+    encoder = ChatEncoder(format_of(tokenizer, cfg), cfg.rollout.append_only)
     folder = Path(str(cfg.run_dir)) / FOLDER
     encoded = [encoder.rows(episode.messages, options.max_turns) for episode in episodes]
     settings = _with_room_for_replies(settings, cfg, encoded, reporter)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from random import Random
-from typing import Any
 
 import torch
 from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, PolicyLossType
@@ -10,7 +9,7 @@ from transformers import get_scheduler
 
 from skyrl_verifiers.errors import RunError
 from skyrl_verifiers.local.network import LanguageModel
-from skyrl_verifiers.rollout.chat_format import ChatFormat
+from skyrl_verifiers.rollout.chat_format import TemplateFormat
 from skyrl_verifiers.rollout.records import Message, Row, Turn
 from skyrl_verifiers.rollout.rows import turns_to_rows
 from skyrl_verifiers.warm_start.options import WarmStartOptions
@@ -23,12 +22,8 @@ MOST_PADDING = 1.5
 class ChatEncoder:
     """Gives a chat the rows that it would get if the policy had sampled its replies through the gateway."""
 
-    def __init__(self, chat: ChatFormat, tokenizer: Any, append_only: bool) -> None:
-        self._chat, self._tokenizer, self._append_only = chat, tokenizer, append_only
-        # Of the tokens that stop a reply, the one with which the template closes it.
-        user, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello to you too"}
-        after_prompt = chat.render([user, reply, user], None)[len(chat.render([user], None)) :]
-        self._end = next((token for token in after_prompt if token in chat.stop_ids), chat.stop_ids[0])
+    def __init__(self, chat: TemplateFormat, append_only: bool) -> None:
+        self._chat, self._append_only = chat, append_only
 
     def rows(self, messages: list[Message], max_turns: int | None = None) -> list[Row]:
         turns: list[Turn] = []
@@ -38,7 +33,7 @@ class ChatEncoder:
             prompt = None
             if turns and self._append_only:
                 prompt = self._chat.extend(turns[-1], messages[:known], messages[known:index], None)
-            ids = [*self._tokenizer.encode(message["content"], add_special_tokens=False), self._end]
+            ids = self._chat.reply_ids(message["content"])
             turns.append(Turn(prompt or self._chat.render(messages[:index], None), ids, [0.0] * len(ids), "stop"))
             known = index + 1
         return turns_to_rows(turns)

@@ -1,0 +1,133 @@
+"""Read a reply's text with transformers' response parser."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from transformers.utils.chat_parsing import ResponseParser, parse_response
+from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
+
+from skyrl_verifiers.rollout.chat.syntax import THINK_TAGS, Field, Syntax
+from skyrl_verifiers.rollout.tool_calls import MALFORMED, ToolCall, Tools, as_tool_call
+
+VERBATIM = {"content_args": {"strip": False}}
+# A value between tags is text unless its schema says otherwise. If that names no type, JSON is tried.
+ANY_TYPE = {"type": ["object", "array", "number", "boolean"]}
+
+
+@dataclass(frozen=True)
+class Reply:
+    content: str
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    reasoning: str | None = None
+    reasoning_ended: bool = True
+
+    def for_classic(self) -> "Reply":
+        """Classic parsers look for the think tags in the text, and classic clients take no text for an outage."""
+        content = self.content
+        if self.reasoning is not None:
+            content = f"<think>{self.reasoning}{'</think>' if self.reasoning_ended else ''}{content}"
+        return Reply(content or " ", self.tool_calls)
+
+
+@dataclass(frozen=True)
+class Region:
+    kind: str
+    """text, said, thought or call."""
+    text: str
+    closed: bool
+
+
+class Reader:
+    def __init__(self, syntax: Syntax) -> None:
+        self._syntax = syntax
+        regions = {"text": {}, "thought": syntax.thought, **({"said": syntax.said} if syntax.said else {})}
+        self._regions: dict[str, Field] = {**regions, "call": syntax.call}
+        self._without_calls = _template({kind: {**spec, **VERBATIM} for kind, spec in regions.items()})
+        self._with_calls = _template({kind: {**spec, **VERBATIM} for kind, spec in self._regions.items()})
+        self._function = _template({"call": syntax.function})
+
+    def read(self, begun: str, text: str, tools: Tools) -> Reply:
+        """`begun` is what the prompt holds of this reply. It says how `text` is meant, and is not passed on."""
+        if begun.lstrip().startswith("</think>"):  # As some templates switch thinking off.
+            begun = f"<think>{begun.lstrip()}"
+        before, regions = self._split(begun, tools), self._split(begun + text, tools)
+        # A thought that the environment began must come back as the rest of that text.
+        own_thought = self._syntax.thought == THINK_TAGS and _is_open_thought(before) and before[-1].text.strip()
+        apart = self._syntax.thinks and not own_thought
+        (said_before, thought_before), (said, thoughts) = self._sort(before, apart), self._sort(regions, apart)
+        done = sum(region.kind == "call" for region in before[: None if self._ends_call(begun) else -1])
+        calls = [self._call(region, tools) for region in regions if region.kind == "call"][done:]
+        content = said.removeprefix(said_before)
+        if apart and not said_before.strip():
+            content = content.lstrip("\n")
+        if calls:
+            content = content.rstrip() if said_before.strip() else content.strip()
+        thoughts = thoughts[sum(thought.closed for thought in thought_before) :]
+        reasoning = "\n\n".join(thought.text.strip("\n") for thought in thoughts) if thoughts else None
+        return Reply(content, calls, reasoning, all(thought.closed for thought in thoughts))
+
+    def _split(self, text: str, tools: Tools) -> list[Region]:
+        parser = ResponseParser(self._with_calls if tools else self._without_calls, prefix="")
+        events = parser.feed(text) + parser.finalize()[1]
+        found = [(event["field"], event["value"]) for event in events if event["type"] == "region_close"]
+        # The parser also closes a region when the text runs out.
+        ends = [True] * (len(found) - 1) + [
+            text.endswith(self._regions[kind].get("close", "")) for kind, _ in found[-1:]
+        ]
+        return [Region(kind, body, closed) for (kind, body), closed in zip(found, ends, strict=True)]
+
+    def _sort(self, regions: list[Region], apart: bool) -> tuple[str, list[Region]]:
+        """The text for the environment, and the thoughts. Think tags count only at the start of a reply."""
+        said, thoughts = "", list[Region]()
+        for region in regions:
+            if region.kind == "text":
+                said += region.text
+            elif region.kind == "said":
+                said += f"\n\n{region.text}" if said.strip() else region.text
+            elif region.kind != "thought":
+                continue
+            elif apart and (self._syntax.thought != THINK_TAGS or not (thoughts or said.strip())):
+                thoughts.append(region)
+            else:
+                said += f"<think>{region.text}{'</think>' if region.closed else ''}"
+        return said, thoughts
+
+    def _ends_call(self, text: str) -> bool:
+        return "close" in self._syntax.call and text.endswith(self._syntax.call["close"])
+
+    def _call(self, region: Region, tools: Tools) -> ToolCall:
+        typed = _with_types(tools) if self._syntax.function["content"] == "xml-inline" else None
+        try:
+            parsed = parse_response(region.text, self._function, prefix="", tools=typed)
+        except (ValueError, RecursionError, OverflowError):
+            return MALFORMED
+        match parsed:
+            case {"call": {"function": {"name": name} as function}} if region.closed:
+                return as_tool_call(name, function.get("arguments", function.get("parameters", {})))
+        return MALFORMED
+
+
+def _template(fields: dict[str, Field]) -> ResponseTemplate:
+    return load_response_template({"start_anchor_pattern": r"\A", "fields": fields})
+
+
+def _is_open_thought(regions: list[Region]) -> bool:
+    return bool(regions) and regions[-1].kind == "thought" and not regions[-1].closed
+
+
+def _with_types(tools: Tools) -> list[Any]:
+    def typed(schema: Any) -> Any:
+        options = schema.get("anyOf") or schema.get("oneOf") if isinstance(schema, dict) else None
+        if isinstance(options, list):
+            return {"anyOf": list(map(typed, options))}
+        if isinstance(schema, dict) and "type" in schema:
+            return schema
+        return ANY_TYPE
+
+    found = []
+    for tool in tools or ():
+        match tool:
+            case {"function": {"name": name, "parameters": {"properties": dict(properties)}}}:
+                schemas = {key: typed(schema) for key, schema in properties.items()}
+                found.append({"name": name, "parameters": {"properties": schemas}})
+    return found

@@ -1,0 +1,143 @@
+"""A model's Jinja chat template, and what trying it out shows of it."""
+
+import os.path
+import re
+import secrets
+from functools import lru_cache
+from typing import Any
+
+from jinja2 import TemplateError
+
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.rollout.chat.arranging import INSTRUCTING, Step, arrangements
+from skyrl_verifiers.rollout.records import Message
+from skyrl_verifiers.rollout.tool_calls import Tools
+
+# Text that stands for a message, to see where the template puts it.
+MARK = f"m{secrets.token_hex(8)}"
+ASKED, REPLIED, PREFILLED = f"{MARK}asked", f"{MARK}replied", f"{MARK}prefilled"
+NUMBERED = re.compile(rf"{MARK}n\d+n")
+QUESTION: Message = {"role": "user", "content": ASKED}
+PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
+TOOL: Message = {
+    "type": "function",
+    "function": {"name": "look_up", "description": f"{MARK}tool", "parameters": {**PARAMETERS, "required": ["word"]}},
+}
+THOUGHT_MARKUP = re.compile(r"</?think>|<\|channel>")
+
+Shape = tuple[tuple[str, bool, int], ...]
+"""Each message's role, whether it has text, and its number of calls."""
+
+
+class UnfitChat(UserError):
+    """The chat template cannot show these messages."""
+
+
+def call_of(word: str, number: int = 0) -> Message:
+    return {"id": _call_id(number), "type": "function", "function": {"name": "look_up", "arguments": {"word": word}}}
+
+
+class Template:
+    def __init__(self, tokenizer: Any, custom: str | None, arguments: dict[str, Any]) -> None:
+        self._tokenizer, self._custom, self._arguments = tokenizer, custom, arguments
+        source = custom or tokenizer.chat_template
+        self.source: str = "\n".join(source.values()) if isinstance(source, dict) else source
+        self._steps = lru_cache(4096)(self._find_steps)
+        self.opening = self._after_question([], None, prompt=True)
+        """What a prompt ends with, after the user's text."""
+        replied = self._after_question([{"role": "assistant", "content": REPLIED}], None, prompt=False)
+        lead, found, self.closing = replied.partition(REPLIED)
+        if not found:
+            raise UnfitChat("The chat template leaves the assistant's messages out.")
+        self.header = os.path.commonprefix([THOUGHT_MARKUP.split(self.opening)[0], lead])  # noqa: RUF071 - No paths.
+        """The part of `opening` that comes before the reply. The rest begins the reply, as with a think tag."""
+        self.lead = lead.removeprefix(self.header)
+        """What the template writes between the header and a reply's text."""
+
+    def text(self, messages: list[Message], tools: Tools, prompt: bool = True, shown_from: int = 0) -> str:
+        """The messages in an order that the template takes. None from `shown_from` on is left out."""
+        shape = tuple((m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ()))) for m in messages)
+        for step in self._steps(shape, bool(tools), prompt, shown_from):
+            messages = step(messages)
+        return self._apply(messages, tools, prompt)
+
+    def written(self, reply: Message, tools: Tools) -> str:
+        """The reply as the template writes it, from the header on."""
+        return self._after_question([reply], tools, prompt=False).removeprefix(self.header)
+
+    def shows_tools(self) -> bool:
+        """Whether the template lists tools and writes calls."""
+        reply = {"role": "assistant", "content": "", "tool_calls": [call_of(REPLIED)]}
+        try:
+            text = self._apply([QUESTION, reply], [TOOL], prompt=False)
+        except UnfitChat:
+            return False
+        return TOOL["function"]["description"] in text and REPLIED in text
+
+    def has_developer_role(self) -> bool:
+        """Not if the template only repeats whatever role it is given, or takes this one for the system's."""
+        if not re.search(r"""['"]developer['"]""", self.source):
+            return False
+        try:
+            texts = {self._apply([{"role": role, "content": REPLIED}, QUESTION], None, True) for role in INSTRUCTING}
+        except UnfitChat:
+            return False
+        return len(texts) > 1
+
+    def _after_question(self, replies: list[Message], tools: Tools, prompt: bool) -> str:
+        _, found, after = self._apply([QUESTION, *replies], tools, prompt).rpartition(ASKED)
+        if not found:
+            raise UnfitChat("The chat template leaves the user's messages out.")
+        return after
+
+    def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                chat_template=self._custom,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self._arguments,
+            )
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UnfitChat(f"The chat template fails on the messages or the tools ({error}).") from error
+
+    def _find_steps(self, shape: Shape, has_tools: bool, prompt: bool, shown_from: int) -> tuple[Step, ...]:
+        messages = _marked(shape)
+        needed = set(NUMBERED.findall(str(messages[shown_from:])))
+        causes = []
+        for steps, arranged in arrangements(messages):
+            try:
+                text = self._apply(arranged, [TOOL] if has_tools else None, prompt)
+            except UnfitChat as error:
+                causes.append(str(error))
+                continue
+            if needed <= set(NUMBERED.findall(text)):
+                return steps
+            causes.append("The chat template leaves a message out.")
+        roles = ", ".join(role for role, _, _ in shape[-8:])
+        raise UnfitChat(
+            f"{causes[0]} The last roles are: {roles}. "
+            "Change the environment's messages, or set generator.chat_template."
+        )
+
+
+def _marked(shape: Shape) -> list[Message]:
+    """A chat of that shape, in which every text and call can be told from the others."""
+    messages, calls, results = [], 0, 0
+    for index, (role, has_text, count) in enumerate(shape):
+        message: Message = {"role": role, "content": f"{MARK}n{index}n" if has_text else ""}
+        if count:
+            numbers = range(calls, calls + count)
+            message["tool_calls"] = [call_of(f"{MARK}n{len(shape) + number}n", number) for number in numbers]
+            results, calls = calls, calls + count
+        if role == "tool":
+            message |= {"tool_call_id": _call_id(results), "name": "look_up"}
+            results += 1
+        messages.append(message)
+    return messages
+
+
+def _call_id(number: int) -> str:
+    return f"c{number:08d}"  # Mistral's templates take nine characters only.
