@@ -5,6 +5,7 @@ from functools import cache
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from skyrl.train.generators.utils import CUSTOM_CHAT_TEMPLATES
 from support.families import FAMILIES, Family, template_named
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
@@ -352,6 +353,16 @@ def test_earlier_thinking_is_kept_however_it_ended(model, text):
     )
 
 
+@pytest.mark.parametrize(
+    ("family", "joint"),
+    [("qwen3", "<|im_end|>\n<|im_start|>assistant\n"), ("gemma3", "<end_of_turn>\n<start_of_turn>model\n")],
+)
+def test_with_no_new_message_the_policy_speaks_again(model, family, joint):
+    model = model(family)
+    ids = model.chat.extend(model.turn("Hi"), [HELLO, says("assistant", "Hi")], [], None)
+    assert model.tokenizer.decode(ids).endswith(f"Hi{joint}")
+
+
 def test_glm_opens_the_right_turn_when_the_policy_expected_another(model):
     model = model("glm4.5")
     ids = model.chat.extend(model.turn("Hi<|observation|>"), [HELLO, says("assistant", "Hi")], [NEXT], None)
@@ -408,6 +419,12 @@ def test_a_template_that_knows_tools_lists_them_itself_unless_told_not_to(model)
 def test_a_template_that_cannot_be_read_exactly_is_refused(tokenizer, template, renderer, message):
     with pytest.raises(UserError, match=message):
         chat_format(tokenizer, template, {}, renderer)
+
+
+@pytest.mark.parametrize("name", CUSTOM_CHAT_TEMPLATES)
+def test_skyrls_templates_get_the_generation_prompt_that_they_lack(tokenizer, name):
+    ids = chat_format(tokenizer, CUSTOM_CHAT_TEMPLATES[name], {}).render([HELLO], None)
+    assert tokenizer.decode(ids) == "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
 
 
 def test_a_model_without_a_template_is_refused(tokenizer):

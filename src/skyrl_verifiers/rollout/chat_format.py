@@ -70,10 +70,11 @@ class TemplateFormat:
         return self._control.encode(self._prompt(messages, tools, 0))
 
     def extend(self, turn: Turn, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
-        if not new or new[0]["role"] == "assistant":
+        follows = new[0]["role"] if new else None
+        if follows == "assistant":
             return None
         # Rendering with a marker in place of the reply shows what the template puts after it.
-        calls = history[-1].get("tool_calls") if self._syntax.own_tools and new[0]["role"] == "tool" else None
+        calls = history[-1].get("tool_calls") if self._syntax.own_tools and follows == "tool" else None
         marked = [*history[:-1], _stand_in(calls), *new]
         _, found, after = self._prompt(marked, tools, len(history)).rpartition(REPLIED)
         joint = self._control.encode(after)
@@ -118,7 +119,7 @@ class TemplateFormat:
     def _prompt(self, messages: list[Message], tools: Tools, shown_from: int) -> str:
         messages, tools = list(map(self._shielded, with_parsed_arguments(messages))), self._control.shield(tools)
         last = messages[-1]
-        if last["role"] != "assistant":
+        if last["role"] != "assistant" or shown_from == len(messages):  # With nothing new, the policy speaks again.
             return self._text(messages, tools, True, shown_from)
         if last.get("tool_calls"):
             raise UnfitChat("The last message holds the assistant's tool calls. Send their results after it.")

@@ -121,7 +121,10 @@ class VerifiersGenerator(GeneratorInterface):
             max_total = min(filter(None, (window, self._options.max_episode_tokens)), default=None)
             limits = Limits(self.generator_cfg.max_input_length, max_total, self._options.max_turns)
             if self._arena is None or self._arena.life.done():  # An overlapping batch may have made one meanwhile.
-                policy = Policy(self._engine, self._format, limits, self._options.append_only)
+                arguments = self.generator_cfg.chat_template_kwargs
+                policy = Policy(
+                    self._engine, self._format, limits, self._options.append_only, arguments, self.tokenizer
+                )
                 self._arena = Arena(policy, self._options, self._reporter, self._worker_log, self._site)
         return self._arena
 

@@ -43,12 +43,16 @@ class Template:
         source = custom or tokenizer.chat_template
         self.source: str = "\n".join(source.values()) if isinstance(source, dict) else source
         self._steps = lru_cache(4096)(self._find_steps)
-        self.opening = self._after_question([], None, prompt=True)
-        """What a prompt ends with, after the user's text."""
+        opening = self._after_question([], None, prompt=True)
         replied = self._after_question([{"role": "assistant", "content": REPLIED}], None, prompt=False)
         lead, found, self.closing = replied.partition(REPLIED)
         if not found:
             raise UnfitChat("The chat template leaves the assistant's messages out.")
+        # SkyRL's own templates write no generation prompt, and the policy would have to write its header itself.
+        ignores_prompt = opening == self._after_question([], None, prompt=False) and lead.startswith(opening)
+        self._missing = THOUGHT_MARKUP.split(lead.removeprefix(opening))[0].rstrip(" ") if ignores_prompt else ""
+        self.opening = opening + self._missing
+        """What a prompt ends with, after the user's text."""
         self.header = os.path.commonprefix([THOUGHT_MARKUP.split(self.opening)[0], lead])  # noqa: RUF071 - No paths.
         """The part of `opening` that comes before the reply. The rest begins the reply, as with a think tag."""
         self.lead = lead.removeprefix(self.header)
@@ -59,7 +63,7 @@ class Template:
         shape = tuple((m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ()))) for m in messages)
         for step in self._steps(shape, bool(tools), prompt, shown_from):
             messages = step(messages)
-        return self._apply(messages, tools, prompt)
+        return self._apply(messages, tools, prompt) + (self._missing if prompt else "")
 
     def written(self, reply: Message, tools: Tools) -> str:
         """The reply as the template writes it, from the header on."""
