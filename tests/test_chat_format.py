@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from skyrl.train.generators.utils import CUSTOM_CHAT_TEMPLATES
-from support.families import FAMILIES, Family, template_named
+from support.chat_families import FAMILIES, Family, template_named
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 

@@ -39,6 +39,7 @@ class Family:
     def save(self, base, folder):
         tokenizer = self.tokenizer(base)
         tokenizer.save_pretrained(folder)
+        (folder / "config.json").write_text("{}")
         ends = tokenizer.convert_tokens_to_ids(self.ends.split())
         (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": ends}))
 
