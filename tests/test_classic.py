@@ -106,7 +106,7 @@ async def test_a_shuffled_batch_is_exact_and_a_fault_costs_only_its_own_episode(
     assert trained_tokens(output) == sampled_tokens(c for c in rig.engine.calls if c.session in ("9_0", "9_1", "2_1"))
     assert output["rollout_metrics"]["environment/exact/mean"] == pytest.approx((9.3 + 9 + 2.5) / 3)
     # A metric that raises, as on the empty reply, costs no episode and is not recorded as 0.
-    assert output["rollout_metrics"]["environment/fragile_metric/mean"] == pytest.approx(1 / 5)
+    assert output["rollout_metrics"]["environment/fragile_metric/mean"] == pytest.approx((1 / 3 + 1 / 5) / 2)
 
 
 async def test_tools_are_called_and_a_bad_call_is_scored(game, tokenizer):

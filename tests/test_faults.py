@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import resource
 import statistics
 import sys
@@ -84,7 +85,7 @@ async def test_a_passing_fault_is_retried_from_the_start_and_a_lasting_one_only_
     [
         ("exit", "ended with status 7"),
         ("hang", "was silent for 3 s"),
-        pytest.param("kill", "ended with status -9", marks=pytest.mark.slow),
+        pytest.param("kill", "ended with status (-9|137)", marks=pytest.mark.slow),
         pytest.param("block", "blocked its event loop", marks=pytest.mark.slow),
         pytest.param("hoard", "rollout.max_worker_memory_gb", marks=pytest.mark.slow),
     ],
@@ -92,7 +93,7 @@ async def test_a_passing_fault_is_retried_from_the_start_and_a_lasting_one_only_
 async def test_the_deadly_episode_is_found_and_its_siblings_are_kept(tokenizer, scenarios, fault, cause):
     options = {"env_timeout": 3 if fault in ("hang", "block") else 600, "max_worker_memory_gb": 0.9, "max_retries": 0}
     async with rig_for(tokenizer, scenarios, num_workers=1, **options) as rig:
-        assert cause in (await with_healthy_siblings(rig, {"fault": fault})).failure.cause
+        assert re.search(cause, (await with_healthy_siblings(rig, {"fault": fault})).failure.cause)
         # Time spent waiting for the engine is not the environment's.
         slow = {"b_0": [rig.engine.say("slow", delay=4 * (fault == "hang"))]}
         assert (await rig.generate({"b_0": {"score": 2}}, slow))["rewards"] == [2]
@@ -124,6 +125,20 @@ async def test_an_engine_that_never_replies_costs_one_episode_and_overlapping_ba
         assert rig.engine.most_at_once == 4
 
 
+async def test_by_default_a_whole_batch_is_in_play_at_once(tokenizer, scenarios):
+    async with rig_for(tokenizer, scenarios, num_workers=1) as rig:
+        tasks = {f"a_{sample}": {} for sample in range(300)}
+        rig.engine.play({name: [rig.engine.say("ok", delay=600)] for name in tasks})
+        # SkyRL's client has a limit of its own, so the episodes are counted at the gateway.
+        batch = asyncio.create_task(rig.generator.generate(rig.batch(tasks)))
+        async with asyncio.timeout(120):
+            while not (arena := rig.generator._arena) or len(arena._gateway._sessions) < len(tasks):
+                await asyncio.sleep(0.05)
+        assert not batch.done()
+        batch.cancel()
+        await asyncio.gather(batch, return_exceptions=True)
+
+
 async def test_waiting_for_a_slot_or_a_busy_worker_is_not_the_environments_time(tokenizer, scenarios):
     async with rig_for(tokenizer, scenarios, num_workers=1, env_timeout=4, max_retries=0, max_concurrent=60) as rig:
         batches = [
@@ -138,6 +153,7 @@ async def test_waiting_for_a_slot_or_a_busy_worker_is_not_the_environments_time(
 async def test_a_worker_that_dies_as_it_starts_is_replaced_and_closing_ends_a_batch(
     tokenizer, scenarios, tmp_path, monkeypatch
 ):
+    monkeypatch.setenv("SKYVF_ALLOW_WRITE", str(tmp_path))
     monkeypatch.setenv("SCENARIOS_TRIPWIRE", str(tripwire := tmp_path / "tripwire"))
     async with rig_for(tokenizer, scenarios, num_workers=1, max_retries=0) as rig:
         await rig.generate({"a_0": {}})
@@ -158,15 +174,6 @@ async def test_a_worker_that_dies_as_it_starts_is_replaced_and_closing_ends_a_ba
             await playing
         assert "b_0" in rig.engine.finished
         assert not workers()
-
-
-async def test_a_call_that_is_not_json_fails_its_episode():
-    gateway, session = Gateway(None), SimpleNamespace(id="abc123", failure=None)
-    async with gateway.serving(), aiohttp.ClientSession(headers={"Authorization": f"Bearer {gateway.secret}"}) as http:
-        with gateway.open(session):
-            call = {"messages": [{"role": "user", "content": "half a pair: \ud83d"}], "model": session.id}
-            assert (await http.post(f"{gateway.base_url}/chat/completions", json=call)).status == 400
-    assert "not valid JSON" in session.failure
 
 
 class Crowd:

@@ -21,7 +21,7 @@ def replies(completion):
 
 def exact(completion, answer, info, **kwargs):
     if replies(completion)[-1] == "crash":
-        raise ValueError("the scorer broke")
+        raise ConnectionError("the scorer broke")
     return answer + len(replies(completion)[-1].strip()) / 10 if info["tag"] == "kept" else -1
 
 

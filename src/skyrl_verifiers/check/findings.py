@@ -7,9 +7,11 @@ from skyrl_verifiers.check.audit import Audit
 from skyrl_verifiers.check.budget import REPLY_KEY, budget_findings, room_raises_reward
 from skyrl_verifiers.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
 from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
+from skyrl_verifiers.config.resolve import require_comparison
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.evaluation.scores import causes, seats, source_name, success_rule
+from skyrl_verifiers.rollout.episodes import reward_errors
 from skyrl_verifiers.rollout.extras import ORACLE
 from skyrl_verifiers.rollout.output import generator_output
 from skyrl_verifiers.runs.statistics import share_of
@@ -23,7 +25,7 @@ ENOUGH_GROUPS = 32
 
 
 def judge(evidence: Evidence, cfg: RunConfig) -> list[Finding]:
-    found = [*_rows(evidence, cfg), *_failures(evidence, cfg)]
+    found = [*_rows(evidence, cfg), *_failures(evidence, cfg), *_reward_errors(evidence)]
     if seats(evidence.episodes):
         audit = Audit(evidence, cfg.curriculum.success_threshold)
         found += [*budget_findings(evidence, cfg), *_signal(evidence, cfg, audit), *audit.findings()]
@@ -64,21 +66,36 @@ def _failures(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
         yield Finding(
             WARNING,
             "retried_episodes",
-            f"{len(retried)} attempt(s) failed and were played again. {retried[0].cause.rstrip('.')}. Fix the cause, "
+            f"{len(retried)} attempt(s) failed and were tried again. {retried[0].cause.rstrip('.')}. Fix the cause, "
             "or raise rollout.max_retries.",
+        )
+
+
+def _reward_errors(evidence: Evidence) -> Iterator[Finding]:
+    scored = len(seats(evidence.episodes))
+    for name, errors in reward_errors(evidence.episodes).items():
+        advice = (
+            "It scored no reply at all: fix the function, unless the model never gives the format that it reads."
+            if errors.total() == scored
+            else "That is right for a reply that it cannot parse. Otherwise, fix the function."
+        )
+        yield Finding(
+            WARNING,
+            "reward_error",
+            f"The reward function '{name}' raised on {errors.total()} of {scored} episodes, and gave them 0 as "
+            f"Verifiers does. {errors.most_common(1)[0][0].rstrip('.')}. {advice}",
         )
 
 
 def _signal(evidence: Evidence, cfg: RunConfig, audit: Audit) -> Iterator[Finding]:
     episodes = evidence.episodes
     differing, groups = groups_with_signal(episodes)
-    estimator, samples = cfg.trainer.algorithm.advantage_estimator, cfg.generator.n_samples_per_prompt
-    if estimator == "rloo" and samples == 1:  # The other estimators then take the reward itself.
-        yield Finding(
-            ERROR, "no_signal", "rloo gives a lone sample no advantage. Raise generator.n_samples_per_prompt."
-        )
+    try:
+        require_comparison(cfg)
+    except UserError as error:
+        yield Finding(ERROR, "no_signal", str(error))
         return
-    compares = estimator in GROUP_ESTIMATORS and samples > 1
+    compares = cfg.trainer.algorithm.advantage_estimator in GROUP_ESTIMATORS
     if differing:
         high = share_of([[1.0]] * differing + [[0.0]] * (groups - differing)).high
         if differing / groups < LITTLE_SIGNAL and high is not None:

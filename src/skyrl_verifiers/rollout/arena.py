@@ -14,7 +14,7 @@ from typing import IO, Any
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.engine import Sampling
-from skyrl_verifiers.rollout.episodes import join_all
+from skyrl_verifiers.rollout.episodes import join_all, rescorings, reward_errors
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.rollout.pool import BLOCKED, Pool, Site, WorkerLost, allow_open_files
@@ -65,7 +65,7 @@ class Arena:
         self, policy: Policy, options: RolloutOptions, reporter: Reporter, log: IO[str] | None, site: Site
     ) -> None:
         self._policy, self._reporter, self._log, self._site = policy, reporter, log, site
-        self._gateway = Gateway(policy.limits.max_total, site.host)
+        self._gateway = Gateway(policy.limits.window, site.host, reporter.warn)
         self._pools: dict[tuple[str, str], Pool] = {}
         self._quarantines: dict[Pool, Quarantine] = {}
         self._have_run: set[tuple[str, str]] = set()
@@ -74,6 +74,7 @@ class Arena:
         self._most_at_once = allow_open_files(self._most_allowed)
         self._options = replace(options, max_concurrent=self._most_at_once)
         self._asked_for = 0
+        self._have_raised: set[str] = set()
         self._slots = asyncio.Semaphore(self._most_at_once)
         self._admitting = asyncio.Lock()
         self._serving = asyncio.Event()
@@ -143,12 +144,23 @@ class Arena:
             self._note_too_few_files()
             with _rare_collections():
                 await asyncio.gather(*running)
+            self._warn_of_reward_errors(list(episodes.values()))
             return [episodes[index] for index in range(len(entries))]
         finally:
             self._asked_for -= len(entries)
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
+
+    def _warn_of_reward_errors(self, episodes: list[Episode]) -> None:
+        """Once for each function. A bug in one looks just like replies that it cannot parse."""
+        for name, errors in reward_errors(episodes).items():
+            if name not in self._have_raised:
+                self._have_raised.add(name)
+                self._reporter.warn(
+                    f"The reward function '{name}' raised on {errors.total()} of {len(episodes)} episodes, and gave "
+                    f"them 0 as Verifiers does. rollout/num_reward_errors counts these. {errors.most_common(1)[0][0]}"
+                )
 
     def _note_too_few_files(self) -> None:
         """Once, when the batches in play first exceed what the limit has room for."""
@@ -164,20 +176,23 @@ class Arena:
         played: dict[int, list[Trajectory]] = {}
         failures: list[list[Failure]] = [[] for _ in entries]
         tries, suspected = 0, False
-        while len(played) < len(entries) and tries <= self._options.max_retries:
-            places = [place for place in range(len(entries)) if place not in played]
+        places = list(range(len(entries)))
+        while places and tries <= self._options.max_retries:
             blocked = suspected and BLOCKED in failures[places[0]][-1].cause
-            play = partial(self._attempt, [entries[place] for place in places], sampling, blocked)
+            play = partial(self._attempt, [entries[place] for place in places], sampling, tries, blocked)
             if (attempt := await (quarantine.play(task, name, play) if suspected else play(pool, False))) is None:
                 break
             tries += suspected or not attempt.worker_lost  # A shared worker's loss may be another's doing.
             if not (suspected := attempt.worker_lost):
                 quarantine.forgive(task)
-            for place, result in zip(places, attempt.results, strict=True):
+            for place, result, rescored in zip(places, attempt.results, attempt.rescored, strict=True):
+                failures[place] += rescored
                 if isinstance(result, Failure):
                     failures[place].append(result)
                 else:
                     played[place] = result
+            # Where a scorer failed, its worker has already tried the same transcript again.
+            places = [place for place in places if place not in played and not failures[place][-1].in_scoring]
 
         def episode(place: int, entry: Entry) -> Episode:
             failure = None if place in played else failures[place].pop()
@@ -187,9 +202,10 @@ class Arena:
         return [episode(place, entry) for place, entry in enumerate(entries)]
 
     async def _attempt(
-        self, entries: list[Entry], sampling: Sampling, blocked: bool, pool: Pool, crowded: bool
+        self, entries: list[Entry], sampling: Sampling, tries: int, blocked: bool, pool: Pool, crowded: bool
     ) -> Attempt:
-        sessions = [Session(self._policy, sampling, f"{entry.group}_{entry.sample}", pool.classic) for entry in entries]
+        names = [f"{entry.group}_{entry.sample}" for entry in entries]
+        sessions = [Session(self._policy, sampling, name, pool.classic, tries) for name in names]
         task, lost = entries[0].task, False
         try:
             with ExitStack() as stack:
@@ -206,10 +222,13 @@ class Arena:
         if self.life.cancelling() or self.life.done():
             raise RuntimeError("The generator was closed while a batch was in play.")
         self._have_run.add((task.environment, task.env_args))
+        for session in sessions:
+            if session.refusal:
+                raise session.refusal
         for outcome in outcomes:
             if outcome.fatal:
                 raise UserError(outcome.error)
-        return Attempt(join_all(sessions, outcomes), lost)
+        return Attempt(join_all(sessions, outcomes), lost, list(map(rescorings, sessions, outcomes)))
 
     async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session], check_early: bool) -> list[Outcome]:
         """Only the environment's own time counts against it: not a worker's start or queue, nor the engine's."""

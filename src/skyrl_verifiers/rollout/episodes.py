@@ -1,6 +1,8 @@
 """Join what the gateway sampled to what the environment made of it."""
 
-from skyrl_verifiers.rollout.records import Failure, Trajectory, Turn, TurnReward
+from collections import Counter
+
+from skyrl_verifiers.rollout.records import Episode, Failure, Message, Trajectory, Turn, TurnReward
 from skyrl_verifiers.rollout.rows import last_tokens, turns_to_rows
 from skyrl_verifiers.rollout.session import Session
 from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
@@ -14,7 +16,8 @@ PROMPT_TOO_LONG = (
 def join_all(sessions: list[Session], outcomes: list[Outcome]) -> list[list[Trajectory] | Failure]:
     """Of episodes that were scored together."""
     results = list(map(join, sessions, outcomes))
-    failure = next((result for result in results if isinstance(result, Failure)), None)
+    failures = [result for result in results if isinstance(result, Failure)]
+    failure = min(failures, key=lambda failure: failure.in_scoring, default=None)  # One that playing again may cure.
     # The others' rewards would be relative to a group that is not the one trained on.
     return [failure] * len(results) if failure and any(outcome.relative for outcome in outcomes) else results
 
@@ -28,8 +31,25 @@ def join(session: Session, outcome: Outcome) -> list[Trajectory] | Failure:
     if cause is None and any(number not in session.calls for seat in seats for number in seat.calls):
         cause = "The environment reported a model call that the gateway did not serve."
     if cause is not None:
-        return Failure(cause, outcome.traceback, session.calls[max(session.calls)].messages if session.calls else [])
+        return Failure(cause, outcome.traceback, _transcript(session), outcome.in_scoring and not session.failure)
     return [_trajectory(session, seat) for seat in seats]
+
+
+def rescorings(session: Session, outcome: Outcome) -> list[Failure]:
+    return [Failure(one.cause, one.traceback, _transcript(session), in_scoring=True) for one in outcome.rescored]
+
+
+def reward_errors(episodes: list[Episode]) -> dict[str, Counter[str]]:
+    """For each reward function that raised, how many episodes had each error."""
+    found: dict[str, Counter[str]] = {}
+    for trajectory in (trajectory for episode in episodes for trajectory in episode.trajectories):
+        for name, error in trajectory.reward_errors.items():
+            found.setdefault(name, Counter())[error] += 1
+    return found
+
+
+def _transcript(session: Session) -> list[Message]:
+    return session.calls[max(session.calls)].messages if session.calls else []
 
 
 def _trajectory(session: Session, seat: SeatOutcome) -> Trajectory:
@@ -44,6 +64,7 @@ def _trajectory(session: Session, seat: SeatOutcome) -> Trajectory:
         metrics=seat.metrics,
         messages=last.messages,
         turn_rewards=place_rewards(turns, seat.turn_rewards) if seat.turn_rewards else [],
+        reward_errors=seat.reward_errors,
     )
 
 

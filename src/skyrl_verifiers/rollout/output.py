@@ -62,6 +62,7 @@ def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
         "rollout/num_episodes": len(episodes),
         "rollout/num_failed": sum(episode.failure is not None for episode in episodes),
         "rollout/num_retries": sum(len(episode.retried) for episode in episodes),
+        "rollout/num_reward_errors": sum(bool(trajectory.reward_errors) for trajectory in trajectories),
     }
     if not trajectories:
         return dict(metrics)

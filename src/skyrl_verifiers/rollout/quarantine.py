@@ -1,7 +1,7 @@
 """Find the episode that killed a worker, so that those that only shared the worker are not lost with it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,8 @@ class Attempt:
 
     results: list[list[Trajectory] | Failure]
     worker_lost: bool = False
+    rescored: Sequence[list[Failure]] = ()
+    """For each episode, the failures after which it was scored again."""
 
 
 # The second argument says that other suspects share the worker.

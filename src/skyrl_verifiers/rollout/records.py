@@ -62,6 +62,8 @@ class Trajectory:
     messages: list[Message]
     turn_rewards: list[TurnReward] = field(default_factory=list)
     """Empty unless the environment gives them."""
+    reward_errors: dict[str, str] = field(default_factory=dict)
+    """The classic reward functions that raised on its replies, and so scored 0, each with its error."""
 
     @property
     def num_tokens(self) -> int:
@@ -75,6 +77,8 @@ class Failure:
     cause: str
     traceback: str | None
     messages: list[Message]
+    in_scoring: bool = False
+    """Whether only the scorer failed. Such an episode is scored again, and never played again."""
 
 
 @dataclass(frozen=True)
@@ -89,4 +93,4 @@ class Episode:
     failure: Failure | None
     seconds: float
     retried: list[Failure] = field(default_factory=list)
-    """The failures after which it was played again."""
+    """The failures after which it was played or scored again."""

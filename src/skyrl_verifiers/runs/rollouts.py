@@ -14,6 +14,7 @@ from skyrl_verifiers.dataset.schema import VERSION_KEY
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import replacing
 from skyrl_verifiers.rollout.records import Episode
+from skyrl_verifiers.secrets import Redactor
 
 FORMAT_VERSION = 1
 SCHEMA = pa.schema(
@@ -35,6 +36,7 @@ SCHEMA = pa.schema(
         "error": pa.string(),
         "traceback": pa.string(),
         "retried": pa.string(),
+        "reward_errors": pa.string(),
     },
     metadata={VERSION_KEY: str(FORMAT_VERSION)},
 )
@@ -79,7 +81,8 @@ def list_rollouts(folder: Path) -> list[RolloutFile]:
 
 def write_rollouts(folder: Path, step: int, phase: str, episodes: list[Episode]) -> None:
     folder.mkdir(exist_ok=True)
-    rows = [{"step": step, "phase": phase, **row} for episode in episodes for row in _rows(episode)]
+    redactor = Redactor()
+    rows = [{"step": step, "phase": phase, **row} for episode in episodes for row in _rows(episode, redactor)]
     table = pa.Table.from_pylist(rows, SCHEMA)
     group_rows = max(1, len(rows) * ROW_GROUP_BYTES // max(table.nbytes, 1))
     with replacing(_path(folder, step, phase)) as temporary:
@@ -100,22 +103,29 @@ def _path(folder: Path, step: int, phase: str) -> Path:
     return folder / f"step-{step:06d}-{phase}.parquet"
 
 
-def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
+def _rows(episode: Episode, redactor: Redactor) -> Iterator[dict[str, Any]]:
     """One row, or one for each seat if there are several. A failed episode has no reward."""
+
+    def as_json(value: Any) -> str:
+        return json.dumps(redactor.tree(value))
+
+    def as_text(text: str) -> str:
+        return redactor(text).encode(errors="backslashreplace").decode()
+
     shared = {
         "data_source": episode.data_source,
         "task_id": episode.task.task_id,
         "group": episode.group,
         "sample": episode.sample,
         "seconds": episode.seconds,
-        "retried": json.dumps([{"error": one.cause, "traceback": one.traceback} for one in episode.retried]),
+        "retried": as_json([{"error": one.cause, "traceback": one.traceback} for one in episode.retried]),
     }
     if failure := episode.failure:
         yield shared | {
             "stop_reason": "error",
-            "messages": json.dumps(failure.messages),
-            "error": _valid_utf8(failure.cause),
-            "traceback": failure.traceback and _valid_utf8(failure.traceback),
+            "messages": as_json(failure.messages),
+            "error": as_text(failure.cause),
+            "traceback": failure.traceback and as_text(failure.traceback),
         }
     for trajectory in episode.trajectories:
         yield shared | {
@@ -125,9 +135,6 @@ def _rows(episode: Episode) -> Iterator[dict[str, Any]]:
             "num_turns": trajectory.num_turns,
             "num_tokens": trajectory.num_tokens,
             "metrics": json.dumps(trajectory.metrics),
-            "messages": json.dumps(trajectory.messages),
+            "messages": as_json(trajectory.messages),
+            "reward_errors": as_json(trajectory.reward_errors),
         }
-
-
-def _valid_utf8(text: str) -> str:
-    return text.encode(errors="backslashreplace").decode()

@@ -27,6 +27,8 @@ class Trial:
     problem: str | None = None
     tolerable: bool = False
     """Whether the release would still do, if no other is without a problem."""
+    mended: bool = False
+    """Whether the worker makes up for the problem, so that there is nothing to warn of."""
 
 
 def fit(environment: Environment, needs: Needs, releases: list[str], reporter: Reporter) -> Environment:
@@ -54,7 +56,8 @@ def fit(environment: Environment, needs: Needs, releases: list[str], reporter: R
                 f"The environment '{environment.name}' lacks a key or a download, which no Verifiers release "
                 f"would fix. Supply it and install again. {trial.problem}"
             )
-    best = next((release for release, trial in trials.items() if trial.tolerable), None)
+    tolerable = (release for release, trial in trials.items() if trial.tolerable)
+    best = min(tolerable, key=lambda release: not trials[release].mended, default=None)
     if best is None:
         tried = "".join(f"\n  {release}: {trial.problem}" for release, trial in trials.items())
         raise UserError(
@@ -63,8 +66,9 @@ def fit(environment: Environment, needs: Needs, releases: list[str], reporter: R
         )
     if best != release:
         _build(environment, needs, best)
-    reporter.warn(f"{environment.name} loads with {best}, but a trial episode did not go well. {trials[best].problem}")
-    return trials[best].environment
+    if not (trial := trials[best]).mended:
+        reporter.warn(f"{environment.name} loads with {best}, but a trial episode did not go well. {trial.problem}")
+    return trial.environment
 
 
 def described(environment: Environment, found: dict[str, Any]) -> Environment:

@@ -28,6 +28,8 @@ class Tasks:
     parts: list[str]
     """The datasets that it has."""
     infinite: bool = False
+    single_turn: bool = False
+    """Whether the model is known to see nothing but a task's prompt."""
 
 
 class Adapter(Protocol):

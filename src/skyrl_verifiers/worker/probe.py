@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import secrets
 import sys
 from collections import Counter
@@ -16,6 +17,7 @@ from typing import Any
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker import replies
 from skyrl_verifiers.worker.adapter import Adapter, NotAllowed
+from skyrl_verifiers.worker.stand_in import StandIn, send
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Outcome
 
 TURNS = 3
@@ -29,16 +31,18 @@ TOOL_CALL = {
     "content": " ",
     "tool_calls": [{"id": "call_1_0", "type": "function", "function": {"name": "no_such_tool", "arguments": "{}"}}],
 }
-TESTS_FOR_DICTS = (
-    "Its code tests whether a message is a dict, which in this release it is not. If that code has no branch for "
-    "objects, it sees no replies: then name an older release with --verifiers."
-)
+EPISODES = ("first", "second")
+TESTS_FOR_DICTS = "Its code tests whether a message is a dict, as it was in earlier releases."
+# What a reward function raises on a reply that it cannot parse. Other errors may mean that the release is wrong.
+OF_A_BAD_REPLY = re.compile(r"(Index|Value|ZeroDivision|JSONDecode|Syntax|Assertion)Error|.*'NoneType'")
 
 
 @dataclass(frozen=True)
 class Verdict:
     problem: str | None = None
     tolerable: bool = False
+    mended: bool = False
+    """Whether the worker makes up for the problem, so that it only speaks for another release."""
 
 
 def probe(adapter: Adapter, module: str, args: dict[str, Any]) -> Verdict:
@@ -49,26 +53,47 @@ def probe(adapter: Adapter, module: str, args: dict[str, Any]) -> Verdict:
     os.environ[GATEWAY_KEY_VARIABLE] = secrets.token_urlsafe(24)
     payload = json.dumps(task.payload)
 
-    async def play(base_url: str) -> tuple[list[Outcome], list[Outcome]]:
+    async def play(base_url: str) -> tuple[list[Outcome], list[Outcome], StandIn]:
+        def is_policy(url: str, body: Any) -> bool:
+            """A v1 harness calls by way of one of Verifiers' own servers."""
+            return url.startswith(base_url) or (
+                isinstance(body, dict) and body.get("model") in (*EPISODES, CALLS_A_TOOL)
+            )
+
         async with adapter.serving(args, base_url, allow_code=False) as play_group:
+            stand_in = StandIn(is_policy)
             with _deadline(SECONDS[api]):
-                outcomes = await play_group(payload, ["first", "second"])
-                return outcomes, await play_group(payload, [CALLS_A_TOOL]) if ScriptedModel.saw_tools else []
+                outcomes = await play_group(payload, list(EPISODES))
+                with_tools = await play_group(payload, [CALLS_A_TOOL]) if ScriptedModel.saw_tools else []
+                return outcomes, with_tools, stand_in
 
     with ThreadingHTTPServer(("127.0.0.1", 0), ScriptedModel) as server, _watching_dict_tests(module) as tests:
         Thread(target=server.serve_forever, daemon=True).start()
         try:
-            outcomes, with_tools = asyncio.run(play(f"http://127.0.0.1:{server.server_port}/v1"))
+            outcomes, with_tools, stand_in = asyncio.run(play(f"http://127.0.0.1:{server.server_port}/v1"))
         except NotAllowed as error:
             return Verdict(str(error), tolerable=True)
+    verdict = _verdict(outcomes, with_tools, api)
+    # What follows a scripted verdict or a refused request says nothing of the release.
+    if verdict.problem and stand_in.calls and (verdict.tolerable or stand_in.refused):
+        verdict = Verdict()
+    if verdict.problem is None and tests and api == "classic":
+        return Verdict(TESTS_FOR_DICTS, tolerable=True, mended=all(tests))
+    return verdict
+
+
+def _verdict(outcomes: list[Outcome], with_tools: list[Outcome], api: str) -> Verdict:
     for outcome in outcomes:
         if outcome.error:  # A reward may raise on the scripted reply, and on no reply of a real model.
             return Verdict(outcome.error, tolerable=outcome.in_scoring or api == "v1")
         if not any(seat.calls for seat in outcome.seats):
             return Verdict("It kept no record of its model calls.", tolerable=api == "v1")
+        for name, error in (item for seat in outcome.seats for item in seat.reward_errors.items()):
+            if not OF_A_BAD_REPLY.match(error):
+                return Verdict(f"The reward function '{name}' raised {error}", tolerable=True)
     if cause := next((outcome.error for outcome in with_tools if outcome.error), None):
         return Verdict(f"After a call to an unknown tool: {cause}", tolerable=True)
-    return Verdict(TESTS_FOR_DICTS, tolerable=True) if tests and api == "classic" else Verdict()
+    return Verdict()
 
 
 @contextmanager
@@ -88,18 +113,18 @@ def _deadline(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def _watching_dict_tests(module: str) -> Iterator[list[Any]]:
-    """Collect the messages that the environment's own code finds not to be dicts.
+def _watching_dict_tests(module: str) -> Iterator[list[bool]]:
+    """The results of the environment's own tests of whether a message object is a dict.
 
-    They were dicts in early releases. A reward that skips all others raises nothing, and scores every reply alike.
+    They are a sign that it was written for an early release, in which messages were dicts.
     """
-    found: list[Any] = []
+    found: list[bool] = []
 
     def watching(value: Any, kinds: Any) -> bool:
-        result, kind = isinstance(value, kinds), type(value)
+        result, kind = isinstance(value, kinds), value.__class__
         is_message = kind.__module__.startswith("verifiers.") and kind.__name__.endswith("Message")
-        if is_message and not result and isinstance({}, kinds):
-            found.append(value)
+        if is_message and isinstance({}, kinds) and not issubclass(kind, kinds):
+            found.append(result)
         return result
 
     for name, loaded in list(sys.modules.items()):
@@ -122,21 +147,13 @@ class ScriptedModel(BaseHTTPRequestHandler):
         message = TOOL_CALL if (model, self.calls[model]) == (CALLS_A_TOOL, 1) else REPLY
         reply = replies.completion(model, self.calls[model], message, "stop", (1, 1))
         if self.headers["Authorization"] != f"Bearer {os.environ[GATEWAY_KEY_VARIABLE]}":
-            self._answer(401, json.dumps(replies.error_body("The key is wrong.", "invalid_api_key")))
+            send(self, 401, json.dumps(replies.error_body("The key is wrong.", "invalid_api_key")))
         elif self.calls[model] > TURNS:
-            self._answer(400, json.dumps(replies.out_of_tokens(1)))
+            send(self, 400, json.dumps(replies.out_of_tokens(1)))
         elif request.get("stream"):
-            self._answer(200, replies.as_event_stream(reply), "text/event-stream")
+            send(self, 200, replies.as_event_stream(reply), "text/event-stream")
         else:
-            self._answer(200, json.dumps(reply))
+            send(self, 200, json.dumps(reply))
 
     def log_message(self, *arguments: Any) -> None:
         """Its lines would bury the environment's own."""
-
-    def _answer(self, status: int, text: str, kind: str = "application/json") -> None:
-        data = text.encode()
-        self.send_response(status)
-        self.send_header("Content-Type", kind)
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        self.wfile.write(data)

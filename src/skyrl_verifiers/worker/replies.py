@@ -37,7 +37,7 @@ def as_event_stream(body: Body) -> str:
     delta = dict(choice["message"])
     if "tool_calls" in delta:
         delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(delta["tool_calls"])]
-    choices = [{"index": 0, "delta": delta, "finish_reason": choice["finish_reason"]}]
+    choices = [{name: value for name, value in choice.items() if name != "message"} | {"delta": delta}]
     return f"data: {json.dumps({**body, 'object': 'chat.completion.chunk', 'choices': choices})}\n\ndata: [DONE]\n\n"
 
 

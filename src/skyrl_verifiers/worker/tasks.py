@@ -9,6 +9,7 @@ from typing import Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_TASK, is_nested_too_deeply
+from skyrl_verifiers.worker.values import TYPED_ROW, Unstorable, stored
 
 NOT_A_CHAT = "Its prompts are plain strings for the completions API, and only chats can be trained on."
 NOT_EXPORTED = "tasks_lost_in_export"
@@ -28,11 +29,15 @@ class Task:
     """The payload without positions and labels: what makes two tasks the same."""
 
 
-def stored_text(payload: dict[str, Any]) -> str:
+def _check_depth(payload: dict[str, Any]) -> None:
     if is_nested_too_deeply(payload):
         raise UserError(
             f"One of its tasks is nested over {DEEPEST_JSON} levels deep. Keep such data as text.", NOT_EXPORTED
         )
+
+
+def stored_text(payload: dict[str, Any]) -> str:
+    _check_depth(payload)
     if len(text := json.dumps(payload)) > LARGEST_TASK:
         raise UserError(
             f"One of its tasks is over {LARGEST_TASK >> 20} MiB. Let the task name a file instead.", NOT_EXPORTED
@@ -59,16 +64,25 @@ def classic_task(row: dict[str, Any]) -> Task:
     if not isinstance(row.get("prompt"), list):
         raise UserError(NOT_A_CHAT, NOT_EXPORTED)
     prompt = [{"role": message["role"], "content": text_of(message.get("content"))} for message in row["prompt"]]
-    for name, value in row.items():
-        try:
-            json.dumps(value)
-        except TypeError as error:
-            raise UserError(
-                f"Its column '{name}' cannot be stored ({error}). Only text environments are supported, not images.",
-                NOT_EXPORTED,
-            ) from error
-    content = {name: value for name, value in row.items() if name not in CLASSIC_LABELS}
-    return Task(prompt or [{"role": "user", "content": ""}], row, content)
+    _check_depth(row)
+    if TYPED_ROW in row:
+        raise UserError(f"It has a column named {TYPED_ROW}, which is one of ours. Rename the column.", NOT_EXPORTED)
+    try:
+        payload = stored(row)
+    except Unstorable as error:
+        raise unstorable(str(error)) from error
+    content = {name: value for name, value in payload.items() if name not in CLASSIC_LABELS}
+    return Task(prompt or [{"role": "user", "content": ""}], payload, content)
+
+
+def unstorable(kind: str) -> UserError:
+    if kind.startswith("PIL."):
+        return UserError(
+            "Its tasks hold images, and only text can be trained on. Choose a text environment.", NOT_EXPORTED
+        )
+    return UserError(
+        f"One of its tasks holds a {kind}, which cannot be stored. Keep it as text, numbers or bytes.", NOT_EXPORTED
+    )
 
 
 def text_of(content: Any) -> str:

@@ -23,6 +23,8 @@ from typing import Any
 
 # The code of OpenAI's error for a full context, at which every Verifiers release ends the episode and scores it.
 OUT_OF_TOKENS = "context_length_exceeded"
+# The stop reason of an episode that reached the environment's own time limit.
+TIMED_OUT = "timeout"
 
 # A v1 trace drops a reply's id but keeps `usage.cost`, so that field carries the number of each model call. The unit
 # is a power of two, which makes the trip exact, and so small that an environment which reads the cost sees none.
@@ -40,6 +42,12 @@ TEARDOWN_SECONDS = 60
 
 
 @dataclass(frozen=True)
+class Fault:
+    cause: str
+    traceback: str | None = None
+
+
+@dataclass(frozen=True)
 class SeatOutcome:
     """One trainable agent's part in an episode."""
 
@@ -52,6 +60,8 @@ class SeatOutcome:
     """The stop reason, if a limit of the seat's own ended its play."""
     turn_rewards: list[float] = field(default_factory=list)
     """What each of `calls` earned, if the environment says."""
+    reward_errors: dict[str, str] = field(default_factory=dict)
+    """The classic reward functions that raised on its replies, and so scored 0, each with its error."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +74,16 @@ class Outcome:
     fatal: bool = False
     """Whether only the user can cure the error, so that the run must stop."""
     in_scoring: bool = False
-    """Whether the episode was played, and the error is a reward function's."""
+    """Whether the episode was played, and its scorer failed on every try. It is then not played again."""
     relative: bool = False
     """Whether its reward depends on the other episodes that it was played with."""
+    rescored: list[Fault] = field(default_factory=list)
+    """The scorer's failures after which the transcript was scored again."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
-        return cls(**{**data, "seats": [SeatOutcome(**seat) for seat in data["seats"]]})
+        seats, rescored = [SeatOutcome(**seat) for seat in data["seats"]], [Fault(**one) for one in data["rescored"]]
+        return cls(**{**data, "seats": seats, "rescored": rescored})
 
 
 def encode(message: dict[str, Any]) -> bytes:

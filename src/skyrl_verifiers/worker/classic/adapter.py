@@ -1,24 +1,20 @@
 """Export and play the tasks of a classic Verifiers environment."""
 
-import asyncio
 import inspect
-import json
-import math
 import os
-import traceback
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from skyrl_verifiers.errors import UserError, describe, did_you_mean
+from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.worker.adapter import Play, Tasks, split_argument
-from skyrl_verifiers.worker.classic.drift import check_supported, mend_rubrics, routed
-from skyrl_verifiers.worker.classic.forms import Form, Rollout, Score, form_for
-from skyrl_verifiers.worker.classic.rubrics import SCORING, Scoring, guard_rewards
+from skyrl_verifiers.worker.classic.drift import check_supported, mend_rubrics
+from skyrl_verifiers.worker.classic.forms import form_for
+from skyrl_verifiers.worker.classic.groups import GroupPlayer
+from skyrl_verifiers.worker.classic.lifecycle import managed
+from skyrl_verifiers.worker.classic.rubrics import guard_rewards
 from skyrl_verifiers.worker.tasks import classic_task
-from skyrl_verifiers.worker.wire import CALL_PREFIX, GATEWAY_KEY_VARIABLE, Outcome, SeatOutcome
+from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE
 
 
 class ClassicAdapter:
@@ -37,7 +33,8 @@ class ClassicAdapter:
         parts = [part for part, name in sources.items() if _has(env, name) or _has(env, f"{name}_source")]
         part = next((part for part in wanted if part in parts), None)
         rows = [] if part is None else env.get_dataset() if part == "train" else env.get_eval_dataset()
-        return Tasks(map(classic_task, rows), part, parts)
+        # A subclass may show the model more.
+        return Tasks(map(classic_task, rows), part, parts, single_turn=type(env).__name__ == "SingleTurnEnv")
 
     @asynccontextmanager
     async def serving(
@@ -46,8 +43,8 @@ class ClassicAdapter:
         env = self._load(args)
         compares = guard_rewards(env)
         mend_rubrics(env)
-        async with form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]) as form:
-            yield partial(_play, env, form, compares)
+        async with form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]) as form, managed(env):
+            yield GroupPlayer(env, form, compares, retries).play
 
     def _load(self, args: dict[str, Any]) -> Any:
         """A worker is only ever given one set of arguments."""
@@ -74,38 +71,3 @@ class ClassicAdapter:
 
 def _has(env: Any, name: str) -> bool:
     return getattr(env, name, None) is not None
-
-
-async def _play(env: Any, form: Form, compares: bool, payload: str, episode_ids: list[str]) -> list[Outcome]:
-    """Roll a group out, then score together those of its episodes that ended."""
-
-    async def roll_out(episode_id: str) -> Rollout | Outcome:
-        try:
-            return await form.roll_out(routed(env, json.loads(payload)), episode_id)
-        except Exception as error:
-            return Outcome(error=describe(error), traceback=traceback.format_exc())
-
-    results = await asyncio.gather(*map(roll_out, episode_ids))
-    ended = [result for result in results if isinstance(result, Rollout)]
-    SCORING.set(scoring := Scoring(len(ended)))
-    scores = iter(await form.score(ended) if ended else [])
-    outcomes = [
-        result if isinstance(result, Outcome) else _outcome(result, next(scores), scoring) for result in results
-    ]
-    if scoring.errors and not any(outcome in scoring.errors for outcome in outcomes):
-        return [scoring.errors[0]] * len(outcomes)  # The rubric has clamped the NaN away, so any reward may be false.
-    return [replace(outcome, relative=compares) for outcome in outcomes]
-
-
-def _outcome(rollout: Rollout, score: Score, scoring: Scoring) -> Outcome:
-    reward, metrics = score
-    if reward is None or not math.isfinite(reward):
-        return scoring.errors[0] if scoring.errors else Outcome(error=f"The reward is {reward}, not a finite number.")
-    ids = [str(getattr(response, "id", "")) for response in rollout.responses]
-    calls = sorted({int(name.removeprefix(CALL_PREFIX)) for name in ids if name.startswith(CALL_PREFIX)})
-    finite = {
-        name: float(value)
-        for name, value in metrics.items()
-        if isinstance(value, int | float) and math.isfinite(value) and name not in scoring.broken_metrics
-    }
-    return Outcome([SeatOutcome("agent", float(reward), calls, finite)])

@@ -4,14 +4,13 @@ import asyncio
 import functools
 import inspect
 import json
-import math
-from collections.abc import Callable
 from typing import Any
 
 import verifiers as vf
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.classic.rubrics import SCORING, is_overridden, rubrics_of
+from skyrl_verifiers.worker.classic.rubrics import is_overridden, require_finite, rubrics_of
+from skyrl_verifiers.worker.classic.scoring import SCORING
 from skyrl_verifiers.worker.tasks import NOT_A_CHAT
 
 BATCH_CALLS = ("run_group", "_run_group_states", "a_generate")
@@ -42,10 +41,6 @@ def mend_rubrics(env: Any) -> None:
     if not hasattr(vf.Rubric, "score_group"):
         return
     for rubric in dict.fromkeys(rubrics_of(env)):
-        if hasattr(rubric, "judge_prompt") and hasattr(rubric, "judge"):
-            rubric.judge = _with_dict_prompt(rubric.judge)
-            if "judge" in rubric.class_objects:
-                rubric.class_objects["judge"] = rubric.judge
         if is_overridden(rubric, "score_group"):
             continue
         skipped = [name for name in OLD_SCORING if is_overridden(rubric, name)]
@@ -60,28 +55,20 @@ def mend_rubrics(env: Any) -> None:
 async def _score_each(rubric: Any, states: list[Any], **limits: Any) -> None:
     """Verifiers' `score_group` does not call a rubric's own `score_rollout`."""
 
+    scorer = f"rubric {type(rubric).__name__}"
+
     async def score(state: Any) -> None:
-        try:
-            await rubric.score_rollout(state, **limits)
-        except Exception as error:
-            SCORING.get().note(error, f"{type(rubric).__name__}.score_rollout")
-            state["reward"], state["metrics"] = math.nan, {}
+        await rubric.score_rollout(state, **limits)
+        require_finite(scorer, state["reward"])
 
-    await asyncio.gather(*map(score, states))
+    async def score_or_fail(state: Any) -> None:
+        """No release scores an error that comes out of this method."""
+        scoring = SCORING.get().of(state)
+        await scoring.run(scorer, functools.partial(score, state))
+        if any(card.failure for card in scoring.cards):
+            state["reward"], state["metrics"] = 0.0, {}  # For the rubrics round this one to add up.
 
-
-def _with_dict_prompt(judge: Callable[..., Any]) -> Callable[..., Any]:
-    """`JudgeRubric` shows its judge an empty question unless the last message is a dict."""
-    if not inspect.iscoroutinefunction(judge) or judge.__module__.partition(".")[0] != "verifiers":
-        return judge
-
-    @functools.wraps(judge)
-    async def mended(prompt: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(prompt, list):
-            prompt = [item if isinstance(item, dict) else item.model_dump() for item in prompt]
-        return await judge(prompt, *args, **kwargs)
-
-    return mended
+    await asyncio.gather(*map(score_or_fail, states))
 
 
 def routed(env: Any, row: dict[str, Any]) -> dict[str, Any]:

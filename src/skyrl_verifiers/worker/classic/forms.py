@@ -4,11 +4,10 @@ Their batch calls differ in every few releases, reorder results, validate `answe
 one exception. The two steps beneath those calls have had only two shapes, and let each episode name its own model.
 """
 
-import asyncio
 import copy
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -17,10 +16,22 @@ from typing import Any, Protocol
 import openai
 import verifiers as vf
 
+from skyrl_verifiers.worker.classic.client import MendingClient
+from skyrl_verifiers.worker.classic.messages import offer_dicts, with_dicts
+from skyrl_verifiers.worker.classic.rubrics import members_of
+from skyrl_verifiers.worker.classic.steps import note_copied_rewards, step_rewards
+from skyrl_verifiers.worker.outages import is_outage
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, OUT_OF_TOKENS
 
 Row = dict[str, Any]
-Score = tuple[float, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Score:
+    reward: float
+    metrics: dict[str, float]
+    steps: Sequence[float | None] = ()
+    """The reward of each response, where the environment gave one."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class Form(Protocol):
 async def form_for(env: Any, base_url: str, secret: str) -> AsyncIterator[Form]:
     async with _http_client(base_url) as http:
         # The gateway has its own time-outs, and a retried call would be sampled twice.
-        client = openai.AsyncOpenAI(base_url=base_url, api_key=secret, max_retries=0, timeout=None, http_client=http)
+        client = MendingClient(base_url=base_url, api_key=secret, max_retries=0, timeout=None, http_client=http)
         yield StateForm(env, _wrapped(client, base_url)) if hasattr(env, "run_group") else PromptForm(env, client)
 
 
@@ -76,9 +87,9 @@ def _call(function: Callable[..., Any], **offered: Any) -> Any:
 
 
 def _is_bad_tool_call(error: Any) -> bool:
-    """That is the policy's mistake, and is scored. But a dead sandbox is reported as a tool's error too."""
+    """That is the policy's mistake, and is scored. But an outage is reported as a tool's error too."""
     tool_error = getattr(vf, "ToolError", ())
-    if not isinstance(error, tool_error):
+    if not isinstance(error, tool_error) or is_outage(error):
         return False
     cause = getattr(error, "__cause__", None)
     return not isinstance(cause, vf.Error) or _is_bad_tool_call(cause)
@@ -89,24 +100,23 @@ class StateForm:
 
     def __init__(self, env: Any, client: Any) -> None:
         self._env, self._client = env, client
+        note_copied_rewards()
+        for member in members_of(env):
+            if hasattr(member, "env_response"):
+                member.env_response = with_dicts(member.env_response)
 
     async def roll_out(self, row: Row, model: str) -> Rollout:
         state = await self._env.rollout(row, self._client, model, copy.deepcopy(self._env.sampling_args))
         error = state.get("error")
         if error is not None and not _is_bad_tool_call(error):
             raise error if isinstance(error, Exception) else RuntimeError(error)
-        if state.get("timed_out"):
-            raise TimeoutError("the episode reached the environment's own time limit")
+        offer_dicts(state)
         return Rollout(row, state, [step["response"] for step in state["trajectory"]])
 
     async def score(self, rollouts: list[Rollout]) -> list[Score]:
-        rubric, states = self._env.rubric, [rollout.state for rollout in rollouts]
-        try:
-            await _call(rubric.score_group, states=states, score_sem=nullcontext())
-        finally:
-            if hasattr(rubric, "cleanup"):
-                await asyncio.gather(*map(rubric.cleanup, states))
-        return [(state["reward"], state["metrics"] or {}) for state in states]
+        states = [rollout.state for rollout in rollouts]
+        await _call(self._env.rubric.score_group, states=states, score_sem=nullcontext())
+        return [Score(state["reward"], state["metrics"] or {}, step_rewards(state)) for state in states]
 
 
 class PromptForm:
@@ -116,7 +126,7 @@ class PromptForm:
 
     def __init__(self, env: Any, client: Any) -> None:
         self._env, self._client = env, client
-        for member in (env, *getattr(env, "env_map", {}).values()):
+        for member in members_of(env):
             if hasattr(member, "is_completed"):
                 member.is_completed = self._watching(member.is_completed)
 
@@ -163,7 +173,7 @@ class PromptForm:
             **columns,
         )
         return [
-            (reward, {name: values[index] for name, values in scores.metrics.items()})
+            Score(reward, {name: values[index] for name, values in scores.metrics.items()})
             for index, reward in enumerate(scores.reward)
         ]
 

@@ -1,48 +1,38 @@
-"""Make a reward function's exception visible. Classic Verifiers scores it 0, like a wrong answer."""
+"""Guard each reward function. An error that the reply provoked scores 0, as in Verifiers; a failure is no reward."""
 
 import functools
 import inspect
 import math
-import traceback
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any, get_origin
 
 from skyrl_verifiers.errors import describe
-from skyrl_verifiers.worker.wire import Outcome
+from skyrl_verifiers.worker.classic.scoring import SCORING, hear_swallowed_failures
+from skyrl_verifiers.worker.outages import is_machinery
+from skyrl_verifiers.worker.rescoring import ScorerFailed
 
 GROUP_PARAMETERS = frozenset({"states", "prompts", "completions", "answers", "tasks", "infos"})
 
 
-@dataclass
-class Scoring:
-    """The scoring of one group."""
-
-    size: int
-    errors: list[Outcome] = field(default_factory=list)
-    broken_metrics: set[str] = field(default_factory=set)
-
-    def note(self, error: Exception, function: str) -> None:
-        cause = f"The reward function '{function}' raised {describe(error)}"
-        self.errors.append(Outcome(error=cause, traceback=traceback.format_exc(), in_scoring=True))
-
-
-SCORING: ContextVar[Scoring] = ContextVar("scoring")
-
-
 def guard_rewards(env: Any) -> bool:
-    """Make a function that raises score NaN, for just the episodes concerned. True if any scores a whole group."""
+    """True if any function or rubric scores a whole group."""
+    hear_swallowed_failures()
     compares = False
     for rubric in rubrics_of(env):
         compares |= is_overridden(rubric, "score_group") or is_overridden(rubric, "score_rollouts")
-        functions, weights = (
-            getattr(rubric, name, None) or getattr(rubric, f"reward_{name}", []) for name in ("funcs", "weights")
-        )
+        functions, weights = _functions(rubric)
         for index, (function, weight) in enumerate(zip(functions, weights, strict=False)):
             compares |= bool(weight) and _scores_a_group(function)
             functions[index] = _guarded(function, only_a_metric=not weight)
     return compares
+
+
+def gives_rewards(env: Any) -> bool:
+    """False if its rubrics hold only metrics."""
+    return any(
+        any(_functions(rubric)[1]) or is_overridden(rubric, "score_group") or is_overridden(rubric, "score_rollout")
+        for rubric in rubrics_of(env)
+    )
 
 
 def rubrics_of(holder: Any) -> Iterator[Any]:
@@ -57,36 +47,86 @@ def rubrics_of(holder: Any) -> Iterator[Any]:
         yield from rubrics_of(env)
 
 
+def members_of(env: Any) -> list[Any]:
+    """The environment, and those in it if it is a group."""
+    inner = (member for child in getattr(env, "env_map", {}).values() for member in members_of(child))
+    return list({id(member): member for member in (env, *inner)}.values())
+
+
 def is_overridden(holder: Any, name: str) -> bool:
     """Whether a method is the environment's own, and not that of Verifiers."""
     method = getattr(holder, name, None)
     return method is not None and getattr(method, "__module__", "").partition(".")[0] != "verifiers"
 
 
+def is_finite(reward: Any) -> bool:
+    return reward is not None and math.isfinite(reward)
+
+
+def require_finite(scorer: str, *rewards: Any) -> None:
+    for reward in rewards:
+        if not is_finite(reward):
+            raise ScorerFailed(f"The reward {scorer} gave {reward}, not a finite number.")
+
+
+def _functions(rubric: Any) -> tuple[list[Callable[..., Any]], list[float]]:
+    functions, weights = (
+        getattr(rubric, name, None) or getattr(rubric, f"reward_{name}", []) for name in ("funcs", "weights")
+    )
+    return functions, weights
+
+
 def _scores_a_group(function: Callable[..., Any]) -> bool:
     signature = inspect.signature(function)
-    return bool(GROUP_PARAMETERS & signature.parameters.keys()) or get_origin(signature.return_annotation) is list
+    returns = signature.return_annotation
+    return bool(GROUP_PARAMETERS & signature.parameters.keys()) or list in (returns, get_origin(returns))
 
 
 def _guarded(function: Callable[..., Any], only_a_metric: bool) -> Callable[..., Any]:
     # Rubrics may share a list of functions, or one function under different weights.
     function = getattr(function, "skyvf_unguarded", function)
-    for_group = _scores_a_group(function)
+    for_group, signature = _scores_a_group(function), inspect.signature(function)
+    parameters = list(signature.parameters.values())
+    takes_state = any(item.name == "state" or item.kind == item.VAR_KEYWORD for item in parameters)
 
-    @functools.wraps(function)
-    async def guarded(*args: Any, **kwargs: Any) -> Any:
+    async def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             result = function(*args, **kwargs)
             result = await result if inspect.isawaitable(result) else result
-            return result if for_group or isinstance(result, list) else float(result)
-        except Exception as error:
-            if (scoring := SCORING.get(None)) is None:  # The environment called it in mid-episode.
-                raise
-            if only_a_metric:  # The reward stands, but the 0 that Verifiers will record means nothing.
-                scoring.broken_metrics.add(guarded.__name__)
-                raise
-            scoring.note(error, guarded.__name__)
-            return [math.nan] * scoring.size if for_group else math.nan
+        except SystemExit as error:  # From a reply that was run as code. It would end the worker.
+            raise RuntimeError(describe(error)) from None
+        result = list(result) if for_group or isinstance(result, list) else float(result)
+        if not only_a_metric:
+            require_finite(f"function '{guarded.__name__}'", *_listed(result))
+        return result
 
+    @functools.wraps(function)
+    async def guarded(*args: Any, **kwargs: Any) -> Any:
+        state = kwargs.get("state") if takes_state else kwargs.pop("state", None)
+        if (scoring := SCORING.get(None)) is None:  # The environment calls it from a thread of its own.
+            return await call(args, kwargs)
+        name, own = guarded.__name__, scoring.of(state)
+        void = {name} if only_a_metric else set()
+        try:
+            result = await own.run(f"function '{name}'", functools.partial(call, args, kwargs), is_machinery)
+        except Exception as error:
+            for card in own.cards:
+                card.reward_errors[name] = describe(error)
+                card.void_metrics |= void
+            raise  # The release now scores it in its own way.
+        if all(map(is_finite, _listed(result))):
+            return result
+        # The episode has failed, or a metric does not apply to it. Even at weight 0, a NaN would spoil the sum.
+        for card in own.cards:
+            card.void_metrics |= void
+        return [0.0] * len(scoring.cards) if for_group else 0.0
+
+    if not takes_state:  # The state tells which episode a call is for.
+        state = inspect.Parameter("state", inspect.Parameter.KEYWORD_ONLY, default=None)
+        guarded.__signature__ = signature.replace(parameters=[*parameters, state])  # type: ignore[attr-defined]
     guarded.skyvf_unguarded = function  # type: ignore[attr-defined]
     return guarded
+
+
+def _listed(result: Any) -> list[Any]:
+    return result if isinstance(result, list) else [result]

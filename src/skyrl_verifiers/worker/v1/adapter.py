@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 import verifiers.v1 as vf
@@ -15,7 +16,10 @@ from skyrl_verifiers.worker.v1.client import route_to_gateway
 from skyrl_verifiers.worker.v1.config import env_config, with_safe_seats
 from skyrl_verifiers.worker.v1.internals import cache_factory_signatures
 from skyrl_verifiers.worker.v1.outcomes import outcome_of
-from skyrl_verifiers.worker.v1.tasks import export_task, rebuild_task
+from skyrl_verifiers.worker.v1.scoring import SCORECARD, Scorecard, score_persistently
+from skyrl_verifiers.worker.v1.surrogates import mend_messages
+from skyrl_verifiers.worker.v1.tasks import export_task, hash_any_data, rebuild_task
+from skyrl_verifiers.worker.v1.turns import is_single_turn
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Outcome
 
 
@@ -27,9 +31,10 @@ class V1Adapter:
         return {"api": "v1", "split": split_argument(vf.taskset_config_type(self._module).model_fields)}
 
     def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
-        taskset = vf.load_taskset(env_config(self._module, args).taskset)
+        taskset = vf.load_taskset((config := env_config(self._module, args)).taskset)
         part = "train" if "train" in wanted else None
-        return Tasks((export_task(task, taskset) for task in taskset), part, ["train"], infinite=taskset.INFINITE)
+        tasks = (export_task(task, taskset) for task in taskset)
+        return Tasks(tasks, part, ["train"], infinite=taskset.INFINITE, single_turn=is_single_turn(config, taskset))
 
     @asynccontextmanager
     async def serving(
@@ -37,17 +42,22 @@ class V1Adapter:
     ) -> AsyncIterator[Play]:
         client = vf.EvalClientConfig(base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE)
         cache_factory_signatures()
+        mend_messages()
         async with http_session() as http:
             chat_harness.install(http, allow_code)
             route_to_gateway(base_url, http)
             env = vf.load_environment(with_safe_seats(env_config(self._module, args), args, allow_code))
+            score_persistently(env)
+            hash_any_data()
 
             async def play_one(payload: str, episode_id: str) -> Outcome:
                 # The model's name tells the gateway which episode a call belongs to.
                 context = vf.ModelContext(model=episode_id, client=client)
                 (slot,) = env.slots(rebuild_task(json.loads(payload), env.taskset))
+                SCORECARD.set(card := Scorecard(retries))
                 episode = await env.run_slot(slot, context)
-                return outcome_of(episode, env.complete(episode), base_url)
+                outcome = outcome_of(episode, env.complete(episode), base_url)
+                return replace(outcome, in_scoring=card.failed and outcome.error is not None, rescored=card.rescored)
 
             async def play(payload: str, episode_ids: list[str]) -> list[Outcome]:
                 return await asyncio.gather(*(play_one(payload, episode_id) for episode_id in episode_ids))

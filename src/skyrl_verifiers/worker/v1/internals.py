@@ -5,10 +5,14 @@
 
 import functools
 import importlib
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 from pydantic_core import to_json
+from verifiers.v1 import graph
 from verifiers.v1.clients.client import SESSION_ID_HEADER, Client, resolve_client
 from verifiers.v1.clients.eval import EvalClient
 from verifiers.v1.configs.client import resolve_api_key
@@ -17,6 +21,7 @@ from verifiers.v1.errors import model_error
 from verifiers.v1.harnesses.utils.compaction import bound_tool_message
 from verifiers.v1.harnesses.utils.mcp import call_mcp, connect_mcp
 from verifiers.v1.interception import server as interception_server
+from verifiers.v1.rollout import Rollout
 from verifiers.v1.runtimes import runtime_is_local
 
 # The methods through which a runtime starts a process.
@@ -31,14 +36,33 @@ __all__ = [
     "cache_factory_signatures",
     "call_mcp",
     "connect_mcp",
+    "graph",
     "interception_server",
     "message_to_wire",
     "model_error",
     "resolve_api_key",
     "resolve_client",
     "runtime_is_local",
+    "take_over_scoring",
     "to_json",
 ]
+
+
+def take_over_scoring(score: Callable[..., Awaitable[None]]) -> None:
+    """A rollout that closes calls `score(task, trace, runtime, seconds)`, which must keep to that time limit itself."""
+    close = Rollout.close
+
+    async def closing(rollout: Any) -> Any:
+        task, limits = rollout.task, rollout._timeouts
+        scored = functools.partial(score, task, seconds=limits.scoring)
+        rollout.task = SimpleNamespace(data=task.data, finalize=task.finalize, score=scored)
+        rollout._timeouts = replace(limits, scoring=None)
+        try:
+            return await close(rollout)
+        finally:
+            rollout.task, rollout._timeouts = task, limits
+
+    Rollout.close = closing
 
 
 def cache_factory_signatures() -> None:

@@ -5,10 +5,16 @@ import math
 import verifiers.v1 as vf
 
 from skyrl_verifiers.worker.v1.chat_harness import COMMAND_REFUSED, REFUSED_KEY
-from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, Outcome, SeatOutcome
+from skyrl_verifiers.worker.v1.scoring import unusable_reward
+from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, TIMED_OUT, Outcome, SeatOutcome
 
+OWN_TIME_LIMIT = "agent_timeout"
 # The stop conditions of a seat's limits, as our stop reasons.
-LIMITS = {"max_turns": "max_turns", **{f"max_{kind}_tokens": "length" for kind in ("input", "output", "total")}}
+LIMITS = {
+    "max_turns": "max_turns",
+    OWN_TIME_LIMIT: TIMED_OUT,
+    **{f"max_{kind}_tokens": "length" for kind in ("input", "output", "total")},
+}
 
 
 def outcome_of(episode: vf.Episode, complete: bool, base_url: str) -> Outcome:
@@ -23,12 +29,11 @@ def outcome_of(episode: vf.Episode, complete: bool, base_url: str) -> Outcome:
     if not trained:
         return Outcome(error="The policy played no trainable seat in the episode.")
     for trace in episode.traces:
-        if trace.is_timeout:
+        # The limit on the policy's own play is a rule of the environment, and Verifiers scores what was played.
+        if trace.is_timeout and not (trace.stop_condition == OWN_TIME_LIMIT and _is_policy(trace, base_url)):
             return Outcome(error=f"The seat '{trace.agent.name}' ran out of time ({trace.stop_condition}).")
-    for trace in trained:
-        for name, reward in trace.rewards.items():
-            if reward is None or not math.isfinite(reward.value):
-                return Outcome(error=f"The reward '{name}' is {reward and reward.value}, not a finite number.")
+    if cause := next(filter(None, map(unusable_reward, trained)), None):
+        return Outcome(error=cause)
     return Outcome(seats=[_seat(trace) for trace in trained])
 
 

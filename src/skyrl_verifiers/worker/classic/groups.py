@@ -1,0 +1,110 @@
+"""Play a classic task's episodes, and score together those that ended."""
+
+import asyncio
+import json
+import math
+import traceback
+from dataclasses import dataclass, field, replace
+from numbers import Real
+from typing import Any
+
+from skyrl_verifiers.errors import describe
+from skyrl_verifiers.worker.classic.drift import routed
+from skyrl_verifiers.worker.classic.forms import Form, Rollout, Score
+from skyrl_verifiers.worker.classic.lifecycle import LIFE, Life
+from skyrl_verifiers.worker.classic.rubrics import gives_rewards, require_finite
+from skyrl_verifiers.worker.classic.scoring import SCORING, Scorecard, Scoring
+from skyrl_verifiers.worker.values import restored
+from skyrl_verifiers.worker.wire import CALL_PREFIX, TIMED_OUT, Outcome, SeatOutcome
+
+
+@dataclass
+class _Episode:
+    id: str
+    life: Life = field(default_factory=Life)
+    card: Scorecard = field(default_factory=Scorecard)
+    rollout: Rollout | None = None
+    outcome: Outcome = field(default_factory=Outcome)
+
+
+@dataclass(frozen=True)
+class GroupPlayer:
+    env: Any
+    form: Form
+    compares: bool
+    retries: int
+
+    async def play(self, payload: str, episode_ids: list[str]) -> list[Outcome]:
+        episodes = list(map(_Episode, episode_ids))
+        try:
+            async with asyncio.TaskGroup() as group:  # If it is cancelled, it waits for each episode's clean-up.
+                for episode in episodes:
+                    group.create_task(self._roll_out(payload, episode))
+            await self._score([(episode, episode.rollout) for episode in episodes if episode.rollout])
+        finally:
+            for episode in episodes:
+                # The rubric of a group finds a member's only by a state that has come back through the group.
+                owner = self.env if episode.rollout else episode.life.env or self.env
+                await episode.life.clean_up_rubric(owner.rubric)
+        return [replace(episode.outcome, relative=self.compares) for episode in episodes]
+
+    async def _roll_out(self, payload: str, episode: _Episode) -> None:
+        LIFE.set(life := episode.life)
+        SCORING.set(Scoring([episode.card], self.retries))  # An environment may score in mid-episode.
+        try:
+            try:
+                rollout = await self.form.roll_out(routed(self.env, restored(json.loads(payload))), episode.id)
+                life.state = episode.card.state = rollout.state
+            finally:
+                await life.clean_up()
+            if life.errors:
+                raise life.errors[0]
+            episode.rollout = rollout
+        except Exception as error:
+            episode.outcome = Outcome(error=describe(error), traceback=traceback.format_exc())
+
+    async def _score(self, ended: list[tuple[_Episode, Rollout]]) -> None:
+        if not ended:
+            return
+        SCORING.set(scoring := Scoring([episode.card for episode, _ in ended], self.retries))
+
+        async def score() -> list[Score]:
+            scores = await self.form.score([rollout for _, rollout in ended])
+            for card, one in zip(scoring.cards, scores, strict=True):
+                if not card.failure:
+                    require_finite("rubric", one.reward, *(step for step in one.steps if step is not None))
+            return scores
+
+        scores = await scoring.run("rubric", score)
+        for index, (episode, rollout) in enumerate(ended):
+            card = episode.card
+            if card.failure:
+                outcome = Outcome(error=card.failure.cause, traceback=card.failure.traceback, in_scoring=True)
+            else:
+                assert scores is not None
+                outcome = Outcome([_seat(rollout, scores[index], card, episode.life.env or self.env)])
+            episode.outcome = replace(outcome, rescored=card.rescored)
+
+
+def _seat(rollout: Rollout, score: Score, card: Scorecard, env: Any) -> SeatOutcome:
+    ids = [str(getattr(response, "id", "")) for response in rollout.responses]
+    numbers = [int(name.removeprefix(CALL_PREFIX)) if name.startswith(CALL_PREFIX) else None for name in ids]
+    earned = dict.fromkeys(sorted(number for number in numbers if number is not None), 0.0)
+    for number, step in zip(numbers, score.steps, strict=False):
+        if number is not None:
+            earned[number] += step or 0.0
+    by_step = any(step is not None for step in score.steps)
+    metrics = {
+        name: float(value)
+        for name, value in score.metrics.items()
+        if isinstance(value, Real) and math.isfinite(value) and name not in card.void_metrics
+    }
+    return SeatOutcome(
+        name="agent",
+        reward=sum(earned.values()) if by_step and not gives_rewards(env) else float(score.reward),
+        calls=list(earned),
+        metrics=metrics,
+        cut_short=TIMED_OUT if rollout.state.get("timed_out") else None,
+        turn_rewards=list(earned.values()) if by_step else [],
+        reward_errors=card.reward_errors,
+    )

@@ -1,0 +1,119 @@
+"""What goes wrong while a classic rubric scores, kept for each episode. Verifiers itself turns all of it into 0."""
+
+import logging
+import sys
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import verifiers as vf
+
+from skyrl_verifiers.errors import describe
+from skyrl_verifiers.worker.outages import is_machinery, is_outage
+from skyrl_verifiers.worker.rescoring import ScorerFailed, rescoring
+from skyrl_verifiers.worker.wire import Fault
+
+# How `MathRubric` says that it gives 0 to an answer that it was too slow to check.
+MATH_TIMED_OUT = "Math verification exceeded time limit"
+
+
+@dataclass
+class Scorecard:
+    """One episode's."""
+
+    state: Any = None
+    failure: Fault | None = None
+    rescored: list[Fault] = field(default_factory=list)
+    reward_errors: dict[str, str] = field(default_factory=dict)
+    void_metrics: set[str] = field(default_factory=set)
+    """Metrics that raised. The 0 that Verifiers records for them means nothing."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """The episodes that are being scored together."""
+
+    cards: list[Scorecard]
+    retries: int
+
+    def of(self, state: Any) -> "Scoring":
+        """Narrowed to one episode, if this is the state of one."""
+        own = [card for card in self.cards if state is not None and card.state is state]
+        return Scoring(own or self.cards, self.retries)
+
+    async def run[Score](
+        self, scorer: str, score: Callable[[], Awaitable[Score]], is_failure: Callable[[Exception], bool] = bool
+    ) -> Score | None:
+        """None, if it fails every time: the episodes have then failed. An error that is no failure is raised."""
+
+        async def attempt() -> Score:
+            token = _SWALLOWED.set(swallowed := list[BaseException]())
+            try:
+                result = await score()
+            except ScorerFailed:
+                raise
+            except Exception as error:
+                if not (swallowed or is_failure(error)):
+                    raise
+                swallowed.append(error)
+            finally:
+                _SWALLOWED.reset(token)
+            if swallowed:
+                raise ScorerFailed(f"The reward {scorer} raised {describe(swallowed[0])}") from swallowed[0]
+            return result
+
+        def note(fault: Fault) -> None:
+            for card in self.cards:
+                card.rescored.append(fault)
+
+        # An episode that has already failed is lost, and further tries would only cost time and money.
+        retries = 0 if all(card.failure for card in self.cards) else self.retries
+        try:
+            return await rescoring(attempt, retries, note)
+        except ScorerFailed as failure:
+            for card in self.cards:
+                card.failure = card.failure or failure.fault
+            return None
+
+
+SCORING: ContextVar[Scoring] = ContextVar("scoring")
+_SWALLOWED: ContextVar[list[BaseException]] = ContextVar("swallowed")
+
+
+def hear_swallowed_failures() -> None:
+    """Verifiers' own rubrics catch a broken pool or a time-out, log a line and return 0. That line is all the sign.
+
+    It is heard on the class, since a reward function may use a rubric that is no part of the environment's.
+    """
+
+    def get(rubric: Any) -> _Listener:
+        return _Listener(rubric, vars(rubric).get("logger") or logging.getLogger(type(rubric).__module__))
+
+    vf.Rubric.logger = property(get, lambda rubric, logger: vars(rubric).update(logger=logger))
+
+
+class _Listener:
+    """A rubric's logger."""
+
+    def __init__(self, rubric: Any, logger: logging.Logger) -> None:
+        self._rubric, self._logger = rubric, logger
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._logger, name)
+
+    def debug(self, message: object, *args: Any, **kwargs: Any) -> None:
+        if str(message).startswith(MATH_TIMED_OUT):
+            _SWALLOWED.get([]).append(TimeoutError(MATH_TIMED_OUT))
+        self._logger.debug(message, *args, **kwargs)
+
+    def warning(self, message: object, *args: Any, **kwargs: Any) -> None:
+        error, caller = sys.exception(), sys._getframe(1).f_globals["__name__"]
+        if error and caller.startswith("verifiers.") and is_machinery(error):
+            _SWALLOWED.get([]).append(error)
+            pool = getattr(self._rubric, "executor", None)
+            if isinstance(pool, ProcessPoolExecutor) and is_outage(error):  # It would stay broken, or stuck.
+                self._rubric.executor = ProcessPoolExecutor(max_workers=1)
+                pool.shutdown(wait=False)
+        self._logger.warning(message, *args, **kwargs)
