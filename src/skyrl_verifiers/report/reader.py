@@ -19,6 +19,7 @@ from skyrl_verifiers.report.scores import Scores, read_scores
 from skyrl_verifiers.report.settings import OWN_FOLDER, Settings, shown
 from skyrl_verifiers.report.sizes import Record, count, label, number, size, within
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.overlap import overlap_of
 from skyrl_verifiers.runs.rollouts import RolloutFile, list_rollouts
 
 # Shares of a run's room. The little that is left is for its status, totals and warnings.
@@ -67,6 +68,8 @@ class RunReader:
         if len(kept) < len(found):
             self._warnings.append(f"There is room for the results of only {len(kept)} environments and seats.")
         trained = curves.scopes("train") or list({one["environment"] for one in episodes if one["phase"] == "train"})
+        overlap = overlap_of(self._run)
+        self._warnings[:0] = filter(None, [overlap.about_repeats()])
         data = {
             "status": status,
             "model": self._model(),
@@ -74,6 +77,7 @@ class RunReader:
             "totals": {key: number(curves.total(f"rollout/num_{key}")) for key in ("episodes", "failed")},
             "timings": dict(islice(curves.timings().items(), 40)),
             "answers": kept,
+            "overlap": overlap.about_prompts(),
             "curves": series,
             # Keys with no environment in them are this environment's, if it is the only one.
             "only": {"train": _only(trained), "eval": _only(curves.scopes("eval"))},

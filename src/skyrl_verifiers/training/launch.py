@@ -169,7 +169,7 @@ class _Launch:
             checkpoints.claim(plan.run_id)
             checkpoints.delete_unfinished()
         run.rewind(job.start.step or -1)
-        write_text(run.config, as_yaml(cfg))
+        write_text(run.config, plan.settings.heading() + as_yaml(cfg))
         run.write_start(plan.record())
         self._summarise("running")
         self._reporter.note(

@@ -5,7 +5,7 @@ import math
 import re
 import secrets
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from skyrl_verifiers.config import placement
@@ -16,14 +16,13 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings, parse_overrides
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.chat_format import chat_format
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.store.install import find_installed
 from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.training.data import RunData, load_data
 from skyrl_verifiers.training.data_files import with_data_paths
 from skyrl_verifiers.training.levels import require_mutation
-from skyrl_verifiers.training.models import load_tokenizer, trusts_remote_code, with_absolute_paths
+from skyrl_verifiers.training.models import RENDERER, format_of, load_tokenizer, trusts_remote_code, with_absolute_paths
 from skyrl_verifiers.warm_start.options import SCRATCH
 from skyrl_verifiers.warm_start.stage import warm_started, with_scratch_model
 from skyrl_verifiers.worker.keys import with_keys_exported
@@ -69,7 +68,7 @@ class Plan:
             "run_id": self.run_id,
             "settings": self.settings.values,
             "chosen": sorted(self.settings.chosen),
-            "data": self.data.fingerprints(),
+            **self.data.record(),
             "environments": self.environments,
         }
 
@@ -98,7 +97,7 @@ def plan_new_run(
 
 
 def plan_resumed_run(settings: Settings, start: dict[str, Any], reporter: Reporter) -> Plan:
-    plan = _plan(start["run_id"], settings, _tokenizer(resolve(settings), reporter), reporter)
+    plan = _plan(start["run_id"], settings, _tokenizer(resolve(settings), reporter), reporter, start)
     for kind, fingerprint in plan.data.fingerprints().items():
         if fingerprint != start["data"][kind]:
             raise UserError(
@@ -139,7 +138,8 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
         fixed = key.startswith(FIXED_ON_RESUME) or (
             before.values.get("backend") == "gpu" and FIXED_ON_GPUS.fullmatch(key)
         )
-        if fixed and after.values.get(key) != before.values.get(key):
+        pinned = key == RENDERER and key in before.values
+        if (fixed or pinned) and after.values.get(key) != before.values.get(key):
             raise UserError(f"{key} cannot change when a run is resumed. Leave it out, or start a new run.")
     return after
 
@@ -149,16 +149,22 @@ def _tokenizer(cfg: RunConfig, reporter: Reporter) -> Any:
         return load_tokenizer(cfg)
 
 
-def _plan(run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter) -> Plan:
+def _plan(
+    run_id: str, settings: Settings, tokenizer: Any, reporter: Reporter, start: dict[str, Any] | None = None
+) -> Plan:
     cfg = resolve(settings)
     settings = fitted_to_models(settings, cfg, trusts_remote_code(cfg))
+    chat = format_of(tokenizer, cfg)
+    settings = replace(settings, values={**settings.values, RENDERER: chat.name})  # So that a resumed run parses alike.
     cfg = resolve(settings)
-    data = load_data(cfg, chat_format(tokenizer, None, cfg.generator.chat_template_kwargs), reporter)
+    data = load_data(cfg, chat, reporter, start)
     if len(data.train) < cfg.trainer.train_batch_size:
         settings = _with_smaller_batch(settings, cfg, len(data.train), reporter)
         cfg = resolve(settings)
     # Pinned, so that no later override can shift which tasks a step gets.
-    settings = Settings({**settings.values, BATCH: cfg.trainer.train_batch_size}, settings.chosen | {BATCH})
+    settings = replace(
+        settings, values={**settings.values, BATCH: cfg.trainer.train_batch_size}, chosen=settings.chosen | {BATCH}
+    )
     _fit_run_length(cfg, settings, len(data.train) // cfg.trainer.train_batch_size, reporter)
     if not data.validation:
         cfg.trainer.eval_interval = -1

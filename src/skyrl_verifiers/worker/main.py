@@ -22,6 +22,7 @@ from typing import Any
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.worker import denials
 from skyrl_verifiers.worker.adapter import Adapter, Play, Tasks
+from skyrl_verifiers.worker.generated import generate_datasets_anew
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import import_environment
 from skyrl_verifiers.worker.probe import probe
@@ -113,6 +114,7 @@ def _do(job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
         elif request.get("extras"):
             _serve_extras(module if adapter.describe()["api"] == "v1" else None, keys, channel, inbox)
         else:
+            generate_datasets_anew()
             _send_tasks(adapter.tasks(keys.args, request["parts"]), keys, channel)
 
 
@@ -124,7 +126,9 @@ def _seed(seed: int | None) -> None:
 
 
 def _send_tasks(source: Tasks, keys: Keys, channel: Channel) -> None:
-    channel.send({"endless": source.infinite, "part": source.part, "parts": source.parts})
+    channel.send(
+        {"endless": source.infinite, "part": source.part, "parts": source.parts, "single_turn": source.single_turn}
+    )
     for task in source.tasks:
         channel.send(_exported(task, keys))
     channel.send({"end": True})
