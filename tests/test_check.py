@@ -177,9 +177,9 @@ def test_given_files_that_overlap_and_prompts_that_are_too_long_are_findings(che
 
 
 @slow
-def test_a_leak_that_a_label_hides_fails_and_one_that_export_removes_only_warns(check):
-    hidden = verdict(check("labelled leak", "--json"), "split_overlap")
-    assert hidden["splits"]["same_prompt"] == hidden["splits"]["validation"] == 12
+def test_a_leak_is_left_out_of_training_also_if_a_label_hides_it(check):
+    hidden = verdict(check("labelled leak", "--json"))["splits"]
+    assert (hidden["overlap_removed"], hidden["train"], hidden["same_prompt"]) == (12, 28, 0)
     removed = verdict(check("some overlap", "--json"))
     assert (removed["splits"]["overlap_removed"], removed["splits"]["train"]) == (5, 35)
     assert "left out of training" in message(removed, "split_overlap")

@@ -127,6 +127,9 @@ def test_a_run_brings_its_settings_also_when_moved_or_unfinished(evaluate, skyvf
 def test_a_run_is_never_scored_on_tasks_that_it_trained_on(evaluate, skyvf, home, tiny_model, scenarios):
     assert skyvf("train", "scenarios", "run_dir=run", *quick(tiny_model)).returncode == 0
     assert skyvf("prepare", "scenarios", "--num-eval", 8, "--seed", 1).returncode == 0
+    own = {row["task_id"] for row in episodes(home / "run", "eval")}
+    assert {row["task_id"] for row in evaluate("--model", "run/model")["rows"]} == own
+    shutil.rmtree(home / "data/scenarios/.earlier")
     record = evaluate("--model", "run/model")
     trained = {row["task_id"] for row in episodes(home / "run")}
     assert 0 < record["tasks"] < 8

@@ -128,6 +128,7 @@ def test_resuming_refuses_changed_data_and_takes_no_step_too_many(train, skyvf, 
     assert yaml.safe_load(warmer.stdout)["trainer"]["algorithm"]["temperature"] == 0.5
 
     assert skyvf("prepare", "scenarios", "--output-dir", "copy", "--seed", 1).returncode == 0
+    shutil.rmtree(home / "copy/.earlier")
     assert_refused(skyvf("train", "--resume", "run", "trainer.max_training_steps=4"), "tasks have changed")
     assert metrics(home / "run") == before
 

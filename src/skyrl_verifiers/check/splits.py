@@ -6,9 +6,9 @@ from pathlib import Path
 
 from skyrl_verifiers.check.evidence import WARNING, Finding
 from skyrl_verifiers.dataset.folder import export_of
-from skyrl_verifiers.rollout.chat_format import chat_format
 from skyrl_verifiers.runs.overlap import Overlap
 from skyrl_verifiers.training.data import Silent, fitting, read_training, read_validation
+from skyrl_verifiers.training.models import format_of
 from skyrl_verifiers.training.plan import Plan
 
 
@@ -27,7 +27,7 @@ class Splits:
 
 def splits_of(plan: Plan) -> Splits:
     cfg, data = plan.cfg, plan.data
-    chat = chat_format(plan.tokenizer, None, cfg.generator.chat_template_kwargs)
+    chat = format_of(plan.tokenizer, cfg)
     read = read_training(cfg, cfg.data.train_data), read_validation(cfg, cfg.data.val_data)
     short = [fitting(tasks, "", cfg, chat, Silent()) for tasks in read]
     manifests = filter(None, (export_of(Path(path)) for path in cfg.data.train_data))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +20,10 @@ DATA_FILES = (TRAIN_FILE, VALIDATION_FILE)
 @contextmanager
 def replacing_export(folder: Path, reporter: Reporter) -> Iterator[Path]:
     """Yield an empty folder, whose export takes the place of the one in `folder` if the block succeeds."""
-    with making_folder(folder), locked(folder):
+    with making_folder(folder), locked(folder) as alone:
         replaceable(folder)
-        staging = folder / STAGING
+        # Without a lock, another export may be at work in the usual place.
+        staging = folder / (STAGING if alone else f"{STAGING}-{secrets.token_hex(4)}")
         shutil.rmtree(staging, ignore_errors=True)  # Left by an export that was killed.
         staging.mkdir()
         try:

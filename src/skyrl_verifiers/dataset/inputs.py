@@ -1,17 +1,21 @@
-"""Notice an edit to any file that an environment could have read as it made its tasks."""
+"""Notice a change to any file or variable that an environment could have read as it made its tasks."""
 
 import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 from stat import S_ISREG
 from typing import Any
 
 from skyrl_verifiers.dataset.manifest import EARLIER, MANIFEST_FILE, STAGING, Manifest, own_manifest
-from skyrl_verifiers.files import absolute, sha256
-from skyrl_verifiers.store.access import readable_paths
+from skyrl_verifiers.files import sha256
+from skyrl_verifiers.secrets import embedded_secrets, is_secret
+from skyrl_verifiers.store.access import environment_folders, readable_paths
 from skyrl_verifiers.store.environment import LARGEST_HASHED_FILE, Environment, source_files
+from skyrl_verifiers.store.variables import NEEDED, passed_variables
+from skyrl_verifiers.worker.keys import key_variables
 
 # What tools keep for themselves, and change as the user works.
 OF_TOOLS = re.compile(r"\.(git|hg|svn|idea|vscode|DS_Store|(mypy|pytest|ruff)_cache)|__pycache__|.*\.egg-info|wandb")
@@ -21,6 +25,8 @@ NOT_DATA = (("pyvenv.cfg",), ("logs/trainer.log",), ("result.json", "environment
 MOST_ENTRIES, UNWATCHED = 100_000, "too many files"
 # Past this much of one folder, files are known by their sizes and times.
 MOST_HASHED_BYTES = 64 << 20
+# These say how and where a worker runs, and not which tasks it makes.
+OF_THE_MACHINE = (*NEEDED, "HOME", "PWD", "SHELL", "TMPDIR", "XDG_*", "SKYVF_*", "PYTHON*", "VIRTUAL_ENV")
 
 
 class _TooManyFiles(Exception):
@@ -30,29 +36,42 @@ class _TooManyFiles(Exception):
 def input_digests(environment: Environment, args: dict[str, Any], more: Iterable[Path] = ()) -> dict[str, str]:
     """A worker reads only its own folder, the paths that its arguments name and those that the user grants."""
     digests = {str(path): _digest(path, environment) for path in dict.fromkeys([*readable_paths(args), *more])}
-    own = environment.folder
-    if own and environment.kind == "folder":  # The fingerprint has the source. This is for hidden files and the like.
-        digests.setdefault(str(own), _digest(own, environment, frozenset(source_files(own))))
-    return {path: digest for path, digest in digests.items() if digest}
+    if environment.kind != "bundled":
+        for folder in environment_folders(environment):  # The fingerprint has the source, but no hidden file.
+            known = frozenset(source_files(folder) if folder == environment.folder else ())
+            digests.setdefault(str(folder), _digest(folder, environment, known))
+        digests |= _variable_digests(environment, args)
+    return {name: digest for name, digest in digests.items() if digest}
 
 
 def stale_input(manifest: Manifest, environment: Environment) -> str | None:
-    """Why the export may not match the files that it was made from, if it may not."""
-    # The first release recorded a file as its argument spelled it, which may mean nothing from this folder.
-    before = {
-        str(absolute(path)): digest
-        for path, digest in manifest.inputs.items()
-        if Path(path).is_absolute() or absolute(path).exists()
-    }
-    recorded = [Path(path) for path in manifest.inputs if Path(path).is_absolute() and Path(path) != environment.folder]
-    found = input_digests(environment, manifest.request.env_args, recorded)
-    now = {str(absolute(path)): digest for path, digest in found.items()}
-    for path in before | now:
-        if now.get(path) == UNWATCHED:
-            return f"{path} holds too many files to watch, and may have changed"
-        if now.get(path) != before.get(path):
-            return f"{path} has changed"
+    """Why the export may not match what it was made from, if it may not."""
+    before = {}
+    for name, digest in manifest.inputs.items():
+        if name.startswith(("/", "$")):
+            before[name] = digest
+        elif (path := Path(name).expanduser().absolute()).exists():  # An earlier release kept an argument's spelling.
+            before[os.path.normpath(path)] = digest
+    # A relative argument may name nothing from the current folder, and its file is watched all the same.
+    recorded = {Path(name) for name in before if name.startswith("/")} - set(environment_folders(environment))
+    now = input_digests(environment, manifest.request.env_args, sorted(recorded))
+    for name in before | now:
+        if now.get(name) == UNWATCHED:
+            return f"{name} holds too many files to watch, and may have changed"
+        if now.get(name) != before.get(name):
+            return f"{name} has changed"
     return None
+
+
+def _variable_digests(environment: Environment, args: dict[str, Any]) -> dict[str, str]:
+    """Not even the hash of a secret is stored."""
+    keys = set(key_variables(args))
+    return {
+        f"${name}": hashlib.sha256(os.fsencode(value)).hexdigest()
+        for name, value in sorted(passed_variables(environment, args).items())
+        if not (name in keys or is_secret(name, value) or embedded_secrets(value))
+        and not any(fnmatchcase(name, pattern) for pattern in OF_THE_MACHINE)
+    }
 
 
 def _digest(path: Path, environment: Environment, known: frozenset[Path] = frozenset()) -> str | None:
@@ -99,7 +118,9 @@ def _files(root: Path, environment: Environment) -> Iterator[Path]:
         manifest = own_manifest(parent) if MANIFEST_FILE in names else None
         # Another environment's export may well be what this one reads.
         ours = {MANIFEST_FILE, *manifest.files} if manifest and manifest.environment["id"] == environment.id else ()
-        folders[:] = sorted(name for name in folders if name not in (STAGING, EARLIER) and not OF_TOOLS.fullmatch(name))
+        folders[:] = sorted(
+            name for name in folders if not (name.startswith((STAGING, EARLIER)) or OF_TOOLS.fullmatch(name))
+        )
         yield from (parent / name for name in sorted(names) if name not in ours and not OF_TOOLS.fullmatch(name))
 
 

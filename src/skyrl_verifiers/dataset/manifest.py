@@ -25,7 +25,7 @@ class Manifest:
     files: dict[str, dict[str, Any]]
     """The rows and the sha256 of each file."""
     inputs: dict[str, str] = field(default_factory=dict)
-    """A digest of each file or folder that the environment could read, beside its source."""
+    """A digest of each file, folder and variable that the environment could read, beside its source."""
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

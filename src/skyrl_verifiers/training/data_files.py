@@ -19,6 +19,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, sha256
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.store.confinement.sandboxes import chosen_sandbox
 from skyrl_verifiers.store.environment import Environment
 from skyrl_verifiers.store.install import ensure_installed
 from skyrl_verifiers.store.store import Store
@@ -125,6 +126,8 @@ def _why_not(folder: Path, manifest: Manifest | None, environment: Environment, 
         return f"The environment has changed since {folder} was prepared"
     if manifest and (cause := stale_input(manifest, environment)):
         return f"{cause} since {folder} was prepared"
+    if manifest and environment.kind != "bundled" and chosen_sandbox() is None:
+        return f"Unconfined, {environment.name} can read any file, which may have changed since {folder} was prepared"
     return None
 
 

@@ -11,10 +11,9 @@ def generate_datasets_anew() -> None:
         return
     cached = datasets.Dataset.from_generator
 
-    def anew(
-        generator: Any, features: Any = None, cache_dir: Any = None, keep_in_memory: Any = None, **more: Any
-    ) -> Any:
+    def anew(generator: Any, features: Any = None, *more: Any, **named: Any) -> Any:
+        named = {name: value for name, value in named.items() if name not in ("cache_dir", "keep_in_memory")}
         with tempfile.TemporaryDirectory() as folder:
-            return cached(generator, features, cache_dir=folder, keep_in_memory=True, **more)
+            return cached(generator, features, folder, True, *more[2:], **named)  # Those two, by position.
 
     datasets.Dataset.from_generator = staticmethod(anew)
