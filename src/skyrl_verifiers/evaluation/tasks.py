@@ -59,7 +59,7 @@ def validation_tasks(request: Request, cfg: RunConfig, chat: ChatFormat | None, 
     if request.only:
         tasks = replace(tasks, table=tasks.table.filter([task.environment == request.only for task in tasks.tasks()]))
     trained = _trained_on(request.run)
-    trained |= _repeating(tasks, request.run, trained, Silent() if request.own_tasks else reporter)
+    trained |= _repeating(tasks, request.run, trained, request.own_tasks, reporter)
     kept = tasks.without(trained)
     if not kept:
         raise UserError("No validation task is left that the run did not train on. Name others with data.val_data.")
@@ -91,19 +91,21 @@ def _trained_on(run: RunFolder) -> set[str]:
     return {row["task_id"] for file in files for _, row in file.rows(["task_id"])}
 
 
-def _repeating(tasks: TaskDataset, run: RunFolder, trained: set[str], reporter: Reporter) -> set[str]:
+def _repeating(tasks: TaskDataset, run: RunFolder, trained: set[str], own: bool, reporter: Reporter) -> set[str]:
     """The tasks that the run trained on under another id, as other metadata or another system prompt gives."""
     start = run.read_start()
     found, unseen = set[str](), set(trained)
     for stored in _stored_tasks(resolve(stored_settings(run, start))):
         seen = unseen & stored.task_ids()
         unseen -= seen
-        if seen:
+        if seen and not own:
             found |= same_questions(tasks, stored.without(stored.task_ids() - seen))
+        if seen:
             found = found.union(*(ids for task_id, ids in repeats(stored, tasks).items() if task_id in seen))
         if not unseen:
             break
-    if unseen and any(task.environment in start["environments"] for task in tasks.one_of_each_environment()):
+    related = any(task.environment in start["environments"] for task in tasks.one_of_each_environment())
+    if unseen and related and not own:
         reporter.warn(
             f"{len(unseen)} task(s) that the run trained on are not in its data files, so they can be recognised "
             "among these only by their ids."

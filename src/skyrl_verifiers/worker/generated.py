@@ -1,4 +1,4 @@
-"""`Dataset.from_generator` caches its rows under the generator's code, and so misses an edit to a file that it reads."""
+"""`Dataset.from_generator` caches its rows under the generator's code, and so misses an edit to a data file."""
 
 import sys
 import tempfile
