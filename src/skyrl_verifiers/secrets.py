@@ -88,6 +88,7 @@ def secrets_among(settings: Any) -> list[str]:
 
 def without_secrets(settings: Any) -> Any:
     def hide(name: str, text: str) -> str:
+        text = URL_PASSWORD.sub(f"{HIDDEN}@", text)
         for secret in secrets_among({name: text}):
             text = text.replace(secret, HIDDEN)
         return text

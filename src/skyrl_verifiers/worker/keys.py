@@ -11,7 +11,6 @@ from skyrl_verifiers.secrets import (
     HIDDEN,
     PLAIN_VALUE,
     REFERENCE,
-    SHORTEST_SECRET,
     is_secret,
     known_secrets,
     map_texts,
@@ -19,7 +18,6 @@ from skyrl_verifiers.secrets import (
     secrets_among,
 )
 
-SHORTEST_KEY = SHORTEST_SECRET
 STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 MASK = re.compile(rf"<{REFERENCE}(\w+)>")
 
