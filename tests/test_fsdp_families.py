@@ -1,4 +1,4 @@
-"""Qwen, Llama and Gemma train on two CPU ranks of SkyRL's FSDP workers, and what is exported is what was trained."""
+"""Qwen, Llama, Gemma and gpt-oss train on two CPU ranks of SkyRL's FSDP workers, and export what they trained."""
 
 import pickle
 import subprocess

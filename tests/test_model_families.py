@@ -70,7 +70,7 @@ def workers_adapter(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in FAMILIES),
+        *((name, {}) for name in FAMILIES if name != "gpt-oss"),  # That one loads only in our workers.
         ("qwen3.5 with vision", {"text_only": True}),
         ("qwen3", {"target_modules": ".*(q_proj|lm_head)"}),  # Its head is tied to its embeddings.
     ],
@@ -121,7 +121,7 @@ async def test_the_local_backend_samples_and_scores_exactly(models, tokenizer, n
     torch.testing.assert_close(scored.values.view(-1, 5), expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if "vision" not in name])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen3.5", "gemma3"])
 def test_packing_is_allowed_just_where_packed_rows_get_their_own_logits(models, name):
     model, positions = hf.AutoModelForCausalLM.from_pretrained(models[name]), [*range(8), *range(12)]
     packed = model(torch.tensor([IDS]), position_ids=torch.tensor([positions]), use_cache=False).logits[0, 8:]
@@ -133,6 +133,24 @@ def test_packing_is_allowed_just_where_packed_rows_get_their_own_logits(models, 
 def test_other_recurrent_or_special_layers_are_not_packed(kind):
     layers = {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2} if kind == "lfm2" else {}
     assert packing_obstacle(hf.AutoConfig.for_model(kind, **layers), False)
+
+
+@pytest.mark.parametrize(
+    "kind", ["qwen2", "qwen3_moe", "mistral", "ministral3", "gpt_bigcode", "glm4", "phi3", "olmo3", "smollm3", "gemma2"]
+)
+def test_packing_is_allowed_just_where_attention_is_told_the_positions(kind):
+    """flash-attn finds the ends of packed rows by them. The model has no weights, and stops at its first attention."""
+
+    def attention(*args, position_ids=None, **kwargs):
+        raise StopIteration(position_ids is not None)
+
+    hf.AttentionInterface.register("asks_for_positions", attention)
+    config = hf.AutoConfig.for_model(kind, num_hidden_layers=1)
+    obstacle = packing_obstacle(config, False)
+    with torch.device("meta"), pytest.raises(StopIteration) as told:
+        model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="asks_for_positions")
+        model(torch.arange(6)[None], position_ids=torch.arange(6)[None], use_cache=False)
+    assert told.value.value == (obstacle is None)
 
 
 def fitted(path, overrides=""):
@@ -156,6 +174,11 @@ def test_packing_follows_the_model(models, name, overrides, packed):
 
 
 @pytest.mark.usefixtures("home")
+def test_flash_attn_follows_the_model(models):
+    assert [fitted(models[name]).flash_attn for name in ("qwen3.5", "gpt-oss")] == [True, False]
+
+
+@pytest.mark.usefixtures("home")
 def test_packing_follows_the_reference_too(models):
     assert not fitted(models["qwen3"], f"trainer.ref.model.path={models['qwen3.5']}").remove_microbatch_padding
 
@@ -171,6 +194,7 @@ def test_packing_follows_the_reference_too(models):
             "trainer.placement.policy_num_gpus_per_node=2 trainer.policy.sequence_parallel_size=2",
             "Set trainer.policy.sequence_parallel_size to 1",
         ),
+        ("gpt-oss", "trainer.flash_attn=true", "cannot run on flash-attn 2"),
         ("gemma3 with vision", TEXT_ONLY, "would not recognise the trained weights"),
         ("qwen3.5 with vision", "trainer.algorithm.advantage_estimator=gae", "cannot make a critic"),
     ],

@@ -22,7 +22,7 @@ QWEN35 = {
 }
 GEMMA3 = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8, "query_pre_attn_scalar": 8}
 EYE = {"hidden_size": 16, "intermediate_size": 16}
-FAMILIES = ("llama", "qwen3", "qwen3.5", "qwen3.5 with vision", "gemma3", "gemma3 with vision")
+FAMILIES = ("llama", "qwen3", "qwen3.5", "qwen3.5 with vision", "gemma3", "gemma3 with vision", "gpt-oss")
 
 
 def family_config(name, vocabulary=128, **changes):
@@ -41,6 +41,7 @@ def family_config(name, vocabulary=128, **changes):
             mm_tokens_per_image=4,
             initializer_range=0.2,
         ),
+        "gpt-oss": lambda: hf.GptOssConfig(**text, num_local_experts=4, num_experts_per_tok=2, sliding_window=8),
     }[name]()
 
 

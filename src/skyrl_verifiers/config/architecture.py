@@ -8,10 +8,12 @@ from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.training.skyrl_internals import attends_through_flash_attn
+from skyrl_verifiers.training.skyrl_internals import attends_by_position, takes_flash_attn
 
-PACKING = "trainer.remove_microbatch_padding"
+PACKING, FLASH_ATTN = "trainer.remove_microbatch_padding", "trainer.flash_attn"
 PLAIN_ATTENTION = ("full_attention", "sliding_attention")
+# In transformers, these do not pass positions on to flash-attn, which then takes a packed row for one sequence.
+KEEP_POSITIONS = ("ctrl", "fuyu", "gpt_bigcode", "ministral3", "moshi", "persimmon")
 
 
 def has_vision(config: Any) -> bool:
@@ -19,7 +21,7 @@ def has_vision(config: Any) -> bool:
 
 
 def fitted_to_models(settings: Settings, cfg: RunConfig, trust_remote_code: bool) -> Settings:
-    """The settings, with packing off unless it is exact for every model. `cfg` is what they resolve to."""
+    """The settings, with flash-attn and packing off unless they suit every model. `cfg` is what they resolve to."""
     if cfg.backend != "gpu":
         return settings
     get = placement.reading(cfg)
@@ -27,8 +29,13 @@ def fitted_to_models(settings: Settings, cfg: RunConfig, trust_remote_code: bool
     for name, role in roles.items():
         path, text_only = role.model.path, getattr(role, "language_model_only", False)
         config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code, **role.model_config_kwargs)
-        if cfg.trainer.strategy == "fsdp":
+        kind, fsdp = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), cfg.trainer.strategy == "fsdp"
+        if fsdp:
             _check_vision(name, path, config, text_only)
+        if fsdp and cfg.trainer.flash_attn and kind and not takes_flash_attn(kind):
+            if FLASH_ATTN in settings.chosen:
+                raise UserError(f"{path} cannot run on flash-attn 2. Leave {FLASH_ATTN} out.")
+            settings = settings.updated({FLASH_ATTN: False}, chosen=False)
         if not cfg.trainer.remove_microbatch_padding:
             continue
         needs = [
@@ -40,8 +47,7 @@ def fitted_to_models(settings: Settings, cfg: RunConfig, trust_remote_code: bool
             fix = f"Set {' and '.join(needs)} to 1, and leave" if needs else "Leave"
             raise UserError(f"Sequences cannot be packed for {path}, since {obstacle}. {fix} {PACKING} out.")
         # Of a model that brings its own code, only the user can know.
-        unknown = cfg.trainer.strategy == "fsdp" and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-        if obstacle or (unknown and not asked):
+        if obstacle or (fsdp and kind is None and not asked):
             settings = settings.updated({PACKING: False}, chosen=False)
     return settings
 
@@ -55,8 +61,10 @@ def packing_obstacle(config: Any, text_only: bool, strategy: str = "fsdp") -> st
     layer_types = getattr(config.get_text_config(), "layer_types", None) or ()
     if others := sorted(set(layer_types).difference(PLAIN_ATTENTION)):
         return f"its {' and '.join(others)} layers would let one sequence see the one before"
+    if {config.model_type, config.get_text_config().model_type}.intersection(KEEP_POSITIONS):
+        return "its layers do not tell flash-attn where each sequence starts"
     kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if kind and not attends_through_flash_attn(kind):
+    if kind and not (takes_flash_attn(kind) and attends_by_position(kind)):
         return "not all of its layers run on flash-attn, which alone keeps the sequences apart"
     return None
 

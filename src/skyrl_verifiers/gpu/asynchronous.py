@@ -111,6 +111,9 @@ class AsynchronousTrainer(GpuTrainer, FullyAsyncRayPPOTrainer):
         self._step_episodes = [episode for group in kept + dropped for episode in self.generator.played.pop(group.uid)]
         return super().convert_generation_group_mini_batch_to_training_input(kept, dropped)
 
+    def resumes_with_a_new_reference(self) -> bool:
+        return False  # SkyRL goes back into the checkpoint's epoch, and renews the reference when that ends.
+
     def save_checkpoints(self) -> str:
         # SkyRL also saves as the step that it was about to take, when an epoch or the run ends.
         return super().save_checkpoints() if self.global_step == self._trained.step else ""

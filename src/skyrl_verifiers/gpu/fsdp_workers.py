@@ -5,7 +5,7 @@ from typing import Any
 
 import ray
 from skyrl.backends.skyrl_train.workers import worker
-from transformers import initialization, modeling_utils
+from transformers import GptOssPreTrainedModel, PreTrainedConfig, initialization, modeling_utils
 
 from skyrl_verifiers.training.micro_batches import MicroBatches
 
@@ -15,11 +15,13 @@ class Mended:
 
     cfg: Any
 
-    def init_model(self, *args: Any, **kwargs: Any) -> None:
+    def init_model(self, model_path: str, *args: Any, **kwargs: Any) -> None:
         # On every rank but the first, the critic imports this from where transformers no longer has it.
         vars(modeling_utils).setdefault("no_init_weights", initialization.no_init_weights)
         worker.get_microbatch_iterator = partial(MicroBatches, packed=self.cfg.remove_microbatch_padding)
-        super().init_model(*args, **kwargs)  # type: ignore[misc]
+        if PreTrainedConfig.get_config_dict(model_path)[0].get("model_type") == "gpt_oss":
+            _keep_gpt_oss_attention()
+        super().init_model(model_path, *args, **kwargs)  # type: ignore[misc]
 
 
 class MendedReference(Mended):
@@ -28,6 +30,14 @@ class MendedReference(Mended):
     def init_model(self, *args: Any, **kwargs: Any) -> None:
         super().init_model(*args, **kwargs)
         score_at(self.model, self.cfg.algorithm.temperature)
+
+
+def _keep_gpt_oss_attention() -> None:
+    """SkyRL loads gpt-oss with an attention that it lacks, and then puts in one written for an older transformers."""
+    from skyrl.backends.skyrl_train.patches.gptoss import patch_transformers
+
+    patch_transformers.patch_GptOssAttention = lambda: None
+    GptOssPreTrainedModel.get_correct_attn_implementation = lambda *_, **__: "eager"  # type: ignore[method-assign]
 
 
 def score_at(model: Any, temperature: float) -> None:

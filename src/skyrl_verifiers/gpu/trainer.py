@@ -55,6 +55,10 @@ class GpuTrainer(ResumableTrainer):
                 shutil.rmtree(other)
 
     def restore_reference(self) -> None:
+        # The run may take other steps this time, and a later resume must not find these in their place.
+        for lost in self._references.glob("[0-9]*"):
+            if int(lost.name) >= self.committed.step:
+                shutil.rmtree(lost)
         if folder := self._reference_at(self.committed.step):
             self.dispatch.init_model("ref", str(folder))
 

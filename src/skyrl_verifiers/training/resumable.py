@@ -41,11 +41,15 @@ class ResumableTrainer(TaughtTrainer):
         self.global_step = loaded[0]
         self.train_dataloader.batches_drawn = self._start.batches_drawn  # SkyRL only warns if its own copy is bad.
         if self.cfg.trainer.update_ref_every_epoch and self.ref_model:
-            if self.global_step % len(self.train_dataloader) == 0:
-                self.update_ref_with_policy()  # SkyRL does this after it has saved the epoch's last step.
+            if self.resumes_with_a_new_reference():
+                self.update_ref_with_policy()
             else:
                 self.restore_reference()
         return loaded
+
+    def resumes_with_a_new_reference(self) -> bool:
+        """SkyRL renews the reference after it has saved an epoch's last step."""
+        return self.global_step % len(self.train_dataloader) == 0
 
     def restore_reference(self) -> None:
         """For a backend whose checkpoint of the policy does not bring the reference with it."""

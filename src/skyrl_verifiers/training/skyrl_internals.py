@@ -66,12 +66,15 @@ def stop_router(experiment: Any) -> None:
         router.shutdown()
 
 
-def attends_through_flash_attn(model_class: Any) -> bool:
-    """Whether flash-attn, told of each token's position, is all that carries anything from one token to another."""
-    # SkyRL replaces gpt-oss's attention with one that ignores positions.
-    replaced = model_class.config_class.model_type == "gpt_oss"
-    flash = model_class._supports_flash_attn and model_class.is_backend_compatible()
-    return flash and not model_class._is_stateful and not replaced
+def takes_flash_attn(model_class: Any) -> bool:
+    """gpt-oss, for one, asks for a later flash-attn than the second, which SkyRL uses."""
+    kinds = getattr(model_class, "_compatible_flash_implementations", None)
+    return model_class._supports_flash_attn and (kinds is None or "flash_attention_2" in kinds)
+
+
+def attends_by_position(model_class: Any) -> bool:
+    """Whether attention, told of each token's position, is all that carries anything from one token to another."""
+    return model_class.is_backend_compatible() and not model_class._is_stateful
 
 
 def scrape_only_if_served(cfg: Any) -> None:
