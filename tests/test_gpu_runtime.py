@@ -1,7 +1,6 @@
 """The projects in `skyrl_train/`, and the way from `skyvf` into their virtualenv."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from importlib.metadata import requires
 
 import pytest
 from packaging.requirements import Requirement
+from support import runtime_locks
 from support.gpus import fake_nvidia_smi
 from support.packages import ROOT, assert_refused, run
 from uv import find_uv_bin
@@ -34,32 +34,33 @@ def installed(tmp_path, monkeypatch):
     monkeypatch.setattr(runtime, "PACKAGE", package)
 
 
-def locked_versions(folder):
-    run(find_uv_bin(), "lock", "--python", sys.executable, cwd=folder)
-    return {
-        package["name"]: package["version"] for package in tomllib.loads((folder / "uv.lock").read_text())["package"]
-    }
+def locked(name):
+    return (ROOT / runtime.PROJECTS[name] / runtime.LOCK).read_text()
 
 
-def test_the_pypi_runtime_resolves(installed):
-    versions = locked_versions(runtime._project("pypi"))
-    pins = {"skyrl": "0.4.0", "vllm": "0.30.0", "torch": "2.13.0", "ray": "2.57.0", "verifiers": "0.4.0"}
-    assert versions == versions | pins
-    assert "skyrl-verifiers" in versions
-    assert "flash-attn" not in versions
+@pytest.mark.parametrize("name", runtime_locks.LOCKED)
+def test_the_lock_resolves_and_leaves_no_package_free(name):
+    assert runtime_locks.resolved(name) == locked(name), runtime_locks.__doc__
 
 
-def test_the_default_runtime_resolves_but_for_the_wheels_that_are_not_on_pypi(installed):
-    folder = runtime._project("fsdp")
-    text = (folder / "pyproject.toml").read_text().partition("[[tool.uv.index]]")[0]
-    text = re.sub(r"(?m)^[\w-]+ = \{ (url|index) = .*\n", "", text)
-    text = re.sub(r'(flashinfer-(cubin|jit-cache))==[^"]+', r"\1; sys_platform == 'never'", text)
-    absent = "".join(f"\"{name}; sys_platform == 'never'\", " for name in ("flash-attn", "causal-conv1d"))
-    (folder / "pyproject.toml").write_text(
-        text.replace("override-dependencies = [", f"override-dependencies = [{absent}")
-    )
-    versions = locked_versions(folder)
-    assert versions == versions | {"vllm": "0.30.0", "tilelang": "0.1.13", "apache-tvm-ffi": "0.1.12"}
+@pytest.mark.parametrize("name", runtime.PROJECTS)
+def test_the_cuda_compiler_is_that_of_the_cuda_runtime(name):
+    versions = dict(line.split("==") for line in locked("fsdp" if name == "megatron" else name).split())
+    release = versions["nvidia-cuda-runtime"].rpartition(".")[0]
+    for part in ("cuda-cccl", "cuda-crt", "cuda-nvcc", "nvjitlink", "nvvm"):
+        assert f"nvidia-{part}=={release}.*" in project(name)["tool"]["uv"]["constraint-dependencies"]
+        assert versions[f"nvidia-{part}"].startswith(f"{release}.")
+
+
+@pytest.mark.slow
+def test_an_installed_copy_resolves_to_the_lock_and_then_needs_no_index(installed):
+    folder = runtime._project("pypi")
+    lock = [find_uv_bin(), "lock", "--python", sys.executable]
+    run(*lock, "--upgrade-package=einops==0.8.1", cwd=folder)
+    assert "--upgrade-package=vllm==0.30.0" in runtime.pinning(folder)
+    run(*lock, *runtime.pinning(folder), cwd=folder)
+    assert runtime.pinning(folder) == []
+    run(*lock, "--check", "--offline", cwd=folder)
 
 
 @pytest.mark.parametrize("name", ["fsdp", "megatron"])
@@ -87,7 +88,7 @@ def fake_uv(installed, tmp_path, monkeypatch):
     """A uv that notes how it was called, and exits with the status in UV_STATUS."""
     program = tmp_path / "uv"
     program.write_text(
-        f'#!/bin/sh\necho "$PWD $UV_PROJECT_ENVIRONMENT $1" >> {tmp_path}/calls\n[ -z "$UV_STATUS" ] || exit 1\n'
+        f'#!/bin/sh\necho "$PWD $UV_PROJECT_ENVIRONMENT $*" >> {tmp_path}/calls\n[ -z "$UV_STATUS" ] || exit 1\n'
         'mkdir -p "$UV_PROJECT_ENVIRONMENT/bin" && touch "$UV_PROJECT_ENVIRONMENT/bin/skyvf"\n'
     )
     program.chmod(0o755)
@@ -110,7 +111,7 @@ def test_on_a_gpu_the_script_sets_the_runtime_up_and_goes_on_in_it(fake_uv, empt
     with pytest.raises(Replaced) as replaced:
         scripts.run(["trainer.run_name=two words"])
     python, argv = replaced.value.args
-    ((folder, virtualenv, action),) = fake_uv()
+    ((folder, virtualenv, action, *_),) = fake_uv()
     assert (virtualenv, action, str(python)) == (f"{folder}/.venv", "sync", f"{folder}/.venv/bin/python")
     assert folder.startswith(str(empty_store)) and folder.endswith("/skyrl_train")
 
@@ -126,3 +127,57 @@ def test_setup_names_the_way_out_and_its_choice_is_remembered(fake_uv, skyvf, mo
     monkeypatch.delenv("UV_STATUS")
     assert "pypi/.venv/bin/ray" in skyvf("gpu", "setup", "--runtime", "pypi").stdout
     assert (runtime.choose(), runtime.choose("megatron")) == ("pypi", "megatron")
+
+
+@pytest.fixture
+def gpu_host(fake_uv, tmp_path, monkeypatch):
+    """Gives the machine one GPU, and no program but `nvidia-smi` unless it is to have its tools."""
+
+    def give(tools=True, **gpu):
+        path = fake_nvidia_smi(tmp_path / "bin", 1, **gpu)
+        monkeypatch.setenv("PATH", path if tools else str(tmp_path / "bin"))
+
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.delenv("CC", raising=False)
+    return give
+
+
+def cuda_library(folder, version):
+    """A stand-in for the driver's library, which only tells its version."""
+    (folder / "cuda.c").write_text(f"int cuDriverGetVersion(int *version) {{ *version = {version}; return 0; }}")
+    run("gcc", "-shared", "-fPIC", "cuda.c", "-o", "libcuda.so.1", cwd=folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize("command", ["gpu setup", "train some-env"])
+@pytest.mark.parametrize(
+    ("host", "compiler", "phrase"),
+    [
+        ({"driver": "535.104.05"}, None, "driver is 535.104.05, and CUDA 13 needs 580"),
+        ({"tools": False}, None, "neither gcc nor clang is on PATH"),
+        ({}, "no-such-compiler", "CC=no-such-compiler is no program"),
+        ({}, "false", "python3.12-dev"),
+    ],
+)
+def test_an_unfit_machine_is_refused_before_anything_is_installed(
+    gpu_host, skyvf, tmp_path, monkeypatch, command, host, compiler, phrase
+):
+    monkeypatch.setenv("LD_LIBRARY_PATH", cuda_library(tmp_path, 12020), prepend=os.pathsep)
+    gpu_host(**host)
+    if compiler:
+        monkeypatch.setenv("CC", compiler)
+    assert_refused(skyvf(*command.split()), phrase)
+    assert not (tmp_path / "calls").exists()
+
+
+def test_a_card_without_bfloat16_is_sent_to_the_local_backend(gpu_host, skyvf, tmp_path):
+    gpu_host(capability="7.5")
+    assert_refused(skyvf("train", "some-env"), "Use backend=local")
+    assert not (tmp_path / "calls").exists()
+
+
+def test_an_old_driver_will_do_with_the_forward_compatibility_library(gpu_host, skyvf, tmp_path, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", cuda_library(tmp_path, 13000), prepend=os.pathsep)
+    gpu_host(driver="535.104.05")
+    assert "is ready" in skyvf("gpu", "setup").stdout
+    assert "--upgrade-package=nvidia-cuda-nvcc==13.0." in (tmp_path / "calls").read_text()

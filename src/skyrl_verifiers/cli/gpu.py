@@ -5,7 +5,7 @@ from pathlib import Path
 
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import RunError
-from skyrl_verifiers.gpu import runtime
+from skyrl_verifiers.gpu import fitness, machine, runtime
 
 # The quick start, whose result on a CPU is known.
 TEST_DEFAULTS = (
@@ -18,6 +18,7 @@ TEST_DEFAULTS = (
 
 def setup(args: Namespace, terminal: Terminal) -> None:
     name = runtime.choose(given=args.runtime)
+    fitness.check(machine.all_nvidia_gpus())
     python = runtime.set_up(name, terminal)
     terminal.result(f"The GPU runtime '{name}' is ready. On a cluster, start Ray with {python.with_name('ray')}.")
 

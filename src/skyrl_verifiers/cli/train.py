@@ -11,7 +11,7 @@ from skyrl_verifiers.cli.settings import loading_skyrl, show_only, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
-from skyrl_verifiers.gpu import machine, runtime
+from skyrl_verifiers.gpu import fitness, machine, runtime
 from skyrl_verifiers.report.answer import answers, named_sentences
 from skyrl_verifiers.report.scores import read_scores
 from skyrl_verifiers.runs.folder import RunFolder
@@ -27,7 +27,7 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     if args.resume and env_id:
         raise UserError(f"A resumed run keeps its environment. Leave '{env_id}' out.")
     with loading_skyrl(terminal) as notes:
-        from skyrl_verifiers.config.resolve import as_yaml, resolve, unused_keys, warnings_about
+        from skyrl_verifiers.config.resolve import as_yaml, require_comparison, resolve, unused_keys, warnings_about
         from skyrl_verifiers.config.settings import compose_settings
         from skyrl_verifiers.training import launch, plan
 
@@ -37,10 +37,13 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         else:
             settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides, notes)
         cfg = resolve(settings)
+    if not args.resume:
+        require_comparison(cfg)
     if not args.dry_run:
         show_only(cfg.system.CUDA_VISIBLE_DEVICES, args.again)
     if cfg.backend == "gpu" and not args.dry_run:
-        _enter_gpu_runtime(cfg.trainer.strategy, args.again, terminal)
+        bfloat16 = cfg.trainer.bf16 or cfg.generator.inference_engine.model_dtype == "bfloat16"
+        _enter_gpu_runtime(cfg.trainer.strategy, bfloat16, args.again, terminal)
     terminal.note(f"Backend: {cfg.backend} ({BACKENDS[cfg.backend]}).")
     for note in dict.fromkeys(notes):
         terminal.note(note)
@@ -51,7 +54,7 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     for warning in warnings_about(cfg, settings.chosen):
         terminal.warn(warning)
     if args.dry_run:
-        sys.stdout.write(as_yaml(cfg))
+        sys.stdout.write(settings.heading() + as_yaml(cfg))
         return None
     assert cfg.run_dir is not None
     go = launch.resume_run if args.resume else launch.start_run
@@ -61,7 +64,7 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     return summary
 
 
-def _enter_gpu_runtime(strategy: str, again: list[str], terminal: Terminal) -> None:
+def _enter_gpu_runtime(strategy: str, bfloat16: bool, again: list[str], terminal: Terminal) -> None:
     """Returns only in a process that can train on GPUs."""
     gpus = machine.nvidia_gpus()
     if not gpus and not machine.cluster_address():
@@ -69,9 +72,8 @@ def _enter_gpu_runtime(strategy: str, again: list[str], terminal: Terminal) -> N
             "backend=gpu needs an NVIDIA GPU on Linux, and nvidia-smi and CUDA_VISIBLE_DEVICES show none. Join a "
             "cluster with RAY_ADDRESS, or rehearse here with backend=local."
         )
+    fitness.check(gpus, bfloat16)
     runtime.enter(strategy, again, terminal)
-    for warning in machine.warnings_about(gpus):
-        terminal.warn(warning)
 
 
 def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None:

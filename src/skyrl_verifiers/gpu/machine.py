@@ -7,11 +7,7 @@ import sys
 from dataclasses import dataclass
 from itertools import takewhile
 
-from packaging.version import Version
-
 QUERY = ("nvidia-smi", "--query-gpu=uuid,driver_version,compute_cap,name", "--format=csv,noheader")
-OLDEST_DRIVER = 580  # For CUDA 13.
-OLDEST_CAPABILITY = Version("8.0")  # For bfloat16 and flash-attn.
 
 
 @dataclass(frozen=True)
@@ -22,15 +18,19 @@ class Gpu:
     name: str
 
 
-def nvidia_gpus() -> list[Gpu]:
-    """Those that CUDA_VISIBLE_DEVICES leaves us, if this is Linux."""
+def all_nvidia_gpus() -> list[Gpu]:
     if sys.platform != "linux":
         return []
     try:
         listing = subprocess.run(QUERY, capture_output=True, text=True, timeout=60, check=True).stdout
     except (OSError, subprocess.SubprocessError):
         return []
-    gpus = [Gpu(*fields) for line in listing.splitlines() if len(fields := line.split(", ", 3)) == 4]
+    return [Gpu(*fields) for line in listing.splitlines() if len(fields := line.split(", ", 3)) == 4]
+
+
+def nvidia_gpus() -> list[Gpu]:
+    """Those that CUDA_VISIBLE_DEVICES leaves us, if this is Linux."""
+    gpus = all_nvidia_gpus()
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None or not gpus:
         return gpus
 
@@ -42,19 +42,6 @@ def nvidia_gpus() -> list[Gpu]:
 
     # CUDA stops reading at the first entry that names no device.
     return [gpu for gpu in takewhile(bool, (named(name.strip()) for name in visible.split(","))) if gpu]
-
-
-def warnings_about(gpus: list[Gpu]) -> list[str]:
-    found = []
-    for gpu in gpus:
-        if (major := gpu.driver.partition(".")[0]).isdigit() and int(major) < OLDEST_DRIVER:
-            found.append(
-                f"The NVIDIA driver is {gpu.driver}, and CUDA 13 needs {OLDEST_DRIVER} or later. Upgrade it, or put "
-                "NVIDIA's forward-compatibility libraries on LD_LIBRARY_PATH."
-            )
-        if gpu.capability[:1].isdigit() and Version(gpu.capability) < OLDEST_CAPABILITY:
-            found.append(f"The {gpu.name} has no bfloat16, which SkyRL's workers train in. Use backend=local on it.")
-    return list(dict.fromkeys(found))
 
 
 def cluster_address() -> str | None:

@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import tomllib
 from importlib.metadata import distribution
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from skyrl_verifiers.store.store import default_root
 PACKAGE = Path(__file__).parents[1]
 PROJECTS = {"fsdp": "skyrl_train", "pypi": "skyrl_train/pypi", "megatron": "skyrl_train/megatron"}
 VARIABLE = "SKYVF_RUNTIME"
+LOCK = "requirements.lock"
 
 
 def is_complete(strategy: str) -> bool:
@@ -54,11 +56,25 @@ def set_up(name: str, reporter: Reporter) -> Path:
     variables = {**os.environ, "UV_PROJECT_ENVIRONMENT": str(_bin(name).parent)}
     variables.pop("VIRTUAL_ENV", None)
     python = os.path.realpath(sys.executable)
-    command = [find_uv_bin(), "sync", "--inexact", "--python", python, *([] if is_new else ["--quiet"])]
+    command = [find_uv_bin(), "sync", "--inexact", "--python", python, *pinning(project), *["--quiet"] * (not is_new)]
     if subprocess.run(command, cwd=project, env=variables, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
         other = f" If it cannot reach a site other than PyPI, set {VARIABLE}=pypi." if name == "fsdp" else ""
         raise RunError(f"uv could not set up the GPU runtime '{name}', and says why above.{other}")
     return _bin(name) / "python"
+
+
+def pinning(project: Path) -> list[str]:
+    """Options that hold uv's own lock, which names the user's index and so is made on the spot, to our versions.
+
+    There are none once it has them, since with any uv asks the index again, and a run may be offline.
+    """
+    pins = (project / LOCK).read_text().split() if (project / LOCK).exists() else []
+    if (project / "uv.lock").exists():
+        packages = tomllib.loads((project / "uv.lock").read_text())["package"]
+        present = {f"{package['name']}=={package.get('version', '').partition('+')[0]}" for package in packages}
+        if present.issuperset(pins):
+            return []
+    return [f"--upgrade-package={pin}" for pin in pins]
 
 
 def enter(strategy: str, arguments: list[str], reporter: Reporter) -> None:
