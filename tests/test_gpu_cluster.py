@@ -15,6 +15,7 @@ import pytest
 import torch
 from peft import PeftModel
 from support.gpus import CpuRun, in_float32, light_vllm, quiet_variables
+from support.leaks import files_holding
 from support.packages import ECHO, assert_refused, write_package
 from support.packages import run as run_command
 from support.runs import episodes, largest_difference, metrics, quick
@@ -23,13 +24,14 @@ from transformers import AutoModelForCausalLM
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("home")]
 
 GAP = "policy/minibatch_rollout_logprobs_abs_diff_max"
-SECRET = "not-a-real-judge-key"
+SECRET, HF_TOKEN, CLUSTER_TOKEN = "not-a-real-judge-key", "hf_not_a_real_token", "not-a-real-cluster-token"
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     stores = tmp_path_factory.mktemp("stores")
     with quiet_variables() as variables:
+        variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": CLUSTER_TOKEN}
         on_nodes = {**variables, "PYTHONPATH": f"{variables['PYTHONPATH']}{os.pathsep}{light_vllm()}"}
         command = [sys.executable, "-m", "support.two_nodes", stores]
         with subprocess.Popen(command, env=on_nodes, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as nodes:
@@ -53,7 +55,7 @@ def test_the_self_test_learns_on_two_nodes_with_workers_that_a_node_built_for_it
         *("trainer.algorithm.policy_loss_type=rollout_is", "trainer.ckpt_interval=-1", *in_float32("policy")),
         *("trainer.placement.policy_num_nodes=2", "gpu.worker_nodes=envs", "gpu.forward_variables=[JUDGE_KEY]"),
     ]
-    run = CpuRun({**cluster.variables, "JUDGE_KEY": SECRET}, *arguments)
+    run = CpuRun({**cluster.variables, "JUDGE_KEY": SECRET, "HF_TOKEN": HF_TOKEN}, *arguments)
     wait_for_step(run, 3)
     for process in psutil.Process(cluster.pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
@@ -69,8 +71,9 @@ def test_the_self_test_learns_on_two_nodes_with_workers_that_a_node_built_for_it
     assert log.count(f"Loaded {cluster.stores}/other/copies/") >= 3  # The check, the run, and the lost workers' heirs.
     assert log.count("Loaded") == log.count("with <env:JUDGE_KEY>")
     assert not (cluster.stores / "head").exists()
-    logs = [*(home / "run").rglob("*"), *Path(cluster.variables["RAY_TMPDIR"]).glob("ray/session_2*/logs/**/*")]
-    assert not [path for path in logs if path.is_file() and SECRET.encode() in path.read_bytes()]
+    for folder in (home / "run", Path(cluster.variables["RAY_TMPDIR"])):
+        assert not files_holding(folder, SECRET, HF_TOKEN, CLUSTER_TOKEN)
+    assert "asks for no token" not in run.stderr
 
 
 def test_a_run_with_a_critic_is_saved_on_ctrl_c_and_resumes_to_the_same_weights(cluster, scenarios, home, tiny_model):
@@ -139,10 +142,18 @@ def test_the_asynchronous_trainer_trains_an_adapter_and_resumes(cluster, scenari
     )
 
 
-def test_too_few_gpus_are_refused_at_once_and_leave_no_folder(cluster, scenarios, home, tiny_model):
-    arguments = ["scenarios", "backend=gpu", "run_dir=run", "trainer.placement.policy_num_gpus_per_node=4"]
-    assert_refused(CpuRun(cluster.variables, "train", *arguments, *quick(tiny_model)).wait(status=2), "Ray has 2")
+def test_too_few_gpus_are_refused_before_the_warm_start_and_leave_no_folder(cluster, home, tiny_model):
+    arguments = ["frozen-lake", "backend=gpu", "run_dir=run", "trainer.placement.policy_num_gpus_per_node=4"]
+    run = CpuRun(cluster.variables, "train", *arguments, "warm_start.steps=1", *quick(tiny_model)).wait(status=2)
+    assert_refused(run, "Ray has 2")
+    assert "Warm start" not in run.stdout + run.stderr
     assert not (home / "run").exists()
+
+
+def test_the_wrong_token_is_refused_with_the_way_in(cluster, scenarios, home, tiny_model):
+    variables = {**cluster.variables, "RAY_AUTH_TOKEN": "not-this-clusters-token"}
+    run = CpuRun(variables, "train", "scenarios", "backend=gpu", "run_dir=run", *quick(tiny_model))
+    assert_refused(run.wait(status=2), "set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN")
 
 
 def test_a_lost_node_costs_no_episode_while_another_is_left_and_a_new_one_is_used(scenarios, tiny_model):

@@ -1,6 +1,7 @@
 """The GPU backend's real launcher, on real Ray, with two CPU ranks of SkyRL's FSDP workers."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,11 +9,13 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from support import doors
 from support.gpus import CpuRun, in_float32, quiet_variables
+from support.leaks import files_holding
 from support.runs import episodes, metrics
 from transformers import AutoModelForCausalLM
 
-TOKEN = "hf_not_a_real_token"
+SECRETS = {"HF_TOKEN": "hf_not_a_real_token", "SKYRL_STORE_TOKEN": "not-a-real-store-token-1"}
 
 
 def recipe(model, data):
@@ -33,9 +36,11 @@ def trained(scenarios, tiny_model, tmp_path_factory):
     arguments = recipe(tiny_model, folder / "data")
     with quiet_variables() as variables:
         extra = [f"run_dir={folder / 'run'}", "trainer.max_training_steps=2", "trainer.hf_save_interval=1"]
-        done = CpuRun({**variables, "HF_TOKEN": TOKEN}, "train", *arguments, *extra).wait()
+        done = CpuRun({**variables, **SECRETS}, "train", *arguments, *extra)
+        with done.paused_once(folder / "run/metrics.jsonl") as processes:
+            seen = doors.look_at(processes)
         session = variables["RAY_TMPDIR"]
-        yield SimpleNamespace(done=done, run=folder / "run", arguments=arguments, session=session)
+        yield SimpleNamespace(done=done.wait(), run=folder / "run", arguments=arguments, session=session, seen=seen)
 
 
 def test_it_chooses_the_gpus_and_leaves_the_same_run_folder(trained):
@@ -61,6 +66,11 @@ def test_each_step_samples_from_the_weights_of_the_step_before_at_the_trainers_t
     assert len(salts) == len(dict(salts)) == len({salt for _, salt in salts}) == 3
 
 
+def test_every_request_has_a_seed_of_its_own(trained):
+    sampled = [one["sampling_params"] for one in trained.done.requests() if one["sampling_params"]["temperature"]]
+    assert len({params["seed"] for params in sampled}) == len(sampled) > 0
+
+
 def test_the_update_is_the_local_backends(trained, skyvf, tiny_model, tmp_path):
     rehearsal = skyvf(
         "train", *trained.arguments, "backend=local", f"run_dir={tmp_path}", "trainer.max_training_steps=1"
@@ -81,11 +91,26 @@ def test_the_update_is_the_local_backends(trained, skyvf, tiny_model, tmp_path):
     assert metrics(tmp_path)[1]["policy/grad_norm"] == pytest.approx(metrics(trained.run)[1]["policy/grad_norm"], 1e-3)
 
 
+def test_every_process_of_the_run_listens_on_loopback_alone(trained):
+    assert {address for _, address, _ in trained.seen.listeners} == {"127.0.0.1"}
+    ports = Counter(name for name, _, _ in trained.seen.listeners)
+    assert ports["gcs_server"] and ports["raylet"]
+    assert ports["vllm::router"] == 2  # With its metrics.
+    # Ray's own and gloo's on each rank, and torch's store on the first.
+    assert sum(count for name, count in ports.items() if "Policy" in name) >= 5
+
+
+def test_its_ray_serves_no_client_without_the_runs_token(trained):
+    assert trained.seen.answers == {"no token": "UNAUTHENTICATED", "another": "UNAUTHENTICATED", "its own": "OK"}
+
+
 def test_no_key_is_logged_and_no_process_stays(trained):
-    assert TOKEN not in trained.done.stdout + trained.done.stderr
-    logs = [*trained.run.rglob("*"), *Path(trained.session).glob("ray/session_2*/logs/**/*")]
-    assert any(path.name == "raylet.out" for path in logs)
-    assert not [path for path in logs if path.is_file() and TOKEN.encode() in path.read_bytes()]
+    seen, done = trained.seen, trained.done
+    keys = [*SECRETS.values(), seen.variables["RAY_AUTH_TOKEN"], seen.variables["SKYVF_ENGINE_KEY"]]
+    assert list(Path(trained.session).rglob("raylet.out"))
+    assert not files_holding(trained.run, *keys)
+    assert not files_holding(Path(trained.session), *keys)  # That is the run's home folder too.
+    assert not [key for key in keys if key in done.stdout + done.stderr + seen.commands]
     commands = [" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
     assert not [command for command in commands if trained.session in command]
 

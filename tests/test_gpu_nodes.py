@@ -2,7 +2,6 @@
 
 import shutil
 from dataclasses import replace
-from types import SimpleNamespace
 
 import aiohttp
 import pytest
@@ -70,6 +69,5 @@ def test_an_environment_that_cannot_play_is_found_by_the_scripted_rollout(scenar
     run = RunFolder(home / "run")
     with run.created(), (home / "log").open("w") as log:
         plan = plan_new_run(compose_settings("scenarios", None, None, [], overrides), run, Reporter())
-        job = SimpleNamespace(plan=plan, reporter=Reporter(), worker_log=log)
         with pytest.raises(UserError, match=r"failed on this machine.*the scorer broke\n.*gpu\.scripted_rollout=false"):
-            preflight.play_scripted(job, Site())
+            preflight.play_scripted(plan, log, Site())

@@ -6,19 +6,21 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 from uv import find_uv_bin
 
 from skyrl_verifiers.files import locked
 from support.packages import ROOT, run
 
-# As much of vLLM as its request classes and SkyRL's arguments import. The whole is 7 GB.
+# As much of vLLM as its request classes, its web app and SkyRL's arguments import. The whole is 7 GB.
 LIGHT_VLLM = (
     *("vllm==0.30.0", "vllm-router", "apache-tvm-ffi==0.1.11", "cachetools", "cbor2", "einops", "fastapi<0.137"),
     *("llguidance<1.8", "msgspec", "partial-json-parser", "prometheus-client", "py-cpuinfo", "setproctitle", "uvloop"),
-    "xgrammar",
+    *("xgrammar", "jmespath", "model-hosting-container-standards<1", "prometheus-fastapi-instrumentator", "watchfiles"),
 )
 FLASH_ATTN_STAND_IN = ROOT / "skyrl_train" / "pypi"
 
@@ -99,6 +101,19 @@ class CpuRun:
         self.returncode = self.process.returncode
         assert self.returncode == status, self.stdout + self.stderr
         return self
+
+    @contextmanager
+    def paused_once(self, path):
+        """Hold the trainer still as soon as that file exists, and yield it with every process that it has started."""
+        while not path.exists():
+            assert self.process.poll() is None, "".join(self.process.communicate())
+            time.sleep(0.1)
+        trainer = psutil.Process(self.process.pid)
+        trainer.suspend()
+        try:
+            yield [trainer, *trainer.children(recursive=True)]
+        finally:
+            trainer.resume()
 
     def requests(self):
         return [json.loads(line) for line in (self.scratch / "requests.jsonl").read_text().splitlines()]

@@ -5,7 +5,6 @@ import sys
 if __name__ == "__main__":
     sys.path.append(sys.argv[1])  # For this process alone: in the workers, SkyRL would import vLLM and not use it.
 
-    import ray
     from skyrl.backends.skyrl_train.inference_servers import setup
     from skyrl.backends.skyrl_train.workers.fsdp import fsdp_worker
 
@@ -13,13 +12,12 @@ if __name__ == "__main__":
     from support import cpu_ranks
     from support.vllm_server import VllmServer
 
-    def create_inference_servers(engine_config, cli_args, **placement):
+    def create_inference_servers(engine_config, cli_args, log_path, **placement):
         url = VllmServer(cli_args, cpu_ranks.scratch()).start()
-        return setup.InferenceServerSetup(proxy_url=url, server_urls=[url])
+        router = setup.VLLMRouter(setup.build_router_args(engine_config, server_urls=[url]), log_path)
+        return setup.InferenceServerSetup(proxy_url=router.start(), server_urls=[url], router=router)
 
     setup.create_inference_servers = create_inference_servers
-    fsdp_worker.PolicyWorker = ray.remote(num_gpus=1)(cpu_ranks.Policy)
-    fsdp_worker.RefWorker = ray.remote(num_gpus=1)(cpu_ranks.Reference)
     fsdp_worker.FSDPCriticWorkerBase = cpu_ranks.Critic
     fsdp_worker.FSDPPolicyWorkerBase = cpu_ranks.Policy
     fsdp_worker.FSDPRefWorkerBase = cpu_ranks.Reference

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import json
+import os
 import threading
 from concurrent.futures import Future
 
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest, GenerateResponse
 from vllm.sampling_params import SamplingParams
 
+from skyrl_verifiers.gpu import engine_key
 from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
 from skyrl_verifiers.local.network import Compute, LanguageModel
 
@@ -25,10 +27,19 @@ def validate(body):
 
 
 def refusal(status, message):
-    kind = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}[status]
+    kind = {400: "BadRequestError", 401: "Unauthorized", 404: "NotFoundError", 500: "InternalServerError"}[status]
     return web.json_response(
         {"error": {"message": message, "type": kind, "param": None, "code": status}}, status=status
     )
+
+
+@web.middleware
+async def needing_the_key(request, handler):
+    """So that a run fails if one of SkyRL's callers comes without it."""
+    is_open = request.path in (*engine_key.OPEN_ROUTES, engine_key.SAMPLING_ROUTE)
+    if is_open or request.headers.get(engine_key.HEADER) == os.environ[engine_key.VARIABLE]:
+        return await handler(request)
+    return refusal(401, "This request needs the run's key.")
 
 
 class VllmServer:
@@ -53,11 +64,12 @@ class VllmServer:
     async def listen(self, url):
         self.unpaused = asyncio.Event()
         self.unpaused.set()
-        app = web.Application(client_max_size=1 << 26)
+        app = web.Application(client_max_size=1 << 26, middlewares=[needing_the_key])
         for name in ("sleep", "wake_up", "pause", "resume", "reset_prefix_cache", "take_weights"):
             app.router.add_post(f"/{name}", getattr(self, name))
         app.router.add_post("/inference/v1/generate", self.generate)
         app.router.add_post("/skyrl/v1/load_lora_adapter", self.load_lora_adapter)
+        app.router.add_get("/health", self.reset_prefix_cache)
         app.router.add_get("/is_sleeping", self.is_sleeping)
         app.router.add_get("/v1/models", self.list_models)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None)

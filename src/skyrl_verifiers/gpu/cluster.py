@@ -4,26 +4,31 @@ import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import ray
 import torch
+from ray.exceptions import AuthenticationError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-from skyrl.backends.skyrl_train.utils.ppo_utils import sync_registries
 from skyrl.env_vars import SKYRL_RAY_PG_TIMEOUT_IN_S
 from skyrl.train.utils.utils import run_p2p_access_check
 
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.gpu import doors, engine_key, job_secrets
 from skyrl_verifiers.gpu.machine import cluster_address, has_module
-from skyrl_verifiers.training.skyrl_internals import restrained_ray, scrape_only_if_served, worker_variables
+from skyrl_verifiers.training.skyrl_internals import restrained_ray, worker_variables
 
 NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# Left alone, each library listens on an outer interface that it picks.
+ON_LOOPBACK = {"VLLM_HOST_IP": doors.LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # SkyRL forwards these for its trainer and its own generators. Our trainer runs in this process.
 TRAINERS_OWN = ("WANDB_", "MLFLOW_", "DAYTONA_", "MODAL_", "UV_")
 # A job that has just ended holds its GPUs a little longer.
@@ -61,20 +66,18 @@ def connected(cfg: RunConfig) -> Iterator[None]:
             "RAY_ADDRESS is a Ray Client address, through which SkyRL cannot train. Run this on a node of the cluster, "
             "with RAY_ADDRESS=auto."
         )
-    # Engines that others started must be able to reach our workers for the weights.
-    loopback = address is None and placement.has_own_engines(placement.reading(cfg))
-    own = NO_REPORTS | ({"VLLM_HOST_IP": "127.0.0.1"} if loopback else {})
-    if not has_module("flashinfer_jit_cache"):  # vLLM would compile that sampler as it starts, with a CUDA toolkit.
-        own["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
-    own = {name: os.environ.get(name, value) for name, value in own.items()}
-    os.environ.update(own)
+    loopback = address is None and not _has_engines_elsewhere(cfg)
+    own = own_variables(loopback)
+    if placement.has_own_engines(placement.reading(cfg)):
+        own[engine_key.VARIABLE] = job_secrets.new_secret()
     os.environ.pop("RAY_ENABLE_AUTO_CONNECT", None)  # The workers would inherit our guard against a stray start.
     if address is None:
         os.environ.pop("RAY_ADDRESS", None)
-    with restrained_ray(loopback):
+    doors.close()
+    with patch.dict(os.environ, own), restrained_ray(loopback):
         variables = worker_variables(cfg, lambda: _peer_access(cfg, address)) | own
         variables["SKYRL_LOG_FILE"] = str(Path(cfg.trainer.log_path) / f"infra-{datetime.now():%y%m%d_%H%M%S}.log")
-        # Ray writes these into its own logs. The workers of a Ray that we start inherit ours, keys included, anyway.
+        # The workers of a Ray that we start inherit our variables.
         sent = {
             name: value
             for name, value in variables.items()
@@ -82,9 +85,22 @@ def connected(cfg: RunConfig) -> Iterator[None]:
         }
         with _session(address, sent):
             check_capacity(cfg)
-            scrape_only_if_served(cfg)
-            sync_registries()
             yield
+
+
+def _has_engines_elsewhere(cfg: RunConfig) -> bool:
+    """Those must be able to reach our workers for the weights."""
+    engine = cfg.generator.inference_engine
+    urls = filter(None, [engine.external_proxy_url, *(engine.external_server_urls or [])])
+    return any(urlsplit(url).hostname not in ("localhost", doors.LOOPBACK, "::1") for url in urls)
+
+
+def own_variables(loopback: bool) -> dict[str, str]:
+    """What we set for every process of the job, unless the user has."""
+    own = NO_REPORTS | (ON_LOOPBACK if loopback else {})
+    if not has_module("flashinfer_jit_cache"):  # vLLM would compile that sampler as it starts, with a CUDA toolkit.
+        own["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+    return {name: os.environ.get(name, value) for name, value in own.items()}
 
 
 @contextmanager
@@ -92,21 +108,25 @@ def _session(address: str | None, variables: dict[str, str]) -> Iterator[None]:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     # "local", or Ray would join whichever cluster was last started on this machine.
     options: dict[str, Any] = {"address": address} if address else {"address": "local", "include_dashboard": False}
-    try:
+    runtime_env, secret = job_secrets.runtime_env(variables)
+    with ExitStack() as stack:
+        if address is None:
+            stack.enter_context(job_secrets.private_token())
+        stack.callback(signal.signal, signal.SIGTERM, on_sigterm)
+        stack.callback(ray.shutdown)
         try:
-            ray.init(**options, runtime_env={"env_vars": variables})
-        except (ConnectionError, ValueError, RuntimeError) as error:
+            ray.init(**options, runtime_env=runtime_env)
+        except (ConnectionError, ValueError, RuntimeError, AuthenticationError) as error:
             if address is None:
                 raise
             raise UserError(
                 f"Cannot join the Ray cluster at RAY_ADDRESS={address}. {str(error).strip()}\nStart it with the GPU "
-                "runtime's `ray`, or unset RAY_ADDRESS to train on this machine alone."
+                "runtime's `ray`. If it has a token, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN here too. To train on "
+                "this machine alone, unset RAY_ADDRESS."
             ) from error
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits at once, and ours saves first.
-        yield
-    finally:
-        ray.shutdown()
-        signal.signal(signal.SIGTERM, on_sigterm)
+        with job_secrets.lent(runtime_env["env_vars"][job_secrets.ENTRY], secret):
+            yield
 
 
 def _peer_access(cfg: RunConfig, address: str | None) -> bool:

@@ -6,6 +6,7 @@ from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_mo
 from skyrl.train.entrypoints.main_base import BasePPOExp
 
 from skyrl_verifiers.gpu.asynchronous import AsynchronousTrainer, GroupGenerator
+from skyrl_verifiers.gpu.seeded import SeededClient
 from skyrl_verifiers.gpu.trainer import GpuTrainer
 from skyrl_verifiers.rollout.generator import RunGenerator
 from skyrl_verifiers.rollout.pool import Site
@@ -35,7 +36,8 @@ class VerifiersExperiment(BasePPOExp):
 
     def get_generator(self, cfg: Any, tokenizer: Any, inference_engine_client: Any) -> RunGenerator:
         kind = GroupGenerator if self._asynchronous else RunGenerator
-        return self._job.generator(inference_engine_client, resolve_policy_model_name(cfg), self._site, kind)
+        client = SeededClient(inference_engine_client, cfg.trainer.seed)
+        return self._job.generator(client, resolve_policy_model_name(cfg), self._site, kind)
 
     def get_trainer(
         self, *, inference_engine_client: Any, generator: RunGenerator, colocate_pg: Any, **known: Any

@@ -6,7 +6,7 @@ import dataclasses
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ray
 from ray.exceptions import RayError
@@ -19,15 +19,15 @@ from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, describe, did_you_mean
 from skyrl_verifiers.files import making_folder
-from skyrl_verifiers.gpu import cluster, host
+from skyrl_verifiers.gpu import cluster, fitness, host
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.generator import RunGenerator
 from skyrl_verifiers.rollout.output import commonest_failure
 from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.rollout.records import Episode, Task
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.training.job import Job
 from skyrl_verifiers.training.models import trusts_remote_code
+from skyrl_verifiers.training.plan import Plan
 
 SCRIPTED_TURNS = 3
 # One for each sample, since an environment may fail on a single odd reply and still be fit to train on.
@@ -99,6 +99,8 @@ def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
                     f"Ray on the node {node.address} does not run in this GPU runtime ({lack}). Run `skyvf gpu setup` "
                     "there, and start Ray with the `ray` that it names."
                 )
+            if faults := ray.get(ray.remote(fitness.node_faults).options(**node.pinned).remote()):
+                raise UserError("\n".join([f"The node {node.address} cannot run vLLM.", *faults]))
             for path in found.missing_paths:
                 raise UserError(
                     f"The node {node.address} does not see {paths[path]}. Put run_dir, trainer.ckpt_path and any "
@@ -123,16 +125,16 @@ class ScriptedEngine:
         return None
 
 
-def play_scripted(job: Job, site: Site) -> None:
+def play_scripted(plan: Plan, worker_log: IO[str], site: Site) -> None:
     """Play a task of each environment, through the real gateway, at each place where workers will run."""
-    if not job.plan.cfg.gpu.scripted_rollout:
+    if not plan.cfg.gpu.scripted_rollout:
         return
-    data = job.plan.data
+    data = plan.data
     tasks = [*data.validation.one_of_each_environment(), *data.train.one_of_each_environment()]
     tasks = list({(task.environment, task.env_args): task for task in tasks}.values())
 
     async def play_everywhere() -> list[list[Episode]]:
-        return await asyncio.gather(*(_play(job, place, tasks) for place in places))
+        return await asyncio.gather(*(_play(plan, worker_log, place, tasks) for place in places))
 
     places = site.places()
     for place, episodes in zip(places, asyncio.run(play_everywhere()), strict=True):
@@ -140,12 +142,12 @@ def play_scripted(job: Job, site: Site) -> None:
             _judge([episode for episode in episodes if episode.task == task], place)
 
 
-async def _play(job: Job, place: Site, tasks: list[Task]) -> list[Episode]:
-    cfg, tokenizer = job.plan.cfg, job.plan.tokenizer
+async def _play(plan: Plan, worker_log: IO[str], place: Site, tasks: list[Task]) -> list[Episode]:
+    cfg, tokenizer = plan.cfg, plan.tokenizer
     turns = min(cfg.rollout.max_turns or SCRIPTED_TURNS, SCRIPTED_TURNS)
     options = dataclasses.replace(cfg.rollout, max_turns=turns, num_workers=1, max_retries=0)
     generator = RunGenerator(cfg.generator, ScriptedEngine(tokenizer), tokenizer, ScriptedEngine.model_name, options)
-    generator.attach(Reporter(), job.worker_log, place)
+    generator.attach(Reporter(), worker_log, place)
     episodes: list[Episode] = []
     generator.observe(episodes.extend)
     rows = [(number, task, sample) for number, task in enumerate(tasks) for sample in range(len(SCRIPTED_REPLIES))]

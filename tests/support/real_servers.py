@@ -1,0 +1,77 @@
+"""`python -m support.real_servers RESULTS MODEL`: SkyRL's real server actor, vLLM's real web app and the real router.
+
+Only the engine behind the app is scripted. It notes what each caller gets, and what listens where.
+"""
+
+import asyncio
+import json
+import os
+import sys
+from pathlib import Path
+from unittest.mock import AsyncMock, Mock
+
+import httpx
+import psutil
+import ray
+from skyrl.backends.skyrl_train.inference_servers import server_group, setup, vllm_server_actor
+
+from support import doors as seen
+
+
+class Server(vllm_server_actor.VLLMServerActor):
+    async def start(self):
+        async def init_app_state(engine, state, args):
+            state.engine_client = engine
+            state.serving_tokens = Mock(serve_tokens=AsyncMock(side_effect=ValueError("It reached the engine.")))
+
+        engine = AsyncMock(errored=False, is_sleeping=AsyncMock(return_value=False))
+        vllm_server_actor.AsyncLLMEngine = Mock(from_engine_args=Mock(return_value=engine))
+        vllm_server_actor.init_app_state = init_app_state
+        return await super().start()
+
+
+def from_a_worker(client):
+    """As SkyRL's workers call the servers."""
+    from skyrl.backends.skyrl_train.weight_sync.control_plane import SkyrlWeightSyncClient
+
+    sender = SkyrlWeightSyncClient(client.server_urls)
+    sender.start_weight_update()
+    return asyncio.run(client.is_sleeping()), os.environ["HF_TOKEN"]
+
+
+def without_the_key(url):
+    text = {"token_ids": [1], "sampling_params": {}}
+    calls = {
+        "text": ("/inference/v1/generate", text),
+        "media": ("/inference/v1/generate", text | {"content_parts": [{"type": "text", "text": "a"}]}),
+        **{route: (f"/{route}", {}) for route in ("sleep", "collective_rpc", "update_weights", "invocations")},
+    }
+    replies = {name: httpx.post(url + path, json=body, timeout=60) for name, (path, body) in calls.items()}
+    return {name: [reply.status_code, reply.json()["error"]["message"]] for name, reply in replies.items()}
+
+
+if __name__ == "__main__":
+    from skyrl_verifiers.gpu import cluster, doors
+    from support import real_servers
+    from support.vllm_checks import config
+
+    results, model = Path(sys.argv[1]), sys.argv[2]
+    cfg = config([f"trainer.policy.model.path={model}", f"run_dir={results.parent / 'run'}"])
+    engine = cfg.generator.inference_engine
+    engine.router_init_kwargs = doors.router_arguments(engine.router_init_kwargs)
+    engine.enable_ray_prometheus_stats = False
+    server_group.VLLMServerActor = real_servers.Server
+    with cluster.connected(cfg):
+        client, servers = setup.build_new_inference_client(cfg, None)
+        try:
+            processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            found = {
+                "urls": [client.proxy_url, *client.server_urls],
+                "listeners": seen.listeners(processes),
+                "worker": ray.get(ray.remote(num_cpus=0)(real_servers.from_a_worker).remote(client)),
+                "server": without_the_key(client.server_urls[0]),
+                "router": without_the_key(client.proxy_url),
+            }
+        finally:
+            servers.router.shutdown()
+    results.write_text(json.dumps(found))
