@@ -318,11 +318,11 @@ async def test_a_call_that_cannot_be_read_fails_its_own_episode(playing, monkeyp
 
 
 @asynccontextmanager
-async def served_line(answer):
+async def served_line(answer, classic=False):
     with chat_server(answer) as (url, seen):
         async with connected(Address(url, None)) as server:
             model = ServedModel(server, {"model": "served", "temperature": 0.0}, cfg := RunConfig())
-            async with line_for(*served_policy(model, cfg)) as line:
+            async with line_for(*served_policy(model, cfg), classic) as line:
                 line.sent = lambda: seen[-1][1]
                 yield line
 
@@ -352,6 +352,15 @@ async def test_a_chat_server_is_asked_alike():
         await line.ask(HELLO, assistant("It is"))
         assert (line.sent()["continue_final_message"], line.sent()["add_generation_prompt"]) == (True, False)
         assert line.session.failure is None
+
+
+@pytest.mark.parametrize(
+    ("classic", "expected"),
+    [(False, {**assistant(""), "reasoning_content": "Say "}), (True, assistant("<think>Say "))],
+)
+async def test_a_stop_string_in_the_reasoning_ends_the_reply_there(classic, expected):
+    async with served_line(lambda request: said("An answer", reasoning="Say END later"), classic) as line:
+        assert await line.message(stop="END") == expected
 
 
 @pytest.mark.parametrize("name", ["logprobs", "return_token_ids"])
@@ -398,3 +407,15 @@ async def test_a_classic_environments_own_sampling_args_hold(tokenizer, tmp_path
 
         with pytest.raises(UserError, match="response_format"):
             await rig.generate({"a_0": {**task["a_0"], "prompt": [{"role": "user", "content": "In JSON."}]}})
+
+
+@pytest.mark.slow
+async def test_a_v1_seats_own_sampling_holds_and_its_tool_may_return_a_lone_surrogate(tokenizer, tmp_path):
+    source = (ROOT / "tests/envs/v1_files.py").read_text()
+    environment = install(Store(), str(write_package(tmp_path / "files", "v1-files", source)), Reporter())
+    script = ['<tool_call>{"name": "files_name", "arguments": {}}</tool_call>', Say(tokenizer.encode("x</guess>."))]
+    sampling = {"stop": ["</guess>"], "extra_body": {"include_stop_str_in_output": True}}
+    async with rig_for(tokenizer, environment, max_retries=0) as rig:
+        output = await rig.generate({"a_0": {}}, {"a_0": script}, args={"agent": {"sampling": sampling}})
+        assert "caf\ufffd.txt" in rig.text(output)
+        assert output["rewards"] == [1.0]

@@ -1,20 +1,22 @@
-"""Verifiers hashes each message as UTF-8, and so fails an episode over a lone surrogate before the gateway sees it."""
+"""Verifiers and its MCP client fail an episode over a lone surrogate, before the gateway could replace it."""
 
 import json
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
+
+from mcp.client import streamable_http
 
 from skyrl_verifiers.worker.text import mended
 from skyrl_verifiers.worker.v1.internals import graph, interception_server
 
 
 def mend_messages() -> None:
-    from_json, message_hash = interception_server.from_json, graph.message_hash
-
-    def read(raw: bytes) -> Any:
-        try:
-            return from_json(raw)
-        except ValueError:
-            return mended(json.loads(raw))
+    interception_server.from_json = _mending(interception_server.from_json)
+    tool_client: Any = streamable_http
+    read_result = tool_client.jsonrpc_message_adapter.validate_json
+    tool_client.jsonrpc_message_adapter = SimpleNamespace(validate_json=_mending(read_result))
+    message_hash = graph.message_hash
 
     def hashed(message: Any) -> str:
         """A task's interceptors are given its messages before any request is."""
@@ -23,4 +25,16 @@ def mend_messages() -> None:
         except UnicodeEncodeError:
             return message_hash(type(message).model_validate(mended(message.model_dump())))
 
-    interception_server.from_json, graph.message_hash = read, hashed
+    graph.message_hash = hashed
+
+
+def _mending(read: Callable[..., Any]) -> Callable[..., Any]:
+    """Pydantic's JSON parser refuses a lone surrogate, and Python's does not."""
+
+    def lenient(text: str | bytes, **options: Any) -> Any:
+        try:
+            return read(text, **options)
+        except ValueError:
+            return read(json.dumps(mended(json.loads(text))), **options)
+
+    return lenient
