@@ -28,9 +28,7 @@ class OnCpu:
         torch.cuda.is_available, torch.cuda.current_device = lambda: False, lambda: "cpu"
         torch.cuda.set_device = torch.cuda.synchronize = lambda *args: None
         if not dist.is_initialized():
-            # A file, since torch's TCP store would listen on every interface.
-            store = f"file://{scratch()}/store-{type(self).__name__}-{self._master_port}"
-            dist.init_process_group("gloo", init_method=store, rank=self._rank, world_size=self._world_size)
+            dist.init_process_group("gloo")  # On SkyRL's MASTER_ADDR and MASTER_PORT.
         super().init_worker_process_group()
 
     def offload_to_cpu(self, **what):

@@ -77,7 +77,7 @@ def _check_vision(role: str, path: str, config: Any, text_only: bool) -> None:
             f"SkyRL cannot make a critic of {path}, which has a vision tower. Set trainer.critic.model.path to a "
             "text-only model with the same vocabulary, or choose an advantage estimator other than gae."
         )
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     # SkyRL would still load the whole model, but send its weights under the names of a text-only one.
     if text_only and kind and kind.config_class is type(config):
         raise UserError(

@@ -9,10 +9,10 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 def merged(adapted: Any) -> Any:
     """The plain model that computes what the PEFT model `adapted` does. That one is used up."""
     model = adapted.get_base_model()
-    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    layers: tuple[Any, Any] = model.get_input_embeddings(), model.get_output_embeddings()
     if None not in layers and any(isinstance(layer, BaseTunerLayer) for layer in layers):
         # While they share a weight, merging into one would change the other.
-        head = layers[1].get_base_layer() if isinstance(layers[1], BaseTunerLayer) else layers[1]
+        head = getattr(layers[1], "base_layer", layers[1])
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
     return adapted.merge_and_unload()
