@@ -1,11 +1,13 @@
 """What the processes that a test has started listen on, and whom their Ray serves."""
 
+import os
 from contextlib import suppress
 from ipaddress import ip_address
 from types import SimpleNamespace
 
 import grpc
 import psutil
+import ray
 from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
 
 
@@ -31,6 +33,11 @@ def ray_answer(address, token):
         except grpc.RpcError as error:
             return error.code().name
     return "OK"
+
+
+def in_a_new_job(address, runtime_env, variable):
+    ray.init(address, runtime_env=runtime_env)
+    return ray.get(ray.remote(num_cpus=0)(lambda: os.environ[variable]).remote())
 
 
 def look_at(processes):

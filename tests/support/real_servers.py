@@ -5,15 +5,16 @@ Only the engine behind the app is scripted. It notes what each caller gets, and 
 
 import asyncio
 import json
-import os
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from unittest.mock import AsyncMock, Mock
 
 import httpx
 import psutil
 import ray
-from skyrl.backends.skyrl_train.inference_servers import server_group, setup, vllm_server_actor
+from skyrl.backends.skyrl_train.inference_servers import setup, vllm_server_actor
 
 from support import doors as seen
 
@@ -21,7 +22,7 @@ from support import doors as seen
 class Server(vllm_server_actor.VLLMServerActor):
     async def start(self):
         async def init_app_state(engine, state, args):
-            state.engine_client = engine
+            state.engine_client, state.log_stats = engine, False
             state.serving_tokens = Mock(serve_tokens=AsyncMock(side_effect=ValueError("It reached the engine.")))
 
         engine = AsyncMock(errored=False, is_sleeping=AsyncMock(return_value=False))
@@ -36,7 +37,11 @@ def from_a_worker(client):
 
     sender = SkyrlWeightSyncClient(client.server_urls)
     sender.start_weight_update()
-    return asyncio.run(client.is_sleeping()), os.environ["HF_TOKEN"]
+    # And as vLLM's engine does: a spawned process joins Ray anew, with this job's runtime_env, to start its workers.
+    context = ray.get_runtime_context()
+    with ProcessPoolExecutor(1, get_context("spawn")) as engine:
+        token = engine.submit(seen.in_a_new_job, context.gcs_address, context.runtime_env, "HF_TOKEN").result()
+    return asyncio.run(client.is_sleeping()), token
 
 
 def without_the_key(url):
@@ -60,7 +65,7 @@ if __name__ == "__main__":
     engine = cfg.generator.inference_engine
     engine.router_init_kwargs = doors.router_arguments(engine.router_init_kwargs)
     engine.enable_ray_prometheus_stats = False
-    server_group.VLLMServerActor = real_servers.Server
+    vllm_server_actor.VLLMServerActor = real_servers.Server
     with cluster.connected(cfg):
         client, servers = setup.build_new_inference_client(cfg, None)
         try:

@@ -85,7 +85,8 @@ def _narrow_servers(actor: Any) -> None:
 
     def build_guarded_app(*args: Any, **kwargs: Any) -> Any:
         app = build_app(*args, **kwargs)
-        app.add_middleware(engine_key.Guard)
+        # vLLM has already built the stack, so `add_middleware` would refuse.
+        app.middleware_stack = engine_key.Guard(app.middleware_stack or app.build_middleware_stack())
         return app
 
     actor.build_app = build_guarded_app
