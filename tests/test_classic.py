@@ -119,6 +119,14 @@ async def test_tools_are_called_and_a_bad_call_is_scored(game, tokenizer):
     assert output["rewards"] == pytest.approx([1.4, 1.5])
 
 
+async def test_a_tool_whose_service_is_down_fails_unless_the_policy_chose_the_address(game, tokenizer):
+    call = '<tool_call>{"name": "add", "arguments": {"a": 503, "b": %s}}</tool_call>'
+    scripts = {"1_0": [call % "1", "Done"], "1_1": [call % '"http://nowhere"', "Done"]}
+    async with rig_for(tokenizer, game, max_retries=0) as rig:
+        output = await rig.generate(rows_for(scripts), scripts, args={"tools": True})
+    assert output["stop_reasons"] == ["error", "stop"]
+
+
 @pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
 async def test_a_group_is_scored_together_and_fails_together(game, tokenizer):
     scripts = {"1_0": ["x", "a"], "2_0": ["x", "abcd"], "1_1": ["x", "ab"], "3_0": ["break"], "3_1": ["x", "a"]}

@@ -60,7 +60,7 @@ async def with_healthy_siblings(rig, fields, script=(), delay=2):
     return played[0]
 
 
-async def test_a_passing_fault_is_retried_from_the_start_and_a_lasting_one_only_so_often(tokenizer, scenarios):
+async def test_a_passing_fault_is_retried_and_a_lasting_one_only_so_often(tokenizer, scenarios):
     async with rig_for(tokenizer, scenarios, num_workers=1) as rig:
         script = ["first", Say([], status=500), "second", Say([100], reason="abort"), "third", "last"]
         episode = await with_healthy_siblings(rig, {"observations": ["Go on."], "score": 9}, script)
@@ -69,6 +69,7 @@ async def test_a_passing_fault_is_retried_from_the_start_and_a_lasting_one_only_
 
         episode = await with_healthy_siblings(rig, {"fault": "raise"})
         assert ["the scorer broke" in one.traceback for one in (*episode.retried, episode.failure)] == [True] * 3
+        assert [call.session for call in rig.engine.calls].count("a_0") == 1  # It was only scored again.
 
         episode = await with_healthy_siblings(rig, {"score": 9}, [Say([], drop=True)])
         assert episode.trajectories[0].reward == 9

@@ -13,6 +13,7 @@ from skyrl_verifiers.store.process import inspecting
 from skyrl_verifiers.store.store import Store
 
 SOURCE = (ROOT / "tests/envs/v1_scoring.py").read_text()
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,6 @@ def test_values_that_json_lacks_reach_the_reward_unchanged(played):
     assert played[1]["rollout_metrics"]["environment/intact/mean"] == 1
 
 
-@pytest.mark.slow
 async def test_the_time_limit_of_the_policys_seat_is_scored(play):
     _, output, _ = await play(lambda engine: {"a_0": ["go on", engine.say("late", delay=600)]}, rollout=5)
     assert (output["rewards"], output["stop_reasons"]) == ([1], ["timeout"])

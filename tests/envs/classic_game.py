@@ -32,6 +32,8 @@ def longest(completions, **kwargs):
 
 def add(a: int, b: int) -> str:
     """Add two numbers."""
+    if a == 503:
+        raise ConnectionError("the calculator is down")
     if a < 0:
         raise vf.SandboxError("the sandbox died")
     return f"sum={a + b}"

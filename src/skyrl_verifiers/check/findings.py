@@ -56,7 +56,7 @@ def _failures(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
             if stops
             else "Training leaves them out after rollout.max_retries, and so never punishes a reply that causes this."
         )
-        fix = "Make the reward function score every reply." if found[0].in_scoring else "Fix the cause."
+        fix = "Fix the scorer, so that it scores every reply." if found[0].in_scoring else "Fix the cause."
         yield Finding(
             ERROR if stops else WARNING,
             "scorer_error" if found[0].in_scoring else "failed_episodes",

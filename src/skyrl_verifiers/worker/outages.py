@@ -30,6 +30,15 @@ def is_outage(error: BaseException) -> bool:
     return any(map(_is_outage, _causes(error)))
 
 
+def is_unreachable(error: BaseException) -> bool:
+    """Those outages that a tool's arguments cannot cause. They may well cause a time-out, a 404 or a broken pipe."""
+    return any(
+        isinstance(cause, ConnectionError | socket.gaierror | BrokenExecutor) or "InfraError" in _kinds(cause)
+        for cause in _causes(error)
+        if not isinstance(cause, BrokenPipeError)
+    )
+
+
 def is_machinery(error: BaseException) -> bool:
     """An outage, or something that the machine lacks: a file, a permission, a module, a variable or memory."""
     return any(_is_outage(cause) or _is_lack(cause) for cause in _causes(error))
@@ -53,11 +62,15 @@ def _frames(error: BaseException) -> list[tuple[str, str]]:
 
 
 def _is_outage(error: BaseException) -> bool:
-    if getattr(error, "status_code", None) == 400 and REFUSES_THE_REPLY.search(str(error)):
+    if getattr(error, "status_code", None) == 400 and REFUSES_THE_REPLY.search(f"{error} {getattr(error, 'code', '')}"):
         return False
     if isinstance(error, OUTAGES) or (isinstance(error, OSError) and error.errno in UNREACHABLE):
         return True
-    return any(kind.__name__ in CLIENT_ERRORS for kind in type(error).__mro__)
+    return not CLIENT_ERRORS.isdisjoint(_kinds(error))
+
+
+def _kinds(error: BaseException) -> list[str]:
+    return [kind.__name__ for kind in type(error).__mro__]
 
 
 def _is_lack(error: BaseException) -> bool:

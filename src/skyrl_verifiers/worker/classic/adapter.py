@@ -13,6 +13,7 @@ from skyrl_verifiers.worker.classic.forms import form_for
 from skyrl_verifiers.worker.classic.groups import GroupPlayer
 from skyrl_verifiers.worker.classic.lifecycle import managed
 from skyrl_verifiers.worker.classic.rubrics import guard_rewards
+from skyrl_verifiers.worker.classic.tools import watch_tools
 from skyrl_verifiers.worker.tasks import classic_task
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE
 
@@ -43,6 +44,7 @@ class ClassicAdapter:
         env = self._load(args)
         compares = guard_rewards(env)
         mend_rubrics(env)
+        watch_tools(env)
         async with form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]) as form, managed(env):
             yield GroupPlayer(env, form, compares, retries).play
 

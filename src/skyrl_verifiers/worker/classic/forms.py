@@ -20,7 +20,6 @@ from skyrl_verifiers.worker.classic.client import MendingClient
 from skyrl_verifiers.worker.classic.messages import offer_dicts, with_dicts
 from skyrl_verifiers.worker.classic.rubrics import members_of
 from skyrl_verifiers.worker.classic.steps import note_copied_rewards, step_rewards
-from skyrl_verifiers.worker.outages import is_outage
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, OUT_OF_TOKENS
 
 Row = dict[str, Any]
@@ -87,9 +86,9 @@ def _call(function: Callable[..., Any], **offered: Any) -> Any:
 
 
 def _is_bad_tool_call(error: Any) -> bool:
-    """That is the policy's mistake, and is scored. But an outage is reported as a tool's error too."""
+    """That is the policy's mistake, and is scored. But a dead sandbox is reported as a tool's error too."""
     tool_error = getattr(vf, "ToolError", ())
-    if not isinstance(error, tool_error) or is_outage(error):
+    if not isinstance(error, tool_error):
         return False
     cause = getattr(error, "__cause__", None)
     return not isinstance(cause, vf.Error) or _is_bad_tool_call(cause)

@@ -20,15 +20,15 @@ from skyrl_verifiers.worker.classic.rubrics import members_of, rubrics_of
 
 @dataclass
 class Life:
-    """One episode's, from 0.1.8 on."""
+    """One episode's."""
 
     env: Any = None
-    """The environment that plays it, which may be a member of a group."""
+    """The environment that plays it, which may be a member of a group. It is known from 0.1.8 on."""
     state: Any = None
     started: float = field(default_factory=time.monotonic)
     cleaned: bool = False
     errors: list[BaseException] = field(default_factory=list)
-    """Failures that were not let out of the rollout. A handler may have had part of the score to collect."""
+    """Failures that were not let out of the rollout: a tool's, or that of a handler which the score may need."""
 
     async def clean_up(self) -> None:
         """The environment's handlers, unless the release has run them."""
