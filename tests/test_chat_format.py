@@ -363,6 +363,24 @@ def test_with_no_new_message_the_policy_speaks_again(model, family, joint):
     assert model.tokenizer.decode(ids).endswith(f"Hi{joint}")
 
 
+def test_a_turn_is_opened_under_a_template_that_closes_only_the_last_reply(tokenizer):
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}:{{ m.content }}{% endfor %}"
+        "{{ '<|im_start|>assistant:' if add_generation_prompt else '<|im_end|>' }}"
+    )
+    chat, ids = chat_format(tokenizer, template, {}), tokenizer.encode("Hi<|im_end|>")
+    extended = chat.extend(Turn([], ids, [0.0] * len(ids), "stop"), [HELLO, says("assistant", "Hi")], [NEXT], None)
+    assert tokenizer.decode(extended) == "Hi<|im_end|><|im_start|>user:Next<|im_start|>assistant:"
+
+
+def test_gpt_oss_goes_on_after_an_answer_and_after_a_reply_that_was_cut_off(model):
+    model, joint = model("gpt-oss"), "<|start|>user<|message|>Next<|end|><|start|>assistant"
+    for ending, closed in (("<|return|>", "<|return|>"), ("", "<|end|>")):
+        turn = model.turn(f"<|channel|>final<|message|>Hi{ending}")
+        ids = model.chat.extend(turn, [HELLO, says("assistant", "Hi")], [NEXT], None)
+        assert model.tokenizer.decode(ids).endswith(f"Hi{closed}{joint}")
+
+
 def test_glm_opens_the_right_turn_when_the_policy_expected_another(model):
     model = model("glm4.5")
     ids = model.chat.extend(model.turn("Hi<|observation|>"), [HELLO, says("assistant", "Hi")], [NEXT], None)

@@ -57,6 +57,8 @@ class TemplateFormat:
         self._reader = Reader(syntax)
         self.stop_ids = end_ids(tokenizer, template, control, syntax)
         self._closing_id = closing_id(template, control)
+        # In its history, gpt-oss closes a reply with a token that does not stop one.
+        self._closers = {*self.stop_ids, control.ids.get(syntax.said["close"]) if syntax.said else None}
         # Special tokens are left out of a reply's text, as by vLLM, except those that give it its structure.
         kept = {*TAGS, *syntax.markup}
         self._hidden = {
@@ -79,8 +81,8 @@ class TemplateFormat:
         _, found, after = self._prompt(marked, tools, len(history)).rpartition(REPLIED)
         joint = self._control.encode(after)
         # The rest of a call, or a space, can lie between the marker and the token that closes the turn.
-        closers = self.stop_ids if calls else self._control.tokens
-        close = next((index for index, token in enumerate(joint[: None if calls else 2]) if token in closers), None)
+        near = joint if calls else joint[:2]
+        close = next((index for index, token in enumerate(near) if token in self._closers), None)
         if not found or (calls and close is None):
             return None
         end = turn.token_ids[-1] if turn.token_ids and turn.token_ids[-1] in self.stop_ids else None
