@@ -5,9 +5,12 @@ import shutil
 from dataclasses import dataclass
 
 import pytest
+import yaml
 from huggingface_hub import constants
-from support.chat_families import FAMILIES
+from support.chat_families import FAMILIES, template_named
 from support.engine import Say, ScriptedEngine, sampled_tokens, trained_tokens
+from support.packages import assert_refused
+from support.runs import quick
 from transformers import AutoTokenizer
 
 from skyrl_verifiers.config.resolve import resolve
@@ -175,6 +178,39 @@ async def test_an_episode_with_tools_has_no_wrong_token_and_no_lost_text(key, to
         ends = sorted(loaded.convert_tokens_to_ids(family.ends.split()))
         assert all(call.body["sampling_params"]["stop_token_ids"] == ends for call in calls)
     assert played[0] == played[1]
+
+
+@pytest.mark.slow
+def test_a_template_that_cannot_be_read_is_refused_before_training(skyvf, home, tiny_model):
+    (home / "chat.jinja").write_text(template_named("olmo3_instruct"))
+    template = ["generator.chat_template.source=file", "generator.chat_template.name_or_path=chat.jinja"]
+    result = skyvf("train", "reverse_words", "run_dir=run", *quick(tiny_model), *template)
+    assert_refused(result, "rollout.renderer=plain")
+    assert not (home / "run/metrics.jsonl").exists()
+
+
+@pytest.mark.slow
+def test_a_run_pins_its_renderer_and_one_from_before_the_pin_resumes(skyvf, home, tiny_model, scenarios):
+    model = shutil.copytree(tiny_model, home / "renamed")
+    (model / "chat_template.jinja").write_text(template_named("qwen3"))
+
+    def pinned():
+        return yaml.safe_load((home / "run/config.yaml").read_text())["rollout"]["renderer"]
+
+    def resume(steps, *overrides):
+        return skyvf("train", "--resume", "run", f"trainer.max_training_steps={steps}", *overrides)
+
+    result = skyvf("train", "scenarios", "run_dir=run", *quick(model), "trainer.max_training_steps=1")
+    assert (result.returncode, pinned()) == (0, "qwen3"), result.stderr
+    assert_refused(resume(2, "rollout.renderer=plain"), "rollout.renderer cannot change")
+    (model / "chat_template.jinja").write_text(template_named("qwen3_5_think"))
+    assert_refused(resume(2), "rollout.renderer=qwen3 cannot read")
+
+    start = json.loads((home / "run/run.json").read_text())
+    del start["settings"]["rollout.renderer"]
+    (home / "run/run.json").write_text(json.dumps(start))
+    result = resume(2)
+    assert (result.returncode, pinned()) == (0, "qwen3.5"), result.stderr
 
 
 def config_of(*overrides):

@@ -146,6 +146,8 @@ class TemplateFormat:
     def _shielded(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._has_developer:
             message = {**message, "role": "system"}
+        if len(message) == 2 and not self._control.pattern.search(message["content"]):
+            return message  # Most are like this, and each comes again with every later turn.
         if message.get("tool_calls") and message.get("reasoning_content") and not message["content"].strip():
             message = {**message, "content": "", "thinking": message["reasoning_content"]}  # The name in gpt-oss.
         tags = TAGS if message["role"] in MAY_USE_TAGS else ()

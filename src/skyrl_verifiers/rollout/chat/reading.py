@@ -1,5 +1,6 @@
 """Read a reply's text with transformers' response parser."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -68,7 +69,9 @@ class Reader:
 
     def _split(self, text: str, tools: Tools) -> list[Region]:
         parser = ResponseParser(self._with_calls if tools else self._without_calls, prefix="")
-        events = parser.feed(text) + parser.finalize()[1]
+        # For each region the parser searches all the text that it has been given, which is slow if a reply loops.
+        pieces = re.split(f"(?<={re.escape(self._syntax.thought['close'])})", text)
+        events = [event for piece in pieces for event in parser.feed(piece)] + parser.finalize()[1]
         found = [(event["field"], event["value"]) for event in events if event["type"] == "region_close"]
         # The parser also closes a region when the text runs out.
         ends = [True] * (len(found) - 1) + [
