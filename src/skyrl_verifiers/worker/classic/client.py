@@ -10,7 +10,7 @@ from skyrl_verifiers.worker.text import mended
 class MendingClient(openai.AsyncOpenAI):
     """The stock client raises on a lone surrogate before it sends anything."""
 
-    async def post(self, path: str, **options: Any) -> Any:  # type: ignore[override]
+    async def post(self, path: str, **options: Any) -> Any:
         try:
             return await super().post(path, **options)
         except UnicodeEncodeError:
