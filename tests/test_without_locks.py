@@ -49,3 +49,13 @@ def test_a_refused_run_deletes_nothing_from_a_folder_that_another_may_share(tmp_
     with pytest.raises(UserError, match="refused"):
         refused()
     assert (tmp_path / "config.yaml").exists()
+
+
+def test_a_run_that_may_be_going_is_not_resumed(tmp_path):
+    run = RunFolder(tmp_path)
+    run.write_summary({"status": "running"})
+    with pytest.raises(UserError, match="may still be going"), run.held():
+        pass
+    run.write_summary({"status": "interrupted"})
+    with run.held() as alone:
+        assert not alone

@@ -95,6 +95,11 @@ class RunFolder:
                 alone = stack.enter_context(locked(self.path, wait=False))
             except BlockingIOError as error:
                 raise UserError(f"Another run is using {self.path}. Stop it, or choose another folder.") from error
+            if not alone and self.status() == "running":
+                raise UserError(
+                    f"The run in {self.path} may still be going, and its file system has no locks to tell. If it has "
+                    f"ended, delete {self.path / 'summary.json'} and try again."
+                )
             yield alone
 
     def in_use(self) -> bool:
