@@ -51,9 +51,8 @@ def encode(value: Any) -> Any:
         return {key: encode(item) for key, item in value.items()}
     if parts := _numpy_parts(value) or _pandas_parts(value) or _parts(value):
         return {TYPE: parts[0], "value": encode(parts[1:])}
-    for kind, plain in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
-        if isinstance(value, kind):  # An enum, for one. It equals its value.
-            return plain(value)  # type: ignore[operator]
+    if isinstance(value, str | int | float):  # An enum, for one. It equals its value.
+        return json.loads(json.dumps(value))
     raise Unstorable(f"{type(value).__module__}.{type(value).__qualname__}")
 
 

@@ -21,7 +21,7 @@ class DictMessage(dict[str, Any]):
             self.update(type="function", function={"name": self["name"], "arguments": self["arguments"]})
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self._model)
 
     def __getattr__(self, name: str) -> Any:
