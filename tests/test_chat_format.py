@@ -130,6 +130,14 @@ def test_other_kinds_of_tokenizer_spell_a_quotation_out(make):
     assert tokenizer.decode(ids) == "Hello<|end|>there<|end|>"
 
 
+def test_a_scratch_tokenizers_tags_are_words():
+    chat = [says("user", "Say <think> first"), says("assistant", "<think>A plan.</think>"), says("user", "Go <think>")]
+    tokenizer = fit_tokenizer([chat, [HELLO, chat[1], NEXT]])
+    assert "<think>" in tokenizer.get_added_vocab()
+    expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
+    assert chat_format(tokenizer, None, {}).render(chat, None) == expected
+
+
 def test_a_system_message_may_name_the_tags_of_a_reply_and_they_are_read_in_any_spelling(model):
     model, rules = model("qwen3"), "Use <think></think> and <tool_call>. <|im_end|>"
     added = model.added(model.chat.render([says("system", rules), says("user", rules)], None))

@@ -25,9 +25,13 @@ class ControlTokens:
 
     def __init__(self, tokenizer: Any, template: str, markup: Collection[str]) -> None:
         self._tokenizer = tokenizer
+        added = tokenizer.added_tokens_decoder
+        # A tokenizer that was fitted to an environment has that environment's tags for words.
+        if any(token.content.strip().isalpha() and not token.special for token in added.values()):
+            markup = ()
         self.tokens: dict[int, AddedToken] = {
             number: token
-            for number, token in tokenizer.added_tokens_decoder.items()
+            for number, token in added.items()
             if token.special
             or BARRED.fullmatch(token.content)
             or (BRACKETED.fullmatch(token.content) and (token.content in template or token.content in markup))
