@@ -5,6 +5,7 @@ import json
 from types import SimpleNamespace
 
 import pytest
+from support.packages import ROOT
 from support.reports import before_and_after, data_of
 
 from skyrl_verifiers.dataset.holdout import Excluding, HoldOut, Spool
@@ -152,3 +153,11 @@ def test_the_report_counts_shared_prompts_and_warns_of_repeats(skyvf, home):
     assert shown["overlap"].startswith("6 of 9 validation tasks have the same prompt")
     assert shown["warnings"][0].startswith("3 of 9 validation tasks repeat a training task")
     assert "6 of 9 validation tasks" in result.stdout
+
+
+@pytest.mark.parametrize(("module", "expected"), [("reverse_words", True), ("wordle", False)])
+def test_only_a_plain_v1_taskset_shows_the_model_nothing_but_the_prompt(module, expected, monkeypatch):
+    from skyrl_verifiers.worker.v1.adapter import V1Adapter
+
+    monkeypatch.syspath_prepend(ROOT / "envs" / module)
+    assert V1Adapter(module).tasks({}, ["train"]).single_turn is expected
