@@ -9,7 +9,12 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from ray._raylet import AuthenticationMode, AuthenticationTokenLoader, Config, get_authentication_mode
+from ray._raylet import (  # type: ignore[attr-defined]
+    AuthenticationMode,
+    AuthenticationTokenLoader,
+    Config,
+    get_authentication_mode,
+)
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
