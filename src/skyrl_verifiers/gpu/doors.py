@@ -60,7 +60,7 @@ def _listen(host: str, port: int) -> socket.socket | None:
 def _reserve(host: str, first: int) -> tuple[int, socket.socket]:
     for port in range(first, first + PORTS_A_SERVER):
         if listener := _listen(host, port):
-            return port, listener
+            return listener.getsockname()[1], listener
     raise RuntimeError(f"The {PORTS_A_SERVER} ports from {first} on are all taken at {host}.")
 
 
@@ -107,6 +107,7 @@ def _narrow_router(router: Any) -> None:
             return start(self)
 
     router.RouterArgs.pd_disaggregation = False  # SkyRL reads it, and PyPI's router no longer has it.
+    router.VLLMRouter._DEFAULT_PROMETHEUS_PORT = 0  # Any free one, or two runs that start together pick the same.
     router.VLLMRouter.start = start_and_name_its_host
     router.find_and_reserve_port = lambda first: _reserve(LOOPBACK, first)
 
