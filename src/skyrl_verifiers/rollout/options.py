@@ -16,7 +16,7 @@ class RolloutOptions:
     append_only: bool = True
     """Extend the tokens of earlier turns. If false, the chat template renders the whole history for each turn."""
     allow_code_execution: bool = False
-    """Let the policy's commands and code run on this machine, with no sandbox."""
+    """Let the policy's commands and code run on this machine, inside the worker's confinement."""
     num_workers: int | None = None
     """Processes for each environment. None means one for every four cores, up to eight."""
     max_concurrent: int | None = None
