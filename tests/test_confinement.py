@@ -45,10 +45,15 @@ async def test_the_policys_code_is_scored_and_cannot_reach_the_users_files(nosy,
         f"exec open('{diary.with_name('bin')}/my-grader')": 0,
         "read /no/such/file": 0,
         "write scratch.txt": 1,
+        "tidy bin": 1,
     }
     failed = {
         f"read {tool}": f"may not read {tool}. To allow that, add it to the variable SKYVF_ALLOW_READ",
         "start my-grader": f"may not read {tool}",
+        "shell my-grader --now": f"may not read {tool}",
+        "read ~/bin/my-grader": f"may not read {tool}",
+        "read bin/my-grader": f"may not read {tool}",
+        f"write {nosy.folder}/new.txt": f"may not write to {nosy.folder}. ",
         f"write {nosy.folder}/nosy.py": "add it to the variable SKYVF_ALLOW_WRITE",
     }
     replies = {f"{number}_0": reply for number, reply in enumerate([*scored, *failed])}
@@ -86,12 +91,21 @@ def test_it_has_scratch_a_lasting_cache_and_what_is_named_or_granted(diary, monk
     diary.with_name("link").symlink_to(diary)
     for path in (str(diary), "diary.txt", "~/diary.txt", "link"):
         assert succeeds(game, f"assert P({path!r}).expanduser().read_text() == '7'", data={"files": [path]})
+    assert succeeds(game, "import glob; assert glob.glob('*.txt') == ['diary.txt']", files="*.txt")
     out.mkdir()
     monkeypatch.setenv("SKYVF_ALLOW_READ", f"{diary}")
     monkeypatch.setenv("SKYVF_ALLOW_WRITE", "out")
     assert succeeds(game, f"shutil.copy('{diary}', 'out/copy')")
     assert (out / "copy").read_text() == "7"
     assert {path.name for path in diary.parent.iterdir()} == {"diary.txt", "link", "out"}
+
+
+def test_under_bubblewrap_what_a_worker_started_ends_with_it(monkeypatch):
+    monkeypatch.setenv("SKYVF_CONFINE", "bubblewrap")
+    with worker_command(bundled("reverse-words"), {}) as command:
+        code = "import subprocess; subprocess.Popen(['sleep', '100'], start_new_session=True); exit(3)"
+        done = subprocess.run([*command.argv[:-2], "-c", code], env=command.variables, capture_output=True, timeout=90)
+    assert done.returncode == 3
 
 
 def test_a_path_that_no_argument_names_is_reported_with_the_setting(nosy, home, skyvf, monkeypatch):

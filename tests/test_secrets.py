@@ -29,6 +29,7 @@ def forgetful(monkeypatch):
     [
         *({name: "s3cr3t-value"} for name in ("github_token", "judge_key", "client_secret", "slack_token", "apiKey")),
         {"db_password": "abc"},
+        {"tavily_key": "tvly-a8Bc91xZ0q"},
         {"database": DATABASE},
         {"url": "https://example.invalid/v1?api_key=0123456789"},
         {"judge": {"extra_headers": {"X-Team": "team-0123456"}}},
@@ -50,6 +51,9 @@ def test_ordinary_arguments_are_no_secrets():
             **{"eos_token": "</s>", "done_token": "<|finished|>", "max_tokens": 5, "api_key_var": "OPENAI_API_KEY"},
             **{"url": "https://example.invalid:8443/v1?page=12345678", "mail": "ssh://git@example.invalid/a"},
             **{"prompt": "The Bearer of the secret=word", "model": "sk-learn-baseline-model", "judge_key": "env:K"},
+            **{"gold_key": "answer_v2", "dataset_key": "gsm8k_main", "subset_key": "high-school"},
+            **{"final_token": "Final Answer:", "header_text": "Solve_it_1", "signature": "question -> answer"},
+            **{"data": "me/hf_doc_qa_eval_2024_v1", "hint": "GET /a?key=YOUR_API_KEY or --password PASSWORD"},
             "headers": {"Content-Type": "application/json"},
         }
     )
@@ -66,6 +70,19 @@ def test_secrets_are_masked_by_value_in_any_spelling(monkeypatch, tmp_path):
         "postgres://[hidden]@db.invalid/tickets"
     )
     assert secrets.redact(str(tmp_path)) == str(tmp_path)
+
+
+def test_a_key_is_known_under_any_name_that_an_argument_gives(monkeypatch):
+    for name in ("JUDGE_API_KEY_2", "API_KEY_GROQ", "MYJUDGE"):
+        monkeypatch.setenv(name, f"{name.lower()}-0123")
+    Keys({"judge_api_key_var": "MYJUDGE"})
+    masked = secrets.redact("judge_api_key_2-0123 api_key_groq-0123 myjudge-0123")
+    assert masked == "<env:JUDGE_API_KEY_2> <env:API_KEY_GROQ> <env:MYJUDGE>"
+
+
+def test_a_tasks_own_text_is_not_taken_for_a_mask():
+    task = json.dumps({"question": "<env:Envelope><env:Body><env:HOME><env:Token>"})
+    assert Keys({}).reveal(task) == task
 
 
 def test_a_task_gets_its_key_back_and_numbers_are_left_alone(monkeypatch):

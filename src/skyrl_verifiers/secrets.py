@@ -24,13 +24,21 @@ SURE_NAME = re.compile(
 # These may as well name a column (`answer_key`), a marker (`stop_token`) or a game's word (`secret`).
 LIKELY_NAME = re.compile(
     r"(^|_)(keys?|token|secrets?|pass|pat|credentials?|auth|cookies?|signature|webhook(_url)?)$"
-    r"|^header_(?!content_|accept|user_agent|x_title|http_referer)"
+    r"|^headers_(?!content_|accept|user_agent|x_title|http_referer)"
 )
 HARMLESS_NAME = re.compile(
     r"(^|_)((answer|question|prompt|solution|problem|label|target|text|input|output|column|sort|cache|task|reward)_keys?"
     r"|(bos|eos|pad|unk|sep|stop|mask|start|end|per)_token)$"
 )
-PLAIN_VALUE = re.compile(r"[A-Z]?[a-z_.]{1,24}|.{0,7}|[<\[].*[>\]]", re.DOTALL)
+# A word, a marker or a phrase.
+PLAIN_VALUE = re.compile(r"[A-Z]?[a-z_.]{1,24}|[A-Z_]{1,12}|.{0,7}|[<\[].*[>\]]|(?=.*\s)[^=]{1,200}", re.DOTALL)
+# Short words, as in the name of a column or a subset.
+COLUMN = re.compile(
+    r"(?!.*\d{5})(?:[A-Za-z]{1,16}\d{0,4}[a-z]?|\d{1,4})(?:[_./-](?:[A-Za-z]{1,16}\d{0,4}[a-z]?|\d{1,4}))*"
+)
+# In a variable's name the telling word may stand anywhere, as in OPENAI_API_KEY_2.
+VARIABLE_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)(_|$)")
+PLACEHOLDER = re.compile(r"[A-Z_]+|[<${].*")
 
 _WORDS = r"(?:api[_-]?key|token|secret|passw(?:or)?d)"
 URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@\"'<\[]{0,200}:([^/\s\"'<\[]{1,500})@")
@@ -39,7 +47,8 @@ EMBEDDED = re.compile(
     rf"{URL_PASSWORD.pattern}|(?<=://)([\w-]{{20,500}})@|[?&](?:\w{{0,20}}{_WORDS}|key|code|sig|signature)=([^\s\"'&#]{{8,}})"
     rf"|\bBearer +(?=[\w.~+/=-]{{0,200}}\d)([\w.~+/=-]{{8,}})|--[\w-]{{0,40}}{_WORDS}[ =]([^\s\"']{{8,}})"
     rf"|{_WORDS}(?:=|[\"']: *[\"'])(?=[^\s\"'&;,]{{0,200}}\d)([^\s\"'&;,]{{8,}})"
-    r"|\b((?-i:(?:hf_|sk-|pit_|gh[pousr]_|github_pat_|xox[abp]-|AKIA|AIza)(?=[\w-]{0,200}\d)[\w-]{16,}))",
+    r"|\b((?-i:(?:hf_|sk-|pit_|gh[pousr]_|github_pat_|xox[abp]-|AKIA|AIza)(?=[\w-]{0,200}\d)"
+    r"(?=[\w-]{0,200}[A-Za-z0-9]{12})[\w-]{16,}))",
     re.IGNORECASE,
 )
 SECRET_FLAG = re.compile(rf"--[\w-]*{_WORDS}", re.IGNORECASE)
@@ -48,24 +57,34 @@ _remembered: dict[str, str] = {}
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a variable or an argument holds a secret, judged by its name and, if that leaves doubt, its value."""
+    """Whether an argument holds a secret, judged by its name and, if that leaves doubt, its value."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
     if not value or SURE_NAME.search(name):
         return bool(value)
     if not LIKELY_NAME.search(name) or HARMLESS_NAME.search(name):
         return False
-    return not PLAIN_VALUE.fullmatch(value) and not os.path.exists(value)  # noqa: PTH110 - Path raises on a long name
+    names_a_column = name.endswith(("key", "keys")) and not name.startswith("headers_") and COLUMN.fullmatch(value)
+    return not names_a_column and not _is_plain(value)
+
+
+def is_secret_variable(name: str, value: str) -> bool:
+    return is_secret(name, value) or bool(VARIABLE_NAME.search(name) and not _is_plain(value) and not value.isdigit())
+
+
+def _is_plain(value: str) -> bool:
+    return bool(PLAIN_VALUE.fullmatch(value)) or os.path.exists(value)  # noqa: PTH110 - Path raises on a long name
 
 
 def embedded_secrets(text: str) -> list[str]:
     """Credentials in a URL or a command, and keys of a well-known shape."""
-    return [part for match in EMBEDDED.finditer(text) for part in match.groups() if part]
+    parts = (part for match in EMBEDDED.finditer(text) for part in match.groups())
+    return [part for part in parts if part and not PLACEHOLDER.fullmatch(part)]
 
 
 def map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
     """A copy of `value` with `change(name, text)` in place of each text. A flag in a list names the item after it."""
     if isinstance(value, Mapping):
-        inner = "header_{}" if name.endswith("headers") else "{}"
+        inner = "headers_{}" if name.endswith("headers") else "{}"
         return {key: map_texts(item, change, inner.format(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         flags = [item if isinstance(item, str) and SECRET_FLAG.fullmatch(item) else name for item in (None, *value)]
@@ -110,7 +129,7 @@ def known_secrets() -> dict[str, str]:
 @lru_cache(maxsize=1)
 def _in_variables(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
     inside = {part: HIDDEN for _, value in variables for part in embedded_secrets(value)}
-    return inside | {value: f"<{REFERENCE}{name}>" for name, value in variables if is_secret(name, value)}
+    return inside | {value: f"<{REFERENCE}{name}>" for name, value in variables if is_secret_variable(name, value)}
 
 
 class Redactor:

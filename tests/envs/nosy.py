@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import verifiers as vf
@@ -19,11 +20,16 @@ def obey(completion, **kwargs):
         if action == "exec":
             exec(rest, {})
         elif action == "read":
-            Path(rest).read_text()
+            Path(rest).expanduser().read_text()
         elif action == "write":
             Path(rest).write_text("changed")
         elif action == "start":
             subprocess.run([rest], check=True)
+        elif action == "shell":
+            return float(subprocess.run(rest, shell=True).returncode == 0)
+        elif action == "tidy":
+            with tempfile.TemporaryDirectory() as folder:
+                Path(folder, rest).mkdir()
         return 1.0
     return 0.0
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from skyrl_verifiers.dataset.manifest import EARLIER, MANIFEST_FILE, STAGING, Manifest, own_manifest
 from skyrl_verifiers.files import sha256
-from skyrl_verifiers.secrets import embedded_secrets, is_secret
+from skyrl_verifiers.secrets import embedded_secrets, is_secret_variable
 from skyrl_verifiers.store.access import environment_folders, readable_paths
 from skyrl_verifiers.store.environment import LARGEST_HASHED_FILE, Environment, source_files
 from skyrl_verifiers.store.variables import NEEDED, passed_variables
@@ -69,7 +69,7 @@ def _variable_digests(environment: Environment, args: dict[str, Any]) -> dict[st
     return {
         f"${name}": hashlib.sha256(os.fsencode(value)).hexdigest()
         for name, value in sorted(passed_variables(environment, args).items())
-        if not (name in keys or is_secret(name, value) or embedded_secrets(value))
+        if not (name in keys or is_secret_variable(name, value) or embedded_secrets(value))
         and not any(fnmatchcase(name, pattern) for pattern in OF_THE_MACHINE)
     }
 

@@ -20,7 +20,7 @@ from ray.experimental import internal_kv
 
 from skyrl_verifiers.files import replacing
 from skyrl_verifiers.gpu import doors
-from skyrl_verifiers.secrets import Redactor, is_secret, remember
+from skyrl_verifiers.secrets import Redactor, is_secret_variable, remember
 
 # Names the entry of Ray's key-value store that holds them.
 ENTRY = "SKYVF_JOB_ENTRY"
@@ -56,7 +56,9 @@ def uses_token() -> bool:
 def runtime_env(variables: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
     """What Ray is told of a job with these variables, and those of them that are left for `lent`."""
     redact = Redactor()
-    secret = {name: value for name, value in variables.items() if is_secret(name, value) or redact(value) != value}
+    secret = {
+        name: value for name, value in variables.items() if is_secret_variable(name, value) or redact(value) != value
+    }
     public = {name: value for name, value in variables.items() if name not in secret}
     public[ENTRY] = f"skyvf-{secrets.token_hex(8)}"
     # By name, since vLLM's engines start jobs of their own from ours, and Ray cannot hand a function on to those.

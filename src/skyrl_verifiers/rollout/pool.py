@@ -158,8 +158,8 @@ class Worker:
             process = psutil.Process(pid)
             while process.memory_info().rss <= limit * 1e9:
                 await asyncio.sleep(MEMORY_SECONDS)
-                if process.name() == "bwrap":  # The worker is its grandchild.
-                    process = next(iter(process.children()), process)
+                if process.name() in ("bwrap", "sh"):  # The worker is its grandchild.
+                    process = min(process.children(), key=psutil.Process.create_time, default=process)
             self.end(f"outgrew {limit:.3g} GB (rollout.max_worker_memory_gb)")
 
     async def _live(self, environment: Environment, job: dict[str, Any], log: IO[str] | None) -> None:

@@ -29,16 +29,27 @@ def granted_paths(variable: str) -> list[Path]:
 
 def named_paths(args: dict[str, Any]) -> list[Path]:
     """No argument opens the whole home folder: only a grant does."""
-    found: list[Path] = []
+    found = (path for text in _possible_paths(args) for path in _matches(text))
+    return [path for path in found if not holds_home(path) and not PRIVATE.fullmatch(str(path))]
+
+
+def pattern_folders(args: dict[str, Any]) -> list[Path]:
+    """Those that must be listed to expand the patterns among the arguments."""
+    patterns = [_absolute(text) for text in _possible_paths(args) if _is_pattern(text) and _matches(text)]
+    return [next(folder for folder in pattern.parents if folder.is_dir()) for pattern in patterns]
+
+
+def _possible_paths(args: dict[str, Any]) -> list[str]:
+    found: list[str] = []
 
     def collect(name: str, text: str) -> str:
         # A separator such as "." or "*" is no path, unless the argument's name says so.
-        if len(text) <= LONGEST_PATH and text.isprintable() and (re.search(r"\w", text) or PATH_NAME.search(name)):
-            found.extend(_matches(unquote(text.removeprefix("file://")) if text.startswith("file://") else text))
+        if 0 < len(text) <= LONGEST_PATH and text.isprintable() and (re.search(r"\w", text) or PATH_NAME.search(name)):
+            found.append(unquote(text.removeprefix("file://")) if text.startswith("file://") else text)
         return text
 
     map_texts(args, collect)
-    return [path for path in found if not holds_home(path) and not PRIVATE.fullmatch(str(path))]
+    return found
 
 
 def environment_folders(environment: Environment) -> list[Path]:
@@ -54,13 +65,14 @@ def holds_home(path: Path) -> bool:
 
 
 def _matches(text: str) -> list[Path]:
-    if not text:
-        return []
     if os.path.exists(path := _absolute(text)):  # noqa: PTH110 - Path raises on a long name
         return [path]
-    # A pattern needs a folder or an ending, so that a regular expression matches no file.
-    is_pattern = re.search(r"[*?]", text) and re.search(r"\w/|\.\w+$", text)
-    return sorted(map(Path, glob.glob(str(path), recursive=True))) if is_pattern else []  # noqa: PTH207 - absolute
+    return sorted(map(Path, glob.glob(str(path), recursive=True))) if _is_pattern(text) else []  # noqa: PTH207
+
+
+def _is_pattern(text: str) -> bool:
+    """It needs a folder or an ending, so that a regular expression matches no file."""
+    return bool(re.search(r"[*?]", text) and re.search(r"\w/|\.\w+$", text))
 
 
 def _absolute(path: str) -> Path:

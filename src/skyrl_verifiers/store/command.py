@@ -17,7 +17,7 @@ from skyrl_verifiers.worker.keys import remember_keys
 
 LAUNCHER = Path(__file__).parents[1] / "worker" / "launch.py"
 # A download may want a login that the environment's code never mentions.
-NEEDS_A_LOGIN = ("gated", "401", "authenticat", "private")
+NEEDS_A_LOGIN = re.compile(r"\bgated (dataset|repo)|GatedRepo|DatasetNotFoundError|RepositoryNotFoundError")
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,25 @@ class Command:
     """None if the worker is not confined."""
     roots: dict[str, str] = field(default_factory=dict)
     """The view as the worker is told it, so that it can report what it misses."""
+    stand_ins: dict[Path, Path] = field(default_factory=dict)
+    """The worker's home and current folders, and the user's that they take the place of."""
 
     def denial(self, report: dict[str, Any]) -> str | None:
-        return confirmed(self.view, report) if self.view else None
+        if self.view is None:
+            return None
+        name = report["denied"]
+        for own, users in self.stand_ins.items():
+            if Path(report["denied"]).is_relative_to(own):
+                name = str(users / Path(report["denied"]).relative_to(own))
+        return confirmed(self.view, name, report["write"])
 
     def advice(self, error: str) -> str:
         """How to grant a path or a variable that an error shows the worker to lack."""
         if self.view is None:
             return ""
-        wanted = re.findall(r"\b[A-Z][A-Z0-9]*_\w+", error) + ["HF_TOKEN"] * any(w in error for w in NEEDS_A_LOGIN)
-        for name in wanted:
+        if NEEDS_A_LOGIN.search(error) and "HF_TOKEN" not in self.variables:
+            return f"If that needs your Hugging Face login, export HF_TOKEN and add it to {ALLOW_VARIABLES}."
+        for name in re.findall(r"\b[A-Z][A-Z0-9]*_\w+", error):
             if name in all_variables() and name not in self.variables:
                 return f"The environment is not given your {name}. To pass it on, add it to {ALLOW_VARIABLES}."
         return self.view.advice(error)
@@ -59,7 +68,8 @@ def worker_command(environment: Environment, args: dict[str, Any]) -> Iterator[C
         variables |= {"HOME": str(sandbox.home), "TMPDIR": str(sandbox.temporary), "PWD": str(sandbox.folder)}
         if environment.build:
             variables["PYTHONPYCACHEPREFIX"] = str(bytecode_folder(environment.build))
-        yield Command([*sandbox.prefix, *argv], variables, sandbox.folder, view, _roots(view, sandbox))
+        stand_ins = {sandbox.home: Path.home(), sandbox.folder: Path.cwd()}
+        yield Command([*sandbox.prefix, *argv], variables, sandbox.folder, view, _roots(view, sandbox), stand_ins)
 
 
 def _roots(view: View, sandbox: Sandbox) -> dict[str, str]:

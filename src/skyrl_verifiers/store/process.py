@@ -103,7 +103,7 @@ def job_error(name: str, message: dict[str, Any], command: Command) -> JobError:
     """The error that a worker sent, and how to grant what it lacked."""
     advice = command.advice(message["error"])
     cause = redact(f"{message['error'].rstrip('.')}. {advice}" if advice else message["error"])
-    return JobError(name, cause, message["known"] or bool(advice), message.get("flaw"))
+    return JobError(name, cause, message["known"], message.get("flaw"))
 
 
 def _let_go(process: subprocess.Popen[bytes]) -> None:

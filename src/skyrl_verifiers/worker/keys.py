@@ -12,6 +12,7 @@ from skyrl_verifiers.secrets import (
     PLAIN_VALUE,
     REFERENCE,
     is_secret,
+    is_secret_variable,
     known_secrets,
     map_texts,
     remember,
@@ -19,6 +20,7 @@ from skyrl_verifiers.secrets import (
 )
 
 STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
+NAMES_A_KEY = re.compile(r"(key|token|secret|password)_(var|variable|env|env_var)$", re.IGNORECASE)
 MASK = re.compile(rf"<{REFERENCE}(\w+)>")
 
 
@@ -60,7 +62,7 @@ def key_variables(args: dict[str, Any]) -> list[str]:
     names: list[str | None] = []
 
     def collect(name: str, text: str) -> str:
-        names.append(variable_of(name, text))
+        names.append(text if NAMES_A_KEY.search(name) and text.isidentifier() else variable_of(name, text))
         return text
 
     map_texts(args, collect)
@@ -95,17 +97,20 @@ class Keys:
         return json_text
 
     def reveal(self, json_text: str) -> str:
-        return MASK.sub(_revealed, json_text)
+        return MASK.sub(self._revealed, json_text)
+
+    def _revealed(self, mask: re.Match[str]) -> str:
+        """Other text of this form, such as SOAP's `<env:Body>`, is left as it is."""
+        name = mask[1]
+        if mask[0] not in self._masks.values() and not (name.isupper() and is_secret_variable(name, "a-secret-value")):
+            return mask[0]
+        if value := os.environ.get(name):
+            return _escaped(value)
+        raise UserError(f"A task holds the value of the variable {name}, which is not set. Export it.")
 
 
 def _replaced(key: str, mask: str, string: re.Match[str]) -> str:
     return string[0].replace(key, mask)
-
-
-def _revealed(mask: re.Match[str]) -> str:
-    if value := os.environ.get(mask[1]):
-        return _escaped(value)
-    raise UserError(f"A task holds the value of the variable {mask[1]}, which is not set. Export it.")
 
 
 def _escaped(text: str) -> str:

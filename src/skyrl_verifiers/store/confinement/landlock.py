@@ -1,5 +1,6 @@
-"""Run a command under Linux's Landlock: `python landlock.py '{"read": [...], "write": [...]}' COMMAND...`.
+"""Run a command under Linux's Landlock: `python landlock.py RULES COMMAND...`.
 
+RULES is a JSON object with the arguments of `restrict`.
 The numbers are those of linux/landlock.h. Python has no binding for these calls.
 """
 
@@ -26,14 +27,14 @@ ABSTRACT_SOCKETS_AND_SIGNALS = 3
 libc = ctypes.CDLL(None, use_errno=True)
 
 
-def restrict(read: list[str], write: list[str]) -> None:
+def restrict(read: list[str], write: list[str], listed: list[str]) -> None:
     version = _call(CREATE_RULESET, None, 0, ASK_VERSION)
     if version < OLDEST_VERSION:
         raise OSError(f"This kernel has version {version}, and {OLDEST_VERSION} is needed")
     everything = 2 * (CONNECT_SOCKET if version >= 9 else DEVICE_CONTROL if version >= 5 else TRUNCATE) - 1
     handled = struct.pack("=QQQ", everything, 0, ABSTRACT_SOCKETS_AND_SIGNALS if version >= 6 else 0)
     ruleset = _call(CREATE_RULESET, handled, len(handled), 0)
-    for paths, rights in ((read, READING), (write, everything)):
+    for paths, rights in ((read, READING), (write, everything), (listed, READ_FOLDER)):
         for path in paths:
             allowed = rights if Path(path).is_dir() else rights & ON_FILES
             _call(ADD_RULE, ruleset, PATH_BENEATH, struct.pack("=Qi", allowed, os.open(path, os.O_PATH)), 0)

@@ -50,12 +50,14 @@ def bubblewrap(view: View, scratch: Path) -> Sandbox:
             words += ["--symlink", str(target), str(link)]
     for path, kind in sorted(mounts.items()):
         words += [kind, str(path), str(path)]
-    return Sandbox([*words, "--chdir", str(folder), "--"], home, temporary, folder, [Path("/")])
+    # All else ends with process 1. Bubblewrap's own would outlive the worker, and hold its pipes open.
+    words += ["--chdir", str(folder), "--as-pid-1", "--", "/bin/sh", "-c", '"$@"; exit $?', "sh"]
+    return Sandbox(words, home, temporary, folder, [Path("/")])
 
 
 def landlock(view: View, scratch: Path) -> Sandbox:
     devices = [path for name in DEVICES if (path := Path("/dev", name)).exists()]
-    rules = {"read": [*view.read, Path("/proc")], "write": [*view.write, *devices, scratch]}
+    rules = {"read": [*view.read, Path("/proc")], "write": [*view.write, *devices, scratch], "listed": view.listed}
     script = Path(__file__).with_name("landlock.py")
     return _in_place([sys.executable, "-I", "-S", str(script), json.dumps(rules, default=str)], view, scratch)
 
@@ -67,6 +69,9 @@ def seatbelt(view: View, scratch: Path) -> Sandbox:
     rules = ["(version 1)", "(allow default)", "(deny file-read-data file-write* appleevent-send lsopen job-creation)"]
     rules += ['(allow file-read-data (literal "/"))', "(deny network-outbound (remote unix-socket))"]
     rules += ['(allow network-outbound (literal "/private/var/run/mDNSResponder"))']
+    for number, path in enumerate(view.listed):
+        words += ["-D", f"L{number}={path.resolve()}"]
+        rules.append(f'(allow file-read-data (require-all (vnode-type DIRECTORY) (subpath (param "L{number}"))))')
     for number, path in enumerate(paths):
         rights = "file-read-data" if number < len(view.read) else "file-read-data file-write* network-outbound"
         words += ["-D", f"P{number}={path.resolve()}"]
@@ -105,7 +110,7 @@ def chosen_sandbox() -> Callable[[View, Path], Sandbox] | None:
 def _problem(name: str) -> str | None:
     """Hosts forbid user namespaces and Landlock in many ways, so the only sure test is to run something."""
     with TemporaryDirectory() as scratch:
-        prefix = SANDBOXES[name](View(system_paths(), [], Path(scratch), False), Path(scratch)).prefix
+        prefix = SANDBOXES[name](View(system_paths(), [], Path(scratch), False, []), Path(scratch)).prefix
         try:
             done = subprocess.run([*prefix, "/bin/sh", "-c", ":"], capture_output=True, text=True, errors="replace")
         except OSError as error:

@@ -19,6 +19,7 @@ from skyrl_verifiers.store.access import (
     environment_folders,
     granted_paths,
     holds_home,
+    pattern_folders,
     readable_paths,
 )
 from skyrl_verifiers.store.environment import Environment
@@ -43,6 +44,8 @@ class View:
     """The environment's own, which lasts from one run to the next."""
     near_current_folder: bool
     """Whether the environment may open something of the user's by a relative path."""
+    listed: list[Path]
+    """Folders of which it may learn the names of the files."""
 
     def allows(self, path: Path, write: bool = False) -> bool:
         roots = self.write if write else [*self.read, *self.write]
@@ -79,7 +82,9 @@ def view_of(environment: Environment, args: dict[str, Any]) -> View:
     if _chooses_docker(args):
         write.append(DOCKER_SOCKET)
     read, write = ([path.absolute() for path in dict.fromkeys(paths) if path.exists()] for paths in (read, write))
-    return View(read, write, cache, bool(users or granted_paths(ALLOW_WRITE)) or Path.cwd() in folders)
+    return View(
+        read, write, cache, bool(users or granted_paths(ALLOW_WRITE)) or Path.cwd() in folders, pattern_folders(args)
+    )
 
 
 def bytecode_folder(build: Path) -> Path:
@@ -96,12 +101,15 @@ def cache_variables(view: View) -> dict[str, str]:
     return {"XDG_CACHE_HOME": str(view.cache), "HF_HOME": str(view.cache / "huggingface"), **shared}
 
 
-def confirmed(view: View, report: dict[str, Any]) -> str | None:
-    """The message for a path that a worker missed, if it is only the confinement that keeps it away."""
-    name, write = report["denied"], report["write"]
-    path = Path(name if os.sep in name else shutil.which(name) or os.devnull).resolve()
-    exists = os.path.exists(path.parent if write else path)  # noqa: PTH110 - Path raises on a long name
-    return denial(path, write) if exists and path != Path(os.devnull) and not view.allows(path, write) else None
+def confirmed(view: View, name: str, write: bool) -> str | None:
+    """The message for a path or program that a worker missed, if it is only the confinement that keeps it away."""
+    if (found := name if os.sep in name else shutil.which(name)) is None:
+        return None
+    path = Path(os.path.realpath(found))
+    if view.allows(path, write) or (os.path.isdir(path) and not write and any(map(path.is_relative_to, view.listed))):  # noqa: PTH112
+        return None
+    # Only what exists can be granted.
+    return next((denial(one, write) for one in (path, path.parent)[: 1 + write] if os.path.exists(one)), None)  # noqa: PTH110
 
 
 def _cache(environment: Environment) -> Path:
