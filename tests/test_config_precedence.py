@@ -1,9 +1,13 @@
 """A value that the user wrote beats a derived one."""
 
+from types import SimpleNamespace
+
 import pytest
 
-from skyrl_verifiers.config.resolve import as_yaml, resolve
+from skyrl_verifiers.config.resolve import as_yaml, resolve, warnings_about
 from skyrl_verifiers.config.settings import FOLLOWERS, Settings, compose_settings
+from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.training.plan import Plan, stored_settings
 
 BATCH, MINI = "trainer.train_batch_size", "trainer.policy_mini_batch_size"
 
@@ -52,3 +56,26 @@ def test_a_path_inside_the_run_folder_stays_as_written(composed, home):
 def test_a_value_that_equals_a_presets_stays_when_the_preset_is_swapped(composed):
     settings = composed("curriculum: {name: robust_plr, replay_prob: 0.8}", "curriculum=plr")
     assert settings.values["curriculum.replay_prob"] == 0.8
+
+
+def test_a_runs_own_renderer_is_chosen_again_and_one_that_the_user_wrote_stays(composed):
+    pinned = composed("").updated({"rollout.renderer": "plain"}, chosen=False)
+    saved = pinned.heading() + as_yaml(resolve(pinned))
+    assert resolve(composed(saved)).rollout.renderer == "auto"
+    assert resolve(composed(saved.replace("renderer: plain", "renderer: qwen3"))).rollout.renderer == "qwen3"
+    written = composed("", "rollout.renderer=plain")
+    assert resolve(composed(written.heading() + as_yaml(resolve(written)))).rollout.renderer == "plain"
+
+
+def test_a_resumed_run_still_knows_what_the_user_wrote(composed, home):
+    first = composed("", f"{BATCH}=16", f"{MINI}=16")
+    settings = composed(first.heading() + as_yaml(resolve(first)))
+    start = Plan("id", settings, None, None, SimpleNamespace(record=dict), {}).record()
+    assert stored_settings(RunFolder(home), start).updated({BATCH: 64}).values[MINI] == 16
+
+
+def test_a_written_limit_on_tokens_stays_when_rows_are_set_later(composed):
+    rows = "trainer.micro_forward_batch_size_per_gpu=16"
+    settings = composed("trainer.max_tokens_per_microbatch: 2048", "backend=gpu", rows)
+    assert resolve(settings).trainer.max_tokens_per_microbatch == 2048
+    assert "To count rows" in " ".join(warnings_about(resolve(settings), settings.chosen))

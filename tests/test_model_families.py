@@ -14,7 +14,7 @@ from skyrl_verifiers.config.architecture import PACKING, fitted_to_models, packi
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
 from skyrl_verifiers.errors import RunError, UserError
-from skyrl_verifiers.gpu.export import save_merged
+from skyrl_verifiers.gpu.export import MADE_BY, adapter_folder, save_merged
 from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
 from skyrl_verifiers.local.network import Compute, load_language_model
 
@@ -202,3 +202,12 @@ def test_packing_follows_the_reference_too(models):
 def test_a_choice_that_would_corrupt_training_is_refused(models, name, overrides, phrase):
     with pytest.raises(UserError, match=phrase):
         fitted(models[name], overrides)
+
+
+def test_an_adapter_that_is_not_the_runs_own_is_never_replaced(tmp_path):
+    run, exports = tmp_path / "run", tmp_path / "mine"
+    assert adapter_folder(exports, run) == exports / "adapter"
+    (exports / "adapter").mkdir(parents=True)
+    assert adapter_folder(exports, run) == exports / "adapter-run"
+    (exports / "adapter" / MADE_BY).write_text(str(run))
+    assert adapter_folder(exports, run) == exports / "adapter"

@@ -174,6 +174,8 @@ def test_no_secret_of_a_config_reaches_the_page(report, tmp_path):
         "command": ["serve", "--api-key", "SECRET-5", "--token=SECRET-6"],
         "mix": [{"args": {"password": "SECRET-7"}}],
         "note": "use hf_SECRET8abcdefghij or Bearer SECRET-9-abc",
+        "env_vars": {"FOO": "SECRET-11"},
+        "page": "https://example.invalid/?page=2&x=SECRET-12",
         "json": '{"secret": "SECRET-10"}',
     }
     plain = {"api_key": "env:MY_KEY", "max_tokens": 5, "answer_key": "solution", "eos_token": "</s>"}

@@ -42,6 +42,7 @@ PLACEHOLDER = re.compile(r"[A-Z_]+|[<${].*")
 
 _WORDS = r"(?:api[_-]?key|token|secret|passw(?:or)?d)"
 URL_PASSWORD = re.compile(r"(?<=://)[^/\s:@\"'<\[]{0,200}:([^/\s\"'<\[]{1,500})@")
+URL_QUERY = re.compile(r"(://[^\s?]{1,2000}\?)[^\s\"']+")
 # Each group is a secret, whatever the name of the setting that holds the text.
 EMBEDDED = re.compile(
     rf"{URL_PASSWORD.pattern}|(?<=://)([\w-]{{20,500}})@|[?&](?:\w{{0,20}}{_WORDS}|key|code|sig|signature)=([^\s\"'&#]{{8,}})"
@@ -84,8 +85,8 @@ def embedded_secrets(text: str) -> list[str]:
 def map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
     """A copy of `value` with `change(name, text)` in place of each text. A flag in a list names the item after it."""
     if isinstance(value, Mapping):
-        inner = "headers_{}" if name.endswith("headers") else "{}"
-        return {key: map_texts(item, change, inner.format(key)) for key, item in value.items()}
+        outer = next((f"{word}_" for word in ("headers", "env_vars") if name.endswith(word)), "")
+        return {key: map_texts(item, change, f"{outer}{key}") for key, item in value.items()}
     if isinstance(value, list | tuple):
         flags = [item if isinstance(item, str) and SECRET_FLAG.fullmatch(item) else name for item in (None, *value)]
         return [map_texts(item, change, flag) for item, flag in zip(value, flags, strict=False)]
@@ -106,7 +107,12 @@ def secrets_among(settings: Any) -> list[str]:
 
 
 def without_secrets(settings: Any) -> Any:
+    """For a page that is sent to others, so it also hides what only might be a secret."""
+
     def hide(name: str, text: str) -> str:
+        if name.startswith(("headers_", "env_vars_")) and text and not text.startswith(REFERENCE):
+            return HIDDEN
+        text = URL_QUERY.sub(rf"\1{HIDDEN}", text)
         text = URL_PASSWORD.sub(f"{HIDDEN}@", text)
         for secret in secrets_among({name: text}):
             text = text.replace(secret, HIDDEN)

@@ -33,7 +33,7 @@ def fitted_to_models(settings: Settings, cfg: RunConfig, trust_remote_code: bool
         if fsdp:
             _check_vision(name, path, config, text_only)
         if fsdp and cfg.trainer.flash_attn and kind and not takes_flash_attn(kind):
-            if FLASH_ATTN in settings.chosen:
+            if FLASH_ATTN in settings.written:
                 raise UserError(f"{path} cannot run on flash-attn 2. Leave {FLASH_ATTN} out.")
             settings = settings.updated({FLASH_ATTN: False}, chosen=False)
         if not cfg.trainer.remove_microbatch_padding:
@@ -41,7 +41,7 @@ def fitted_to_models(settings: Settings, cfg: RunConfig, trust_remote_code: bool
         needs = [
             f"trainer.{other}.sequence_parallel_size" for other in roles if roles[other].sequence_parallel_size > 1
         ]
-        asked = PACKING in settings.chosen or needs
+        asked = PACKING in settings.written or needs
         obstacle = packing_obstacle(config, text_only, cfg.trainer.strategy)
         if obstacle and asked:
             fix = f"Set {' and '.join(needs)} to 1, and leave" if needs else "Leave"

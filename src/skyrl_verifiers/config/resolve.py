@@ -16,7 +16,7 @@ from skyrl_verifiers.config.keys import nest
 from skyrl_verifiers.config.methods import NONE
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.config.settings import MICRO_ROWS, Settings
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.secrets import embedded_secrets, map_texts, secrets_among
 from skyrl_verifiers.worker.keys import check_no_keys
@@ -150,6 +150,8 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
             "Unless the engines run with logprobs_mode=processed_logprobs, their logprobs ignore the temperature, "
             "which biases every ratio against them."
         )
+    if cfg.trainer.max_tokens_per_microbatch > 0 and len(chosen) < SPELT_OUT and MICRO_ROWS & chosen:
+        found.append("Micro-batches are sized by trainer.max_tokens_per_microbatch. To count rows, set that to -1.")
     if cfg.generator.max_turns != 1:
         found.append("generator.max_turns serves SkyRL's own gym and is not used. To cap turns, set rollout.max_turns.")
     return found + method_rules.warnings_about(cfg, chosen)

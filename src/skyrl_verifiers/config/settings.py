@@ -19,6 +19,7 @@ from skyrl_verifiers.config.presets import own_recipe, presets, without_swapped_
 from skyrl_verifiers.files import absolute
 
 POLICY = "trainer.policy.model.path"
+RENDERER = "rollout.renderer"
 LOSS = "trainer.algorithm.policy_loss_type"
 # Two ways to say how long a run is. A layer that gives one overrules the layers below on both.
 RUN_LENGTH = frozenset({"trainer.epochs", "trainer.max_training_steps"})
@@ -75,8 +76,8 @@ class Settings:
         chooses_loss = layer.get("algo.name") not in (None, NONE) and LOSS in self.chosen
         if chooses_loss or ("algo.name" in layer and str(self.values.get(LOSS)).startswith(LOSS_PREFIX)):
             stale.add(LOSS)
-        if MICRO_ROWS & layer.keys() and MICRO_TOKENS not in layer:  # SkyRL ignores rows while tokens are set.
-            stale.add(MICRO_TOKENS)
+        if MICRO_ROWS & layer.keys() and MICRO_TOKENS not in {*layer, *self.written}:
+            stale.add(MICRO_TOKENS)  # SkyRL ignores rows while tokens are set.
         derived = {key: value for key, value in self.values.items() if key not in self.written}
         if "run_dir" in layer and (old := self.values.get("run_dir")) and old != layer["run_dir"]:
             stale |= {key for key in IN_RUN_FOLDER if str(derived.get(key)).startswith(f"{old}/")}
@@ -92,6 +93,8 @@ class Settings:
     def heading(self) -> str:
         """Comment lines for a saved config, by which it is later known which of its values the user wrote."""
         lines = textwrap.wrap(" ".join(sorted(self.written)), 100, break_long_words=False, break_on_hyphens=False)
+        if RENDERER in self.values and RENDERER not in self.written:
+            lines.append(f"(not {RENDERER}={self.values[RENDERER]}, which follows the model)")
         return "".join(f"{SET_BY_USER}{line}\n" for line in lines)
 
     def checked(self) -> "Settings":
@@ -139,6 +142,8 @@ def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[
         if own := own_recipe(str(env_id), model, groups):
             groups[RECIPE] = own
     values = from_file.values
+    if f"{RENDERER}={values.get(RENDERER)}," in set_by_user:  # A run's pin does not hold for another model.
+        values = {key: value for key, value in values.items() if key != RENDERER}
     if len(values) >= SPELT_OUT:
         values = without_swapped_presets(values, groups) | {key: values[key] for key in set_by_user & values.keys()}
     settings = Settings(presets(groups), frozenset()).updated(below.values).updated(values)

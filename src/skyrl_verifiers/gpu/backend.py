@@ -83,7 +83,7 @@ def _checked(plan: Plan, run: RunFolder, reporter: Reporter, worker_log: IO[str]
         with ExitStack() as stack:
             with reporter.progress("Checking the engine's arguments"):
                 preflight.check_engine(cfg)
-            stack.enter_context(_redacting_new_logs(Path(cfg.trainer.log_path)))
+            stack.enter_context(_redacting_logs(Path(cfg.trainer.log_path)))
             with reporter.progress("Starting Ray"):
                 stack.enter_context(cluster.connected(cfg))
             with reporter.progress("Checking the nodes and the environment"):
@@ -97,19 +97,19 @@ def _checked(plan: Plan, run: RunFolder, reporter: Reporter, worker_log: IO[str]
 
 
 @contextmanager
-def _redacting_new_logs(folder: Path) -> Iterator[None]:
+def _redacting_logs(folder: Path) -> Iterator[None]:
     """SkyRL's processes write these themselves, past our filter."""
 
-    def logs() -> set[Path]:
-        return {*folder.glob("infra-*.log"), *folder.glob("router-*.log")}
+    def mask() -> None:
+        with suppress(OSError):  # A full disk must not hide why the run ended.
+            for path in (*folder.glob("infra-*.log"), *folder.glob("router-*.log")):
+                job_secrets.redact_log(path)
 
-    earlier = logs()
+    mask()  # Those of a run that was killed.
     try:
         yield
     finally:
-        with suppress(OSError):  # A full disk must not hide why the run ended.
-            for path in logs() - earlier:
-                job_secrets.redact_log(path)
+        mask()
 
 
 def _explain(error: Exception, cfg: RunConfig, run: RunFolder, reporter: Reporter) -> str:

@@ -12,6 +12,15 @@ from skyrl_verifiers.config.architecture import has_vision
 from skyrl_verifiers.errors import RunError
 from skyrl_verifiers.training.adapters import merged
 
+MADE_BY = "run_dir.txt"
+
+
+def adapter_folder(exports: Path, run: Path) -> Path:
+    """Where a run keeps its adapter. Outside the run's folder, `adapter` may be another run's or the user's."""
+    folder = exports / "adapter"
+    ours = folder.is_relative_to(run) or ((folder / MADE_BY).is_file() and (folder / MADE_BY).read_text() == str(run))
+    return folder if ours or not folder.exists() else exports / f"adapter-{run.name}"
+
 
 def save_merged(policy: Any, adapter: Path, folder: Path) -> None:
     """`policy` is SkyRL's config of the policy."""

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from skyrl_verifiers.gpu.export import save_merged
+from skyrl_verifiers.gpu.export import MADE_BY, adapter_folder, save_merged
 from skyrl_verifiers.gpu.fsdp_workers import worker_classes
 from skyrl_verifiers.training.resumable import ResumableTrainer
 
@@ -36,9 +36,10 @@ class GpuTrainer(ResumableTrainer):
         """SkyRL exports an adapter alone. It is kept among the exports, and merged into the model."""
         super().export_policy(folder)
         if (folder / "adapter_config.json").exists():
-            adapter = Path(self.cfg.trainer.export_path) / "adapter"
+            adapter = adapter_folder(Path(self.cfg.trainer.export_path), Path(self.cfg.run_dir))
             shutil.rmtree(adapter, ignore_errors=True)
             shutil.move(folder, adapter)
+            (adapter / MADE_BY).write_text(self.cfg.run_dir)
             save_merged(self.cfg.trainer.policy, adapter, folder)
             self.tokenizer.save_pretrained(folder)
 

@@ -15,7 +15,6 @@ from skyrl_verifiers.warm_start.options import SCRATCH
 
 MODEL_KEYS = tuple(f"trainer.{role}.model.path" for role in ("policy", "critic", "ref"))
 TEMPLATE_KEY = "generator.chat_template.name_or_path"
-RENDERER = "rollout.renderer"
 TRUST = "generator.inference_engine.engine_init_kwargs.trust_remote_code=true"
 # With trust_remote_code, transformers runs what the auto_map of any of these names, and the last file itself.
 MAY_NAME_CODE = (

@@ -13,7 +13,7 @@ from skyrl_verifiers.config.architecture import fitted_to_models
 from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES, derive
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.config.settings import Settings, parse_overrides
+from skyrl_verifiers.config.settings import RENDERER, Settings, parse_overrides
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.folder import RunFolder
@@ -22,7 +22,7 @@ from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.training.data import RunData, load_data
 from skyrl_verifiers.training.data_files import with_data_paths
 from skyrl_verifiers.training.levels import require_mutation
-from skyrl_verifiers.training.models import RENDERER, format_of, load_tokenizer, trusts_remote_code, with_absolute_paths
+from skyrl_verifiers.training.models import format_of, load_tokenizer, trusts_remote_code, with_absolute_paths
 from skyrl_verifiers.warm_start.options import SCRATCH
 from skyrl_verifiers.warm_start.stage import warm_started, with_scratch_model
 from skyrl_verifiers.worker.keys import with_keys_exported
@@ -68,6 +68,7 @@ class Plan:
             "run_id": self.run_id,
             "settings": self.settings.values,
             "chosen": sorted(self.settings.chosen),
+            "written": sorted(self.settings.written),
             **self.data.record(),
             "environments": self.environments,
         }
@@ -122,7 +123,7 @@ def stored_settings(run: RunFolder, start: dict[str, Any]) -> Settings:
 
     values = {key: moved(value) for key, value in start["settings"].items()}
     values |= with_keys_exported({key: value for key, value in values.items() if key.startswith("env.")})
-    return Settings(values, frozenset(start["chosen"]))
+    return Settings(values, frozenset(start["chosen"]), frozenset(start.get("written", ())))
 
 
 def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str], notes: list[str]) -> Settings:
@@ -155,7 +156,9 @@ def _plan(
     cfg = resolve(settings)
     settings = fitted_to_models(settings, cfg, trusts_remote_code(cfg))
     chat = format_of(tokenizer, cfg)
-    settings = replace(settings, values={**settings.values, RENDERER: chat.name})  # So that a resumed run parses alike.
+    if cfg.rollout.renderer != chat.name:  # Pinned, so that a resumed run parses alike. `auto` is nobody's choice.
+        unchosen = (keys - {RENDERER} for keys in (settings.chosen, settings.among_saved))
+        settings = Settings({**settings.values, RENDERER: chat.name}, *unchosen)
     cfg = resolve(settings)
     data = load_data(cfg, chat, reporter, start)
     if len(data.train) < cfg.trainer.train_batch_size:
