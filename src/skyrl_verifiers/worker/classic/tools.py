@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,33 +11,62 @@ from skyrl_verifiers.worker.classic.lifecycle import LIFE, Life
 from skyrl_verifiers.worker.classic.rubrics import members_of
 from skyrl_verifiers.worker.outages import is_unreachable
 
+URL = re.compile(r"\s*[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+
 
 def watch_tools(env: Any) -> None:
     for member in members_of(env):
-        tools = getattr(member, "tool_map", {})
-        tools.update({name: _watched(tool) for name, tool in tools.items() if inspect.isroutine(tool)})
+        tools, hidden = getattr(member, "tool_map", {}), getattr(member, "skipped_args", {})
+        tools.update({name: _watched(tool, hidden.get(name, ())) for name, tool in tools.items() if callable(tool)})
 
 
-def _watched(tool: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(tool)
+def _watched(tool: Callable[..., Any], hidden: Collection[str]) -> Callable[..., Any]:
+    """`hidden` names the arguments that the environment gives, and not the policy."""
+
+    async def finish(result: Awaitable[Any], chosen: list[Any]) -> Any:
+        with _noting_outages(chosen):
+            return await result
+
     def watched(*args: Any, **kwargs: Any) -> Any:
-        with _noting_outages(kwargs):
-            return tool(*args, **kwargs)
+        with _noting_outages(chosen := [value for name, value in kwargs.items() if name not in hidden]):
+            result = tool(*args, **kwargs)
+        return finish(result, chosen) if inspect.isawaitable(result) else result
 
-    @functools.wraps(tool)
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        with _noting_outages(kwargs):
-            return await tool(*args, **kwargs)
+        return await watched(*args, **kwargs)
 
-    return awaited if inspect.iscoroutinefunction(tool) else watched
+    if inspect.isroutine(tool) or isinstance(tool, functools.partial):
+        return functools.wraps(tool)(awaited if inspect.iscoroutinefunction(tool) else watched)
+    return _WatchedObject(tool, watched)
+
+
+class _WatchedObject:
+    """A callable object, whose attributes the environment may still use."""
+
+    def __init__(self, tool: Any, watched: Callable[..., Any]) -> None:
+        vars(self).update(__wrapped__=tool, skyvf_watched=watched)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.skyvf_watched(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("__wrapped__"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
 
 
 @contextmanager
-def _noting_outages(arguments: dict[str, Any]) -> Iterator[None]:
+def _noting_outages(chosen: list[Any]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        chose_the_address = any(isinstance(value, str) and "://" in value for value in arguments.values())
-        if is_unreachable(error) and not chose_the_address:
+        if is_unreachable(error) and not _holds_a_url(chosen):  # The policy may have made the address up.
             LIFE.get(Life()).errors.append(error)
         raise
+
+
+def _holds_a_url(value: Any) -> bool:
+    if isinstance(value, list | dict):
+        return any(map(_holds_a_url, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and bool(URL.match(value))
