@@ -14,9 +14,10 @@ from support.runs import episodes, quick
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
 from skyrl_verifiers.dataset import inputs
+from skyrl_verifiers.dataset.export import export
 from skyrl_verifiers.dataset.folder import replacing_export
 from skyrl_verifiers.dataset.inputs import input_digests, stale_input
-from skyrl_verifiers.dataset.manifest import Manifest, write_manifest
+from skyrl_verifiers.dataset.manifest import Manifest, read_manifest, write_manifest
 from skyrl_verifiers.dataset.request import ExportRequest
 from skyrl_verifiers.dataset.schema import ExportedTask, write_tasks
 from skyrl_verifiers.errors import UserError
@@ -109,6 +110,28 @@ def test_files_with_a_leak_lose_it_in_a_new_run_and_keep_it_in_one_that_began_on
     export_to(home, range(20), range(20, 30), distinct=10)
     with pytest.raises(UserError, match="Every training task has the prompt of a validation task"):
         load()
+
+
+def test_files_of_a_single_turn_environment_lose_a_leak_that_looks_like_a_game(load, home):
+    environment = ensure_installed(Store(), "reverse-words", Reporter(), {})
+    export(environment, ExportRequest({}, 4, 2), home / "prepared", Reporter())
+    assert read_manifest(home / "prepared").single_turn is True
+
+    export_to(home, range(100), [100], environment.id, distinct=5)
+    manifest = json.loads((home / "manifest.json").read_text())
+    for recorded, kept in [(True, 80), (False, 100), (None, 80)]:
+        for name, numbers in zip(NAMES, (range(100), [100]), strict=False):
+            prompts = {n: [{"role": "user", "content": f"Ticket {n % 5}"}] for n in numbers}
+            tasks = [ExportedTask(prompt, str(n), json.dumps({"customer": n})) for n, prompt in prompts.items()]
+            write_tasks(home / name, tasks, environment.id, "quiz", {})
+            manifest["files"][name]["sha256"] = sha256(home / name)
+        manifest.pop("single_turn", None)
+        write(home / "manifest.json", json.dumps(manifest | ({} if recorded is None else {"single_turn": recorded})))
+        assert len(load().train) == kept
+    whole = [TaskDataset.read([str(home / name)], None).fingerprint() for name in NAMES[:2]]
+    start = {"data": dict(zip(("training", "validation"), whole, strict=True))}
+    resumed = load(start)
+    assert (resumed.fingerprints(), resumed.overlap.trained_on) == (start["data"], 1)
 
 
 @pytest.fixture
@@ -205,6 +228,34 @@ def test_a_variable_that_the_environment_reads_is_watched_unless_it_is_a_secret(
     assert stale() is None
     monkeypatch.setenv("TICKET_SOURCE", "march")
     assert stale() == "$TICKET_SOURCE has changed"
+
+
+@pytest.mark.parametrize("granted", ["mine", "mine/huggingface", "mine/huggingface/hub"])
+def test_a_folder_that_may_be_written_is_watched_but_not_the_hugging_face_cache(watched, home, monkeypatch, granted):
+    files = write(home / "mine/huggingface/hub/model"), write(home / "mine/tickets.csv"), write(home / "out/a.csv")
+    monkeypatch.setenv("HF_HOME", str(home / "mine/huggingface"))
+    monkeypatch.setenv("SKYVF_ALLOW_WRITE", f"{home / granted}:{home / 'out'}")
+    stale = watched()
+    write(files[0], "two")
+    assert stale() is None
+    write(files[2], "two")
+    assert stale() == f"{home / 'out'} has changed"
+    write(files[1], "two")
+    assert stale() == f"{home / ('mine' if granted == 'mine' else 'out')} has changed"
+
+
+@pytest.mark.parametrize("kind", ["folder", "bundled"])
+def test_a_variable_that_stands_for_an_argument_is_watched_unless_it_is_a_key(home, monkeypatch, kind):
+    env_id = "wordle" if kind == "bundled" else str(write_package(home / "echo"))
+    environment = Environment(env_id, kind, "echo", "1", "echo", "v1", "0.4.0", "", None, "")
+    values = {"LEVEL": "easy", "JUDGE": "plain", "OTHER": "plain", "DB": "postgres://me:hunter2hunter2@localhost/db"}
+    for name, value in values.items():
+        monkeypatch.setenv(name, value)
+    args = {"level": "env:LEVEL", "api_key": "env:JUDGE", "api_key_var": "OTHER", "database": "env:DB"}
+    manifest = Manifest({}, ExportRequest(args), {}, {}, input_digests(environment, args))
+    assert (list(manifest.inputs), stale_input(manifest, environment)) == (["$LEVEL"], None)
+    monkeypatch.setenv("LEVEL", "hard")
+    assert stale_input(manifest, environment) == "$LEVEL has changed"
 
 
 def write_tickets(path, word):

@@ -18,6 +18,7 @@ from skyrl_verifiers.training import levels
 from skyrl_verifiers.training.overlap import count_overlap
 from skyrl_verifiers.training.repeats import repeats
 from skyrl_verifiers.training.tasks import TaskDataset
+from skyrl_verifiers.worker.classic.adapter import is_single_turn
 from skyrl_verifiers.worker.tasks import classic_task, content_hash
 
 
@@ -52,6 +53,8 @@ PROMPTS_TELL = {
     "conflicting labels": lambda n: task(f"Ticket {n % 10}", answer=f"team {n % 7}", info={"ticket_id": n}),
     "any metadata": lambda n: task(f"Ticket {n % 10}", answer="sales", info={"customer": f"No. {n}"}),
     "no field called answer": lambda n: task(f"Ticket {n % 10}", team=n % 3, ticketId=n),
+    "a label in info": lambda n: task(f"Ticket {n % 20}", answer="", info={"label": n % 4, "customer": f"No. {n}"}),
+    "a label in JSON text": lambda n: task(f"Ticket {n % 20}", info=json.dumps({"label": n % 4, "customer": n})),
     "three prompts": lambda n: task(f"Ticket {n % 3}", answer="sales", info={"ticket_id": n}),
     "spaces at the ends": lambda n: task(f"Ticket {n % 10}" + " " * (n // 10), answer="sales"),
     "one board with several seeds": lambda n: task(f"Board {n % 50}", seed=n),
@@ -64,6 +67,7 @@ OPENINGS = {
     "a level that only its id names": lambda n: task("Play.", info={"level_id": n, "difficulty": n % 5}),
     "a seed": lambda n: task(f"You are player {n % 2}.", info={"seed": n}),
     "words of eight lengths": lambda n: task(f"Guess {n % 8} letters.", answer=f"word {n}"),
+    "a word in info": lambda n: task(f"Guess {n % 8} letters.", answer="", info={"secret": f"word {n}"}),
     "a name to guess": lambda n: task("Who am I?", name=f"person {n}", kind=n % 12),
 }
 
@@ -98,6 +102,39 @@ def test_a_hidden_word_is_not_on_both_sides_under_another_id(field, games, datas
     trained, held_out = ({json.loads(one.payload)["answer"] for one in side} for side in split(tasks))
     assert (len(trained), len(held_out), trained & held_out) == (16, 4, set())
     assert tasks[20].task_id in repeats(dataset(tasks[1:]), dataset(tasks[:1]))
+
+
+@pytest.mark.parametrize(("words", "attempts"), [(60, 4), (15, 16)])
+@pytest.mark.parametrize("in_info", [False, True])
+def test_a_hidden_word_is_not_on_both_sides_as_another_attempt(words, attempts, in_info, dataset):
+    def game(word, attempt):
+        if in_info:
+            return task("Guess.", info={"secret": word, "attempt": attempt})
+        return task("Guess.", answer=word, info={"attempt": attempt})
+
+    word_of = {game(word, n).task_id: word for word in range(words) for n in range(attempts)}
+    tasks = [game(word, n) for word in range(words) for n in range(attempts)]
+    trained, held_out = ({word_of[one.task_id] for one in side} for side in split(tasks))
+    assert (len(trained), len(held_out), trained & held_out) == (words * 4 // 5, words // 5, set())
+    assert len(repeats(dataset(tasks[1:]), dataset(tasks[:1]))) == attempts - 1
+
+
+def test_given_files_are_compared_by_prompt_if_the_environment_is_single_turn(dataset):
+    replies = [task(f"Ticket {n % 10}", answer=f"Reply {n}") for n in range(200)]
+    train, validation = dataset(replies[2:]), dataset(replies[:2])
+    assert [len(repeats(train, validation, {("quiz", "{}"): known}.get)) for known in (True, False)] == [38, 0]
+    games = list(map(OPENINGS["a hidden word"], range(50)))
+    assert repeats(dataset(games[2:]), dataset(games[:2]), lambda export: pytest.fail("It makes no difference")) == {}
+
+
+@pytest.mark.parametrize(
+    ("method", "expected"), [("__init__", True), ("score", True), ("setup_state", False), ("env_response", False)]
+)
+def test_a_classic_subclass_is_single_turn_unless_it_changes_the_turn(method, expected):
+    base, own = type("SingleTurnEnv", (), {"env_response": None}), {method: lambda self: None}
+    assert is_single_turn(base()) and not is_single_turn(type("ToolEnv", (), {})())
+    assert is_single_turn(type("Tickets", (base,), own)()) is expected
+    assert is_single_turn(type("Tickets", (base, type("Mixin", (), own)), {})()) is expected
 
 
 def test_a_game_and_tickets_in_one_environment_are_each_split_their_own_way():

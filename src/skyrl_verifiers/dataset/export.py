@@ -78,6 +78,7 @@ class _Export:
         self._environment, self._request, self._folder, self._spools = environment, request, folder, spools
         self._reporter, self._advance = reporter, advance
         self._files: dict[str, dict[str, Any]] = {}
+        self._single_turn: bool | None = None
         # How many validation tasks have each prompt and each unseeded id that no training task has had yet.
         self._prompts: Counter[str] = Counter()
         self._unseeded: Counter[str] = Counter()
@@ -93,7 +94,8 @@ class _Export:
             self._write_validation(error.split)
             splits = {"method": "separate", "train": None, "validation": error.split.name, "overlap": 0}
         described = {key: getattr(environment, key) for key in ("id", "name", "version", "api", "verifiers")}
-        manifest = Manifest(described | {"fingerprint": fingerprint}, self._request, splits, self._files, inputs)
+        described["fingerprint"] = fingerprint
+        manifest = Manifest(described, self._request, splits, self._files, inputs, self._single_turn)
         write_manifest(self._folder, manifest)
         return manifest
 
@@ -103,6 +105,7 @@ class _Export:
             argument = worker.description["split"]
             train, validation = plan_splits(argument and SplitArgument(**argument), request)
             stream = self._stream(worker, train)
+            self._single_turn = stream.single_turn
             check_trainable(train, stream.part, stream.parts)
             validation = validation or evaluation_dataset(train, stream.part, stream.parts, request)
             method = "separate" if validation else "hold_out" if request.num_eval else "train_only"

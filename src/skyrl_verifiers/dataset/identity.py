@@ -34,9 +34,11 @@ Tasks = Callable[[], Iterable[ExportedTask]]
 
 @dataclass(frozen=True)
 class Hidden:
-    """Hashes of what a task holds beside its prompt, from the least of it to all."""
+    """Hashes of what a task holds beside its prompt."""
 
     answer: str | None
+    rest: str
+    """The content without the answer."""
     content: str
     """Without ids and other bookkeeping."""
     task_id: str
@@ -64,6 +66,7 @@ class _Counts:
     blank: bool
     rows: int
     answers: int
+    rests: int
     contents: int
 
     @property
@@ -82,14 +85,14 @@ def identify(tasks: Tasks, single_turn: bool = False) -> Identity:
         rows, prompts = db.execute("SELECT COUNT(*), COUNT(DISTINCT prompt) FROM seen").fetchone()
         if rows == prompts or (single_turn and prompts > 1):
             return Identity({})
-        db.execute("CREATE TABLE hidden (prompt, blank, answer, content, task_id)")
+        db.execute("CREATE TABLE hidden (prompt, blank, answer, rest, content, task_id)")
         marks = ((prompt_hash(task.prompt), is_blank(task.prompt), *astuple(_hidden(task))) for task in tasks())
-        db.executemany("INSERT INTO hidden VALUES (?, ?, ?, ?, ?)", marks)
+        db.executemany("INSERT INTO hidden VALUES (?, ?, ?, ?, ?, ?)", marks)
 
         def repeated() -> Iterator[_Counts]:
             query = (
-                "SELECT prompt, blank, COUNT(*), COUNT(DISTINCT answer), COUNT(DISTINCT content) FROM hidden "
-                "GROUP BY prompt HAVING COUNT(*) > 1"
+                "SELECT prompt, blank, COUNT(*), COUNT(DISTINCT answer), COUNT(DISTINCT rest), COUNT(DISTINCT content) "
+                "FROM hidden GROUP BY prompt HAVING COUNT(*) > 1"
             )
             return (_Counts(*row) for row in db.execute(query))
 
@@ -108,7 +111,8 @@ def identify(tasks: Tasks, single_turn: bool = False) -> Identity:
 
 def _telling_field(counts: _Counts, single_turn: bool) -> str:
     """The least that tells the tasks apart. An answer that most boards share does not, and an id may name a level."""
-    if counts.answers >= max(MANY, counts.contents / 2):
+    # A board fixes its answer. What recurs with other answers, such as the number of an attempt, is no board.
+    if counts.answers >= MANY and (counts.answers >= counts.contents / 2 or counts.rests <= counts.contents / 2):
         return "answer"
     return "content" if single_turn or counts.answers >= FEW or counts.contents >= MANY else "task_id"
 
@@ -129,8 +133,15 @@ def _hidden(task: ExportedTask) -> Hidden:
     # Only v1 has `system_prompt`, and there `name` is a label. A classic row's may be the name to guess.
     left_out = (*PROMPT_FIELDS, "name") if "system_prompt" in payload else PROMPT_FIELDS
     content = _without_bookkeeping({name: value for name, value in payload.items() if name not in left_out})
-    answers = [payload[name] for name in ANSWER_FIELDS if payload.get(name) not in (None, "")]
-    return Hidden(_hash(answers) if answers else None, _hash(content), task.task_id)
+    answers, rest = _take_answers(content)
+    if not answers and isinstance(rest.get("info"), dict):
+        answers, rest["info"] = _take_answers(rest["info"])
+    return Hidden(_hash(answers) if answers else None, _hash(rest), _hash(content), task.task_id)
+
+
+def _take_answers(fields: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    answers = [fields[name] for name in ANSWER_FIELDS if fields.get(name) not in (None, "")]
+    return answers, {name: value for name, value in fields.items() if name not in ANSWER_FIELDS}
 
 
 def _without_bookkeeping(value: Any) -> Any:

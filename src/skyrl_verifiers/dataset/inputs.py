@@ -11,11 +11,12 @@ from typing import Any
 
 from skyrl_verifiers.dataset.manifest import EARLIER, MANIFEST_FILE, STAGING, Manifest, own_manifest
 from skyrl_verifiers.files import sha256
-from skyrl_verifiers.secrets import embedded_secrets, is_secret_variable
-from skyrl_verifiers.store.access import environment_folders, readable_paths
+from skyrl_verifiers.secrets import embedded_secrets, is_secret, is_secret_variable, map_texts
+from skyrl_verifiers.store.access import ALLOW_WRITE, environment_folders, granted_paths, readable_paths
+from skyrl_verifiers.store.confinement.view import HF_CACHES
 from skyrl_verifiers.store.environment import LARGEST_HASHED_FILE, Environment, source_files
 from skyrl_verifiers.store.variables import NEEDED, passed_variables
-from skyrl_verifiers.worker.keys import key_variables
+from skyrl_verifiers.worker.keys import key_variables, variable_of
 
 # What tools keep for themselves, and change as the user works.
 OF_TOOLS = re.compile(r"\.(git|hg|svn|idea|vscode|DS_Store|(mypy|pytest|ruff)_cache)|__pycache__|.*\.egg-info|wandb")
@@ -40,7 +41,11 @@ def input_digests(environment: Environment, args: dict[str, Any], more: Iterable
         for folder in environment_folders(environment):  # The fingerprint has the source, but no hidden file.
             known = frozenset(source_files(folder) if folder == environment.folder else ())
             digests.setdefault(str(folder), _digest(folder, environment, known))
-        digests |= _variable_digests(environment, args)
+        caches = _shared_caches()
+        for path in granted_paths(ALLOW_WRITE):
+            if str(path) not in digests and not any(map(path.resolve().is_relative_to, caches)):
+                digests[str(path)] = _digest(path, environment)
+    digests |= _variable_digests(environment, args)
     return {name: digest for name, digest in digests.items() if digest}
 
 
@@ -65,13 +70,37 @@ def stale_input(manifest: Manifest, environment: Environment) -> str | None:
 
 def _variable_digests(environment: Environment, args: dict[str, Any]) -> dict[str, str]:
     """Not even the hash of a secret is stored."""
-    keys = set(key_variables(args))
+    settings, keys = _argument_variables(args)
+    passed = {} if environment.kind == "bundled" else passed_variables(environment, args)
+    watched = {name for name in passed if not any(fnmatchcase(name, pattern) for pattern in OF_THE_MACHINE)} | settings
     return {
         f"${name}": hashlib.sha256(os.fsencode(value)).hexdigest()
-        for name, value in sorted(passed_variables(environment, args).items())
-        if not (name in keys or is_secret_variable(name, value) or embedded_secrets(value))
-        and not any(fnmatchcase(name, pattern) for pattern in OF_THE_MACHINE)
+        for name, value in sorted(os.environ.items())
+        if name in watched and not (name in keys or is_secret_variable(name, value) or embedded_secrets(value))
     }
+
+
+def _argument_variables(args: dict[str, Any]) -> tuple[set[str], set[str]]:
+    """The variables that stand for ordinary arguments, and those that stand for keys."""
+    settings: set[str] = set()
+
+    def without_settings(name: str, text: str) -> str:
+        variable = variable_of(name, text)
+        if variable is None or is_secret(name, os.environ.get(variable, "")):
+            return text
+        settings.add(variable)
+        return ""
+
+    keys = set(key_variables(map_texts(args, without_settings)))
+    return settings, keys
+
+
+def _shared_caches() -> list[Path]:
+    """The Hugging Face caches that a worker may write to. They hold downloads, and change with every model fetched."""
+    default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")
+    caches = [Path(path).resolve() for path in (default, *map(os.environ.get, HF_CACHES)) if path]
+    grants = [path.resolve() for path in granted_paths(ALLOW_WRITE)]
+    return [cache for cache in caches if any(cache.is_relative_to(one) or one.is_relative_to(cache) for one in grants)]
 
 
 def _digest(path: Path, environment: Environment, known: frozenset[Path] = frozenset()) -> str | None:
@@ -106,12 +135,12 @@ def _file_digest(path: Path, hashed: bool) -> str | None:
 
 def _files(root: Path, environment: Environment) -> Iterator[Path]:
     """In a fixed order, through links, and without what we write ourselves while this environment is used."""
-    visited, entries = set(), 0
+    visited, entries, caches = set(), 0, _shared_caches()
     for parent, folders, names in root.walk(follow_symlinks=True):
         entries += len(folders) + len(names)
         if entries > MOST_ENTRIES:
             raise _TooManyFiles
-        if (place := parent.resolve()) in visited or (parent != root and _is_output(parent)):
+        if (place := parent.resolve()) in visited or (parent != root and (place in caches or _is_output(parent))):
             folders.clear()
             continue
         visited.add(place)

@@ -26,6 +26,8 @@ class Manifest:
     """The rows and the sha256 of each file."""
     inputs: dict[str, str] = field(default_factory=dict)
     """A digest of each file, folder and variable that the environment could read, beside its source."""
+    single_turn: bool | None = None
+    """Whether the model sees nothing but a training task's prompt. None if that was not recorded."""
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

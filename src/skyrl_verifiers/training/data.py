@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from skyrl_verifiers.training.earlier import DataFiles, files_at_start
 from skyrl_verifiers.training.overlap import count_overlap, disjoint
 from skyrl_verifiers.training.repeats import repeats
 from skyrl_verifiers.training.tasks import TaskDataset
+from skyrl_verifiers.training.turns import is_single_turn
 
 # More than any chat template adds to a message.
 TEMPLATE_TOKENS = 512
@@ -71,7 +73,7 @@ def _load(files: DataFiles, cfg: RunConfig, chat: ChatFormat, reporter: Reporter
     train = fitting(read_training(cfg, files.train), "training", cfg, chat, reporter)
     validation = fitting(read_validation(cfg, files.validation), "validation", cfg, chat, reporter)
     train, validation = disjoint(train, validation, bool(cfg.env.mix or cfg.env.validation), reporter)
-    repeated, trained_on = repeats(train, validation), set[str]()
+    repeated, trained_on = repeats(train, validation, partial(is_single_turn, files.train, reporter)), set[str]()
     if repeated and start and train.fingerprint() == start["data"]["training"]:
         trained_on = trained_on.union(*repeated.values())  # It began under a release that compared whole tasks.
     elif repeated:

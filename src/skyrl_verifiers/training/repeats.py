@@ -1,6 +1,7 @@
 """Find the training tasks that the model would take for validation tasks, by the rule that an export splits by."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import chain
 
 from skyrl_verifiers.dataset.identity import Identity, Prompt, identify, is_blank, prompt_hash
@@ -11,8 +12,13 @@ from skyrl_verifiers.training.tasks import TaskDataset
 Export = tuple[str, str]
 
 
-def repeats(train: TaskDataset, validation: TaskDataset) -> dict[str, set[str]]:
-    """For the id of each such training task, the ids of the validation tasks that it repeats."""
+def repeats(
+    train: TaskDataset, validation: TaskDataset, single_turn: Callable[[Export], bool] = lambda export: False
+) -> dict[str, set[str]]:
+    """For the id of each such training task, the ids of the validation tasks that it repeats.
+
+    `single_turn` may have to start a worker, so it is asked only where its answer matters.
+    """
     held_out = {export: list(tasks.exported()) for export, tasks in validation.by_export()}
     asked = {_question(task.prompt) for tasks in held_out.values() for task in tasks}
     found: dict[str, set[str]] = defaultdict(set)
@@ -22,6 +28,8 @@ def repeats(train: TaskDataset, validation: TaskDataset) -> dict[str, set[str]]:
             continue
         related = [task for other, own in held_out.items() if other[0] == export[0] for task in own]
         identity = identity_of(tasks, related)
+        if identity.openings and (plain := identity_of(tasks, related, True)) != identity and single_turn(export):
+            identity = plain
         for task_id, ids in chain(
             _same_keys(suspects, export, held_out, identity), _same_questions(suspects, export, held_out, identity)
         ):
@@ -29,12 +37,12 @@ def repeats(train: TaskDataset, validation: TaskDataset) -> dict[str, set[str]]:
     return dict(found)
 
 
-def identity_of(train: TaskDataset, validation: list[ExportedTask]) -> Identity:
+def identity_of(train: TaskDataset, validation: list[ExportedTask], single_turn: bool = False) -> Identity:
     """Of one export and the validation tasks that look like it. Only some exports of a mix may be games."""
     prompts = {prompt_hash(task.prompt) for task in validation}
     common = prompts.intersection(map(prompt_hash, train.prompts()))
     alike = [task for task in validation if prompt_hash(task.prompt) in common]
-    return identify(lambda: chain(train.exported(), alike))
+    return identify(lambda: chain(train.exported(), alike), single_turn)
 
 
 def _same_keys(

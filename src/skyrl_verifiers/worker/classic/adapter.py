@@ -17,6 +17,12 @@ from skyrl_verifiers.worker.classic.tools import watch_tools
 from skyrl_verifiers.worker.tasks import classic_task
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE
 
+# Through these, in one release or another, an environment can show the model more than a task's prompt.
+TURN_METHODS = frozenset(
+    {"init_state", "setup_state", "get_prompt_messages", "get_model_response", "env_response", "is_completed"}
+    | {"rollout", "run_rollout", "run_group", "_run_rollout_state", "_run_group_states"}
+)
+
 
 class ClassicAdapter:
     def __init__(self, load_environment: Callable[..., Any]) -> None:
@@ -34,8 +40,7 @@ class ClassicAdapter:
         parts = [part for part, name in sources.items() if _has(env, name) or _has(env, f"{name}_source")]
         part = next((part for part in wanted if part in parts), None)
         rows = [] if part is None else env.get_dataset() if part == "train" else env.get_eval_dataset()
-        # A subclass may show the model more.
-        return Tasks(map(classic_task, rows), part, parts, single_turn=type(env).__name__ == "SingleTurnEnv")
+        return Tasks(map(classic_task, rows), part, parts, single_turn=is_single_turn(env))
 
     @asynccontextmanager
     async def serving(
@@ -69,6 +74,18 @@ class ClassicAdapter:
             raise UserError(
                 f"It has no argument '{name}'.{did_you_mean(name, named)} It takes: {', '.join(named) or 'none'}."
             )
+
+
+def is_single_turn(env: Any) -> bool:
+    """True for a `SingleTurnEnv`, also of a subclass, that takes its turn as Verifiers wrote it."""
+    classes = type(env).__mro__
+    base = next((one for one in reversed(classes) if one.__name__ == "SingleTurnEnv"), None)
+    if base is None:
+        return False
+    added = [item for one in classes if one not in base.__mro__ for item in vars(one).items()]
+    # `@vf.setup` marks a method of any name.
+    sets_up = any(inspect.isfunction(value) and getattr(value, "setup", False) for _, value in added)
+    return not sets_up and TURN_METHODS.isdisjoint([*dict(added), *vars(env)])
 
 
 def _has(env: Any, name: str) -> bool:
