@@ -180,6 +180,25 @@ async def test_an_episode_with_tools_has_no_wrong_token_and_no_lost_text(key, to
     assert played[0] == played[1]
 
 
+@pytest.mark.parametrize("append_only", [True, False])
+async def test_a_template_may_drop_the_policys_thought_and_never_an_examples(tokenizer, append_only):
+    tokenizer = FAMILIES["qwen3"].tokenizer(tokenizer)
+    example, text = "<think>EX</think>\n1", "<think>\nMINE\n</think>\n\n2"
+    engine, chat = ScriptedEngine(tokenizer, 4096), chat_format(tokenizer, None, {})
+    engine.play({"a_0": [Say(tokenizer.encode(f"{text}<|im_end|>"))] * 2})
+    messages = [OPENING[1], {"role": "assistant", "content": example}, OPENING[1]]
+    async with engine.client() as client:
+        policy = Policy(Engine(client, "base", False, 60), chat, Limits(None, 4096, None), append_only)
+        session = Session(policy, policy.engine.sampling({"max_tokens": 500}), "a_0", classic=True)
+        for _ in range(2):
+            call = await session.complete(parse_request({"messages": messages}), "chat")
+            assert call.reply == {"role": "assistant", "content": text}
+            messages = [*messages, call.reply, OPENING[1]]
+    prompt = tokenizer.decode(engine.calls[1].prompt)
+    assert example in prompt
+    assert f"assistant\n{text if append_only else 2}<|im_end|>" in prompt
+
+
 @pytest.mark.slow
 def test_a_template_that_cannot_be_read_is_refused_before_training(skyvf, home, tiny_model):
     (home / "chat.jinja").write_text(template_named("olmo3_instruct"))

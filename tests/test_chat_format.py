@@ -276,12 +276,12 @@ def test_a_call_counts_only_if_tools_were_offered_and_no_thought_is_open(model, 
         ("llama3.1", LLAMA_CALL[:-1], Reply("", [MALFORMED])),
         ("qwen3", f"<think>\n\n</think>\n\n{CALL}\n{CALL}", Reply("", [ADD, ADD], "")),
         ("qwen3", CALL.removesuffix("</tool_call>"), Reply("", [MALFORMED])),
-        ("qwen3.5", "unfinished", Reply("", [], "unfinished", False)),
+        ("qwen3.5", "unfinished", Reply("", [], "unfinished")),
         ("qwen3.5", f"</think>{XML_CALL.replace('</parameter>', '')}{XML_CALL}", Reply("", [MALFORMED, ADD], "")),
         ("glm4.5", GLM_CALL.replace("<arg_key>", ""), Reply("", [MALFORMED])),
         ("gpt-oss", ' to=functions.add<|channel|>commentary json<|message|>{"a": 1}<|call|>', Reply("", [ADD])),
         ("gpt-oss", HARMONY_CALL[:-1], Reply("", [MALFORMED])),
-        ("gpt-oss", "<|channel|>analysis<|message|>unfinished", Reply("", [], "unfinished", False)),
+        ("gpt-oss", "<|channel|>analysis<|message|>unfinished", Reply("", [], "unfinished")),
         ("gpt-oss", "no channel", Reply("no channel")),
     ],
 )
@@ -308,6 +308,74 @@ def test_values_between_tags_keep_their_white_space_and_take_their_schemas_types
         model("qwen3.5").read(f"</think><tool_call>\n<function=add>\n{body}</function>\n</tool_call>", tools).tool_calls
     )
     assert call.arguments == {"code": "    pass\n", "zip": "007", "flag": True, "limit": None, "point": {"x": 1}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "expected"),
+    [
+        ({"$ref": "#/$defs/Level"}, "1"),
+        ({"allOf": [{"$ref": "#/$defs/Level"}]}, "1"),
+        ({"anyOf": [{"$ref": "#/$defs/Level"}, {"type": "null"}]}, "1"),
+        ({"enum": ["1", "2"]}, "1"),
+        ({"const": "1"}, "1"),
+        ({"enum": [1, 2]}, 1),
+        ({"$ref": "#/$defs/Loop"}, 1),
+    ],
+)
+def test_a_value_takes_its_type_from_a_reference_or_from_the_choices(model, schema, expected):
+    tools = tools_with(a=schema)
+    definitions = {"Level": {"type": "string", "enum": ["1", "2"]}, "Loop": {"$ref": "#/$defs/Loop"}}
+    tools[0]["function"]["parameters"]["$defs"] = definitions
+    assert model("qwen3.5").read(f"</think>{XML_CALL}", tools).tool_calls == [ToolCall("add", {"a": expected})]
+
+
+def test_gemma_4_writes_none_and_any_key_without_quotes(model):
+    call = '<|tool_call>call:add{a:None,b:{c d:[None,1],e-f:<|"|>{g: None,h:1}<|"|>,None:true}}<tool_call|>'
+    arguments = {"a": None, "b": {"c d": [None, 1], "e-f": "{g: None,h:1}", "None": True}}
+    assert model("gemma4").read(call, TOOLS).tool_calls == [ToolCall("add", arguments)]
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "gemma4"])
+def test_a_tool_needs_no_description(model, family):
+    bare = tools_with()
+    del bare[0]["function"]["description"]
+    assert len({model(family).prompt([HELLO], tools) for tools in (bare, tools_with(None), tools_with(""))}) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "expected"),
+    [
+        ("qwen3", "<think>\nhm\n</think>\n\nA\n", Reply("<think>\nhm\n</think>\n\nA\n")),
+        ("qwen3", f"<think>\nhm\n</think>\n\n{CALL}", Reply("<think>\nhm\n</think>", [ADD])),
+        ("qwen3.5", "hm\n</think>\n\nA", Reply("<think>\nhm\n</think>\n\nA")),
+        ("glm4.5", "\n<think>hm</think>\nA", Reply("<think>hm</think>\nA")),
+        ("gemma4", "<|channel>thought\nhm\n<channel|>A", Reply("A", [], "hm")),
+        ("gpt-oss", "<|channel|>analysis<|message|>hm<|end|><|channel|>final<|message|>A", Reply("A", [], "hm")),
+        ("gpt-oss", "<|channel|>analysis<|message|>hm", Reply(" ", [], "hm")),
+    ],
+)
+def test_a_classic_environment_gets_think_tags_only_as_the_model_wrote_them(model, family, text, expected):
+    assert model(family).read(text, TOOLS).for_classic() == expected
+
+
+@EVERY_FORMAT
+def test_the_thought_of_an_example_is_shown_as_it_was_written(model, family):
+    model, example = model(family), "<think>EX</think>\n<answer>1</answer>"
+    messages = [HELLO, says("assistant", example), NEXT]
+    before, found, _ = model.prompt(messages).partition(example)
+    assert found
+    assert "think>" not in before
+    ids = model.chat.render(messages, None)
+    assert ids == model.tokenizer.encode(model.tokenizer.decode(ids), add_special_tokens=False)
+
+
+def test_gemma_4_goes_on_after_the_result_of_a_call_that_came_with_text(model):
+    step = [{**calling("Looking.", "x"), "reasoning_content": "hm"}, says("tool", "r", tool_call_id="x")]
+    prompt = model("gemma4").prompt([HELLO, *step, *step], TOOLS)
+    assert prompt.rpartition("<|turn>model\n")[2] == 2 * (
+        '<|channel>thought\nhm\n<channel|>Looking.<|tool_call>call:add{a:<|"|>x<|"|>}<tool_call|>'
+        '<|tool_response>response:add{value:<|"|>r<|"|>}<tool_response|>'
+    )
 
 
 @pytest.mark.parametrize(
@@ -354,7 +422,7 @@ def test_earlier_thinking_is_kept_however_it_ended(model, text):
     turn = model.turn(text)
     reply = model.chat.parse(turn, None)
     assert reply.reasoning == "hmm"
-    assert "".join(reply.for_classic().content.split()) == "".join(text.removesuffix("<|im_end|>").split())
+    assert reply.for_classic() == Reply(text.removesuffix("<|im_end|>"))
     ids = model.chat.extend(turn, [HELLO, says("assistant", reply.content)], [NEXT], None)
     assert model.tokenizer.decode(ids[len(turn.prompt_ids) :]) == (
         f"{text.removesuffix('<|im_end|>')}<|im_end|>\n<|im_start|>user\nNext<|im_end|>\n<|im_start|>assistant\n"
@@ -436,6 +504,8 @@ def test_a_template_that_knows_tools_lists_them_itself_unless_told_not_to(model)
         (template_named("inkling"), "auto", "replies cannot be read"),
         (template_named("llama3_1"), "qwen3", "cannot read what.*Set it to llama-3"),
         (template_named("gptoss"), "plain", "Set it to gpt-oss"),
+        (template_named("gemma4"), "plain", "Set it to gemma4"),
+        (template_named("gemma4"), "plain-think", "Set it to gemma4"),
         (template_named("qwen3"), "qwen33", "Did you mean"),
         ("{{ messages[-1].content }}", "auto", "leaves the user's messages out"),
         ("{% for m in messages %}", "auto", r"Fix generator\.chat_template"),

@@ -349,6 +349,8 @@ async def test_a_chat_server_is_asked_alike():
         assert [(token["token"], token["logprob"]) for token in tokens] == [("a", 0), ("</g>", -1), ("b", -2)]
         await line.ask(HELLO, assistant("a</g>b"))
         assert "continue_final_message" not in line.sent()
+        await line.ask(HELLO, assistant("a</g>b"), HELLO)
+        assert line.sent()["messages"] == [HELLO, assistant("a</g>b"), HELLO]
         await line.ask(HELLO, assistant("It is"))
         assert (line.sent()["continue_final_message"], line.sent()["add_generation_prompt"]) == (True, False)
         assert line.session.failure is None
@@ -356,7 +358,7 @@ async def test_a_chat_server_is_asked_alike():
 
 @pytest.mark.parametrize(
     ("classic", "expected"),
-    [(False, {**assistant(""), "reasoning_content": "Say "}), (True, assistant("<think>Say "))],
+    [(False, {**assistant(""), "reasoning_content": "Say "}), (True, {**assistant(" "), "reasoning_content": "Say "})],
 )
 async def test_a_stop_string_in_the_reasoning_ends_the_reply_there(classic, expected):
     async with served_line(lambda request: said("An answer", reasoning="Say END later"), classic) as line:

@@ -9,7 +9,7 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.evaluation.server import Server, ServerError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.arena import Arena, Entry
-from skyrl_verifiers.rollout.chat_format import Reply, Tools
+from skyrl_verifiers.rollout.chat_format import OWN_REPLY, Reply, Tools
 from skyrl_verifiers.rollout.engine import ContextFull, Engine, EngineError, Sampling
 from skyrl_verifiers.rollout.fields import THE_RUNS, refuse
 from skyrl_verifiers.rollout.generator import zero_truncated
@@ -120,11 +120,12 @@ class ServedModel(Engine):
         name = next((name for name in REASONING_NAMES if isinstance(message.get(name), str) and message[name]), None)
         self._reasoning_name = name or self._reasoning_name
         calls = list(map(_tool_call, message.get("tool_calls") or ())) if tools else []
-        return Reply(str(content), calls, name and message[name], reasoning_ended=bool(content or calls))
+        return Reply(str(content), calls, name and message[name])
 
     def _as_sent(self, message: Message) -> Message:
         """Reasoning goes back under the name that the server gave it."""
-        return {self._reasoning_name if name in REASONING_NAMES else name: value for name, value in message.items()}
+        names = dict.fromkeys(REASONING_NAMES, self._reasoning_name)
+        return {names.get(name, name): value for name, value in message.items() if name != OWN_REPLY}
 
 
 def request_settings(model: str, cfg: RunConfig) -> dict[str, Any]:
@@ -171,7 +172,7 @@ async def play_served(
 def _stopped(reply: Reply, stops: list[str]) -> Reply | None:
     """Without the parts that follow a stop string, if it holds one. Training would not have sampled them."""
     if any(text in (reply.reasoning or "") for text in stops):
-        return replace(reply, content="", tool_calls=[], reasoning_ended=False)
+        return replace(reply, content="", tool_calls=[])
     return replace(reply, tool_calls=[]) if any(text in reply.content for text in stops) else None
 
 

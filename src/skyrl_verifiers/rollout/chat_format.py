@@ -1,5 +1,6 @@
 """Messages to token ids, and sampled ids to a reply. Sampled text is never tokenised again."""
 
+import re
 from typing import Any, Protocol
 
 from skyrl_verifiers.errors import UserError
@@ -7,15 +8,20 @@ from skyrl_verifiers.rollout.chat.choice import AUTO, closing_id, end_ids, synta
 from skyrl_verifiers.rollout.chat.control import ControlTokens
 from skyrl_verifiers.rollout.chat.reading import Reader, Reply
 from skyrl_verifiers.rollout.chat.syntax import SYNTAXES, TAGS, THINK_TAGS
-from skyrl_verifiers.rollout.chat.template import PREFILLED, REPLIED, Template, UnfitChat
+from skyrl_verifiers.rollout.chat.template import MARK, PREFILLED, REPLIED, Template, UnfitChat
 from skyrl_verifiers.rollout.records import Message, Turn
 from skyrl_verifiers.rollout.tool_calls import ToolCall, Tools, as_plain_chat, with_parsed_arguments
 
-__all__ = ["ChatFormat", "Reply", "TemplateFormat", "Tools", "UnfitChat", "chat_format"]
+__all__ = ["OWN_REPLY", "ChatFormat", "Reply", "TemplateFormat", "Tools", "UnfitChat", "chat_format"]
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 # A system message may tell the model which tags to write, as templates do, and an example reply may use them.
 MAY_USE_TAGS = ("system", "developer", "assistant")
+OWN_REPLY = "own_reply"
+"""A field that marks a message as the policy's. A template may drop the thought of such a message, and of no other."""
+OPENS, CLOSES = f"{MARK}opens", f"{MARK}closes"
+# What a template writes before a reply in which it finds no thought.
+NO_THOUGHT = re.compile(rf"(?:<think>\s*|(?<=\|>))</think>\s*(?={OPENS})")
 
 
 class ChatFormat(Protocol):
@@ -65,7 +71,7 @@ class TemplateFormat:
             number for number, token in control.tokens.items() if token.special and token.content not in kept
         }
         header_start = max((match.start() for match in control.pattern.finditer(template.header)), default=0)
-        self._headers = list(filter(None, (template.header[header_start:].strip(), syntax.resumes_after)))
+        self._headers = tuple(filter(None, (template.header[header_start:].strip(), syntax.resumes_after)))
         self._has_developer = template.has_developer_role()
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
@@ -102,7 +108,7 @@ class TemplateFormat:
         reply = self._reader.read(self._begun(turn.prompt_ids), self._control.decode_shielded(ids), tools)
         unshield = self._control.unshield
         calls = [ToolCall(unshield(call.name), unshield(call.arguments)) for call in reply.tool_calls]
-        return Reply(unshield(reply.content), calls, unshield(reply.reasoning), reply.reasoning_ended)
+        return Reply(unshield(reply.content), calls, unshield(reply.reasoning))
 
     def reply_ids(self, text: str) -> list[int]:
         """What the policy would sample to give this text, with no thought before it."""
@@ -120,6 +126,8 @@ class TemplateFormat:
 
     def _prompt(self, messages: list[Message], tools: Tools, shown_from: int) -> str:
         messages, tools = list(map(self._shielded, with_parsed_arguments(messages))), self._control.shield(tools)
+        if tools and self._syntax.markup:  # These templates print a description without asking if there is one.
+            tools = list(map(_described, tools))
         last = messages[-1]
         if last["role"] != "assistant" or shown_from == len(messages):  # With nothing new, the policy speaks again.
             return self._text(messages, tools, True, shown_from)
@@ -137,11 +145,17 @@ class TemplateFormat:
         return text.rpartition(PREFILLED)[0] + prefill
 
     def _text(self, messages: list[Message], tools: Tools, prompt: bool, shown_from: int) -> str:
+        text = self._arranged(list(map(_with_thought_hidden, messages)), tools, prompt, shown_from)
+        if OPENS in text:
+            text = NO_THOUGHT.sub("", text).replace(OPENS, "<think>")
+        return self._syntax.mend_prompt(text.replace(CLOSES, "</think>"))
+
+    def _arranged(self, messages: list[Message], tools: Tools, prompt: bool, shown_from: int) -> str:
         if self._syntax.own_tools or not (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
-            return self._template.text(messages, tools, prompt, shown_from)
+            return self._template.text(messages, tools, prompt, shown_from, self._headers)
         plain = as_plain_chat(messages, tools)
         shown = len(as_plain_chat(messages[shown_from:], None)) if shown_from else len(plain)
-        return self._template.text(plain, None, prompt, len(plain) - shown)
+        return self._template.text(plain, None, prompt, len(plain) - shown, self._headers)
 
     def _shielded(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._has_developer:
@@ -161,6 +175,19 @@ class TemplateFormat:
             if ends:
                 return text[max(ends) :]
         return ""
+
+
+def _with_thought_hidden(message: Message) -> Message:
+    if message["role"] != "assistant" or OWN_REPLY in message or "think>" not in message["content"]:
+        return message
+    return {**message, "content": message["content"].replace("<think>", OPENS).replace("</think>", CLOSES)}
+
+
+def _described(tool: Message) -> Message:
+    match tool:
+        case {"function": dict(function)} if not function.get("description"):
+            return {**tool, "function": {**function, "description": ""}}
+    return tool
 
 
 def _stand_in(calls: list[Message] | None) -> Message:

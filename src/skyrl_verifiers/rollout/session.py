@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.rollout.chat_format import ChatFormat, Reply
+from skyrl_verifiers.rollout.chat_format import OWN_REPLY, ChatFormat, Reply
 from skyrl_verifiers.rollout.engine import ContextFull, Engine, Sampling
 from skyrl_verifiers.rollout.fields import check_template_arguments, overruled, refuse
 from skyrl_verifiers.rollout.history import Call, previous_call, with_prefills_joined
@@ -64,7 +64,7 @@ class Session:
         self.failure: str | None = None
         self.refusal: UserError | None = None
         """What the environment asked for and no episode can have. It stops the run."""
-        self._sampling, self._classic, self._attempt = sampling, classic, attempt
+        self._sampling, self.classic, self._attempt = sampling, classic, attempt
         self._started = self._in_flight = 0
         self._last_active = time.monotonic()
 
@@ -136,7 +136,7 @@ class Session:
                 "an assistant message at its end, after which it wants a new turn",
                 "Put a user message after it, or set continue_final_message to have the model go on from it.",
             )
-        return policy.format.render(messages, request.tools)
+        return policy.format.render(_with_own_replies_marked(messages, earlier), request.tools)
 
     def _params(self, request: ChatRequest, prompt_length: int, number: int) -> dict[str, Any]:
         limits, params = self.policy.limits, self._sampling.params | self.policy.engine.params_for(request)
@@ -158,7 +158,7 @@ class Session:
         """The ids run through the whole token that completes a stop string. The text does not."""
         reply = self.policy.format.parse(turn, None if request.most_tool_calls == 0 else request.tools)
         reply = replace(reply, tool_calls=reply.tool_calls[: request.most_tool_calls])
-        if self._classic:  # Its text holds the think tags, and one of those may be the stop string.
+        if self.classic:  # Its text may hold the think tags, and one of those may be the stop string.
             reply = reply.for_classic()
         if turn.finish_reason == "stop":
             params = self._sampling.params
@@ -166,7 +166,7 @@ class Session:
             stops = dict.fromkeys(params.get("stop", ()), keep) | dict.fromkeys(request.stop, bool(request.keep_stop))
             reasoning = reply.reasoning and _cut_at(reply.reasoning, stops)
             reply = replace(reply, content=_cut_at(reply.content, stops), reasoning=reasoning)
-        return reply.for_classic() if self._classic else reply
+        return reply.for_classic() if self.classic else reply
 
 
 def _least(*limits: int | None) -> int | None:
@@ -177,6 +177,19 @@ def _cut_at(text: str, stops: Mapping[str, bool]) -> str:
     """At the stop string that is complete first. `stops` says of each whether it is kept."""
     found = [(text.index(stop) + len(stop), 0 if keep else -len(stop)) for stop, keep in stops.items() if stop in text]
     return text[: sum(min(found))] if found else text
+
+
+def _with_own_replies_marked(messages: list[Message], earlier: list[Call]) -> list[Message]:
+    if not earlier:
+        return messages
+    examples = {message["content"].strip() for message in earlier[0].messages[:-1]}  # The policy may repeat one.
+    own = {call.messages[-1]["content"].strip() for call in earlier} - examples
+    return [
+        {**message, OWN_REPLY: True}
+        if message["role"] == "assistant" and message["content"].strip() in own
+        else message
+        for message in messages
+    ]
 
 
 def _prefill(request: ChatRequest, earlier: list[Call]) -> Message | None:

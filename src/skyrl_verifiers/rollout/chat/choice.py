@@ -11,6 +11,7 @@ from skyrl_verifiers.rollout.chat.template import MARK, REPLIED, TOOL, Template,
 from skyrl_verifiers.rollout.tool_calls import ToolCall
 
 AUTO = "auto"
+CHANNELS = ("<|channel>", "<|channel|>")
 THOUGHT = f"{MARK}thought"
 
 
@@ -59,6 +60,8 @@ def closing_id(template: Template, control: ControlTokens) -> int | None:
 def _reads_back(syntax: Syntax, template: Template, own_tools: bool) -> bool:
     if (syntax.own_tools and not own_tools) or any(token not in template.source for token in syntax.markup[:1]):
         return False
+    if not syntax.markup and any(token in template.source for token in CHANNELS):
+        return False  # The tokens that mark a thought would be dropped, and it would run into the answer.
     reader = Reader(syntax)
     closing = template.closing.strip()
 

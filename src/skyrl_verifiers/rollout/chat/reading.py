@@ -13,6 +13,15 @@ from skyrl_verifiers.rollout.tool_calls import MALFORMED, ToolCall, Tools, as_to
 VERBATIM = {"content_args": {"strip": False}}
 # A value between tags is text unless its schema says otherwise. If that names no type, JSON is tried.
 ANY_TYPE = {"type": ["object", "array", "number", "boolean"]}
+JSON_TYPES: dict[type, str] = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
 
 
 @dataclass(frozen=True)
@@ -20,14 +29,14 @@ class Reply:
     content: str
     tool_calls: list[ToolCall] = field(default_factory=list)
     reasoning: str | None = None
-    reasoning_ended: bool = True
+    with_thought: str | None = field(default=None, compare=False)
+    """The thought and the content as they were written, if the model put the thought between think tags."""
 
     def for_classic(self) -> "Reply":
         """Classic parsers look for the think tags in the text, and classic clients take no text for an outage."""
-        content = self.content
-        if self.reasoning is not None:
-            content = f"<think>{self.reasoning}{'</think>' if self.reasoning_ended else ''}{content}"
-        return Reply(content or " ", self.tool_calls)
+        if self.with_thought is not None:
+            return Reply(self.with_thought, self.tool_calls)
+        return Reply(self.content or " ", self.tool_calls, self.reasoning)
 
 
 @dataclass(frozen=True)
@@ -65,7 +74,10 @@ class Reader:
             content = content.rstrip() if said_before.strip() else content.strip()
         thoughts = thoughts[sum(thought.closed for thought in thought_before) :]
         reasoning = "\n\n".join(thought.text.strip("\n") for thought in thoughts) if thoughts else None
-        return Reply(content, calls, reasoning, all(thought.closed for thought in thoughts))
+        if not thoughts or self._syntax.thought != THINK_TAGS:
+            return Reply(content, calls, reasoning)
+        written = self._sort(regions, False)[0].lstrip()  # With the opening tag, even if the prompt holds it.
+        return Reply(content, calls, reasoning, written.rstrip() if calls else written)
 
     def _split(self, text: str, tools: Tools) -> list[Region]:
         parser = ResponseParser(self._with_calls if tools else self._without_calls, prefix="")
@@ -101,7 +113,7 @@ class Reader:
     def _call(self, region: Region, tools: Tools) -> ToolCall:
         typed = _with_types(tools) if self._syntax.function["content"] == "xml-inline" else None
         try:
-            parsed = parse_response(region.text, self._function, prefix="", tools=typed)
+            parsed = parse_response(self._syntax.mend(region.text), self._function, prefix="", tools=typed)
         except (ValueError, RecursionError, OverflowError):
             return MALFORMED
         match parsed:
@@ -119,18 +131,31 @@ def _is_open_thought(regions: list[Region]) -> bool:
 
 
 def _with_types(tools: Tools) -> list[Any]:
-    def typed(schema: Any) -> Any:
-        options = schema.get("anyOf") or schema.get("oneOf") if isinstance(schema, dict) else None
-        if isinstance(options, list):
-            return {"anyOf": list(map(typed, options))}
-        if isinstance(schema, dict) and "type" in schema:
-            return schema
-        return ANY_TYPE
-
     found = []
     for tool in tools or ():
         match tool:
-            case {"function": {"name": name, "parameters": {"properties": dict(properties)}}}:
-                schemas = {key: typed(schema) for key, schema in properties.items()}
+            case {"function": {"name": name, "parameters": {"properties": dict(properties)} as root}}:
+                schemas = {key: _typed(schema, root, ()) for key, schema in properties.items()}
                 found.append({"name": name, "parameters": {"properties": schemas}})
     return found
+
+
+def _typed(schema: Any, root: Any, followed: tuple[str, ...]) -> Any:
+    """The schema in the words that the parser knows, which are `type` and `anyOf`."""
+    match schema:
+        case {"anyOf": [_, *_] as options} | {"oneOf": [_, *_] as options}:
+            return {"anyOf": [_typed(option, root, followed) for option in options]}
+        case {"type": _}:
+            return schema
+        case {"allOf": [first, *_]}:
+            return _typed(first, root, followed)
+        case {"$ref": str(pointer)} if pointer not in followed:
+            target = root
+            for key in pointer.split("/")[1:]:
+                target = target.get(key) if isinstance(target, dict) else None
+            return _typed(target, root, (*followed, pointer))
+        case {"const": value}:
+            return {"type": JSON_TYPES[type(value)]}
+        case {"enum": list(values)}:
+            return {"type": [JSON_TYPES[type(value)] for value in values]}
+    return ANY_TYPE

@@ -1,5 +1,7 @@
 """How each family of models writes its thoughts and tool calls, as fields of transformers' response templates."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +22,10 @@ class Syntax:
     """Where a call begins and ends."""
     function: Field = field(default_factory=lambda: JSON_CALL)
     """The name and the arguments within it."""
+    mend: Callable[[str], str] = str
+    """Rewrites what `function` could not read of a call."""
+    mend_prompt: Callable[[str], str] = str
+    """Rewrites what the template gets wrong."""
     thought: Field = field(default_factory=lambda: THINK_TAGS)
     said: Field | None = None
     """Where the text for the user is, if that too is marked."""
@@ -83,14 +89,41 @@ HARMONY = Syntax(
     markup=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     ends=("<|call|>",),
 )
+# Strings are matched only so that they are passed over.
+_BARE = re.compile(
+    r'<\|"\|>.*?<\|"\|>|"(?:\\.|[^"\\])*"|(?<=[{,])(?P<key>[^{}\[\],:"]+):|(?<=[:,\[\s])(?P<none>None)\b', re.DOTALL
+)
+
+
+def _quote_bare_words(call: str) -> str:
+    """Gemma 4's template writes any key without quotes, and null as None."""
+    return _BARE.sub(
+        lambda bare: f'"{bare["key"].strip()}":' if bare["key"] else "null" if bare["none"] else bare[0], call
+    )
+
+
+_CLOSED_EARLY = re.compile(
+    r"(?P<start><\|turn>model\n|<tool_response\|>)(?P<text>(?:(?!<\|turn>|<tool_response\|>).)*?)<turn\|>\n"
+    r"(?P<thought><\|channel>(?:(?!<channel\|>).)*<channel\|>)?(?=<\|tool_call>)",
+    re.DOTALL,
+)
+
+
+def _keep_turn_open(prompt: str) -> str:
+    """Gemma 4's template closes the turn after a text, and opens none for a call that follows."""
+    return _CLOSED_EARLY.sub(r"\g<start>\g<thought>\g<text>", prompt)
+
+
 GEMMA_4 = Syntax(
     call={"open": "<|tool_call>", "close": "<tool_call|>"},
     function={
         "open_pattern": r"\Acall:(?P<name>[^{\s]+)",
         "content": "json",
-        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        "content_args": {"string_delims": [['<|"|>', '<|"|>']]},
         "transform": NAMED,
     },
+    mend=_quote_bare_words,
+    mend_prompt=_keep_turn_open,
     thought={"open": "<|channel>thought\n", "close": "<channel|>"},
     thinks=True,
     markup=("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),

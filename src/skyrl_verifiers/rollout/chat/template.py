@@ -27,6 +27,8 @@ THOUGHT_MARKUP = re.compile(r"</?think>|<\|channel>")
 
 Shape = tuple[tuple[str, bool, int], ...]
 """Each message's role, whether it has text, and its number of calls."""
+Headers = tuple[str, ...]
+"""The texts after which the model may write."""
 
 
 class UnfitChat(UserError):
@@ -58,10 +60,13 @@ class Template:
         self.lead = lead.removeprefix(self.header)
         """What the template writes between the header and a reply's text."""
 
-    def text(self, messages: list[Message], tools: Tools, prompt: bool = True, shown_from: int = 0) -> str:
-        """The messages in an order that the template takes. None from `shown_from` on is left out."""
+    def text(self, messages: list[Message], tools: Tools, prompt: bool, shown_from: int, headers: Headers) -> str:
+        """The messages in an order that the template takes. None from `shown_from` on is left out.
+
+        In a prompt, one of the `headers` follows them all.
+        """
         shape = tuple((m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ()))) for m in messages)
-        for step in self._steps(shape, bool(tools), prompt, shown_from):
+        for step in self._steps(shape, bool(tools), prompt, shown_from, headers):
             messages = step(messages)
         return self._apply(messages, tools, prompt) + (self._missing if prompt else "")
 
@@ -107,7 +112,9 @@ class Template:
         except (TemplateError, TypeError, ValueError) as error:
             raise UnfitChat(f"The chat template fails on the messages or the tools ({error}).") from error
 
-    def _find_steps(self, shape: Shape, has_tools: bool, prompt: bool, shown_from: int) -> tuple[Step, ...]:
+    def _find_steps(
+        self, shape: Shape, has_tools: bool, prompt: bool, shown_from: int, headers: Headers
+    ) -> tuple[Step, ...]:
         messages = _marked(shape)
         needed = set(NUMBERED.findall(str(messages[shown_from:])))
         causes = []
@@ -117,9 +124,13 @@ class Template:
             except UnfitChat as error:
                 causes.append(str(error))
                 continue
-            if needed <= set(NUMBERED.findall(text)):
+            end = NUMBERED.split(text)[-1] + self._missing
+            if not needed <= set(NUMBERED.findall(text)):
+                causes.append("The chat template leaves a message out.")
+            elif prompt and headers and not any(header in end for header in headers):
+                causes.append("The chat template opens no turn for the reply.")
+            else:
                 return steps
-            causes.append("The chat template leaves a message out.")
         roles = ", ".join(role for role, _, _ in shape[-8:])
         raise UnfitChat(
             f"{causes[0]} The last roles are: {roles}. "
