@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 
@@ -23,6 +24,7 @@ from skyrl_verifiers.training.overlap import same_questions
 from skyrl_verifiers.training.plan import stored_settings
 from skyrl_verifiers.training.repeats import repeats
 from skyrl_verifiers.training.tasks import Item, TaskDataset
+from skyrl_verifiers.training.turns import is_single_turn
 
 
 def with_validation_files(request: Request, scratch: Path, reporter: Reporter) -> RunConfig:
@@ -95,13 +97,16 @@ def _repeating(tasks: TaskDataset, run: RunFolder, trained: set[str], own: bool,
     """The tasks that the run trained on under another id, as other metadata or another system prompt gives."""
     start = run.read_start()
     found, unseen = set[str](), set(trained)
-    for stored in _stored_tasks(resolve(stored_settings(run, start))):
+    cfg = resolve(stored_settings(run, start))
+    single_turn = partial(is_single_turn, cfg.data.train_data, reporter)
+    for stored in _stored_tasks(cfg):
         seen = unseen & stored.task_ids()
         unseen -= seen
         if seen and not own:
             found |= same_questions(tasks, stored.without(stored.task_ids() - seen))
         if seen:
-            found = found.union(*(ids for task_id, ids in repeats(stored, tasks).items() if task_id in seen))
+            repeated = repeats(stored, tasks, single_turn)
+            found = found.union(*(ids for task_id, ids in repeated.items() if task_id in seen))
         if not unseen:
             break
     related = any(task.environment in start["environments"] for task in tasks.one_of_each_environment())
