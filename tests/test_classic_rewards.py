@@ -130,7 +130,7 @@ def test_step_rewards_land_on_their_own_turns_and_clean_up_always_runs_once(play
     output = played.outputs[1]
     ends = [place for place, token in enumerate(output["response_ids"][0]) if token == tokenizer.eos_token_id]
     ends = [place for place in ends if output["loss_masks"][0][place]]
-    assert output["turn_rewards"][0] == list(zip(ends, [0.5, 0.0, 1.25, -0.5], strict=True))
+    assert output["turn_rewards"][0] == list(zip(ends, [0.5, 0.0, 1.25, 1.25], strict=True))  # The rubric's last.
     assert output["rewards"][0] == 1.25
 
     causes = [played.episodes[name].failure.cause for name in ("b_1", "b_2", "b_3")]

@@ -1,6 +1,7 @@
 """Join what the gateway sampled to what the environment made of it."""
 
 from collections import Counter
+from dataclasses import replace
 
 from skyrl_verifiers.rollout.records import Episode, Failure, Message, Trajectory, Turn, TurnReward
 from skyrl_verifiers.rollout.rows import last_tokens, turns_to_rows
@@ -55,6 +56,9 @@ def _transcript(session: Session) -> list[Message]:
 def _trajectory(session: Session, seat: SeatOutcome) -> Trajectory:
     calls = [session.calls[number] for number in seat.calls]
     last, turns = calls[-1], [call.turn for call in calls]
+    earned = seat.turn_rewards
+    if earned and not session.classic:  # In v1 they are shares of the reward. Classic steps stand apart from it.
+        earned = [*earned[:-1], seat.reward - sum(earned[:-1])]
     return Trajectory(
         seat=seat.name,
         reward=seat.reward,
@@ -63,7 +67,7 @@ def _trajectory(session: Session, seat: SeatOutcome) -> Trajectory:
         num_turns=len(calls),
         metrics=seat.metrics,
         messages=last.messages,
-        turn_rewards=place_rewards(turns, seat.turn_rewards) if seat.turn_rewards else [],
+        turn_rewards=place_rewards(turns, earned) if earned else [],
         reward_errors=seat.reward_errors,
     )
 
@@ -78,4 +82,6 @@ def place_rewards(turns: list[Turn], rewards: list[float]) -> list[TurnReward]:
         if number in ends:
             placed.append(TurnReward(*ends[number], owed))
             owed = 0.0
+    if placed:  # No later turn is left to take it.
+        placed[-1] = replace(placed[-1], reward=placed[-1].reward + owed)
     return placed

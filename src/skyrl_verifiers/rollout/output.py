@@ -1,5 +1,6 @@
 """Episodes as the `GeneratorOutput` that SkyRL's trainers take."""
 
+import math
 from collections import Counter, defaultdict
 from statistics import fmean, mean
 from typing import Any
@@ -17,7 +18,8 @@ SUCCESS = "success"
 
 
 def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool) -> dict[str, Any]:
-    """Rows in the order of the episodes. `seats` is ours, and names each row's seat. So is `turn_rewards`.
+    """Rows in the order of the episodes. `seats` is ours, and names each row's seat. So are `turn_rewards`, and
+    `step_extras`, by which those exceed the row's reward.
 
     SkyRL needs a row for every episode. A failed one gets a masked token and its group's mean reward, which leaves
     the group's baseline where it was.
@@ -25,6 +27,7 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
     filler = Row([filler_id], [filler_id], [0], [0.0])
     stand_ins = _stand_in_rewards(episodes)
     stride = max(episode.sample for episode in episodes) + 1
+    apart = _sources_with_steps_apart(episodes)
     output: dict[str, Any] = defaultdict(list)
     for episode in episodes:
         if not step_wise:
@@ -33,7 +36,8 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
         for index, trajectory in enumerate(episode.trajectories or [failed]):
             rows = trajectory.rows or [filler]
             masked = mask_truncated and trajectory.stop_reason != "stop"
-            for row, turn_rewards in zip(rows, _turn_rewards(trajectory, len(rows)), strict=True):
+            extra = _steps_sum(trajectory) if episode.data_source in apart or _differs_from_steps(trajectory) else 0.0
+            for row, turn_rewards in zip(rows, _turn_rewards(trajectory, extra, len(rows)), strict=True):
                 output["prompt_token_ids"].append(row.prompt_ids)
                 output["response_ids"].append(row.response_ids)
                 output["loss_masks"].append([0] * len(row.loss_mask) if masked else row.loss_mask)
@@ -45,6 +49,7 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
                 output["is_last_step"].append(row is rows[-1])
                 output["seats"].append(trajectory.seat)
                 output["turn_rewards"].append(turn_rewards)
+                output["step_extras"].append(extra)
     return {
         **output,
         "is_last_step": output["is_last_step"] if step_wise else None,
@@ -93,8 +98,30 @@ def _pass_at_k(episodes: list[Episode]) -> dict[str, float]:
     return {f"environment/{SUCCESS}/pass_at_{attempts}/mean": fmean(passed.values())} if passed else {}
 
 
-def _turn_rewards(trajectory: Trajectory, num_rows: int) -> list[list[tuple[int, float]]]:
-    """For each row, places in its response and what they earned. Together they are the trajectory's reward.
+def _steps_sum(trajectory: Trajectory) -> float:
+    return math.fsum(turn.reward for turn in trajectory.turn_rewards)
+
+
+def _differs_from_steps(trajectory: Trajectory) -> bool:
+    same = math.isclose(_steps_sum(trajectory), trajectory.reward, rel_tol=1e-6, abs_tol=1e-6)
+    return bool(trajectory.turn_rewards) and not same
+
+
+def _sources_with_steps_apart(episodes: list[Episode]) -> set[str]:
+    """The classic environments whose rubric does not just add up the steps' rewards.
+
+    One episode cannot tell. If its reward met its steps' sum by chance, it would be paid less than a worse episode.
+    """
+    return {
+        episode.data_source
+        for episode in episodes
+        for trajectory in episode.trajectories
+        if _differs_from_steps(trajectory) and not trajectory.reward_errors
+    }
+
+
+def _turn_rewards(trajectory: Trajectory, extra: float, num_rows: int) -> list[list[tuple[int, float]]]:
+    """For each row, places in its response and what they earned. Together they are the reward and `extra`.
 
     The last turn gets whatever no turn accounts for, which is all of it if the environment gives no turn rewards.
     """
@@ -104,7 +131,7 @@ def _turn_rewards(trajectory: Trajectory, num_rows: int) -> list[list[tuple[int,
         *earlier, last = trajectory.turn_rewards or [end]
         for turn in earlier:
             by_row[turn.row].append((turn.position, turn.reward))
-        by_row[last.row].append((last.position, trajectory.reward - sum(turn.reward for turn in earlier)))
+        by_row[last.row].append((last.position, trajectory.reward + extra - sum(turn.reward for turn in earlier)))
     return by_row
 
 

@@ -31,6 +31,8 @@ def token_rewards(
     output: dict[str, Any], scores: list[float], sources: dict[str, str], options: AdvantageOptions, by_turn: bool
 ) -> list[list[float]]:
     """Each row's reward for each token. `scores` are the rows' raw rewards, and `sources` each group's environment."""
+    if by_turn and (extras := output.get("step_extras")):
+        scores = [score + extra for score, extra in zip(scores, extras, strict=True)]
     # A seat's part in an episode counts once, however many rows it has.
     parts = [(name.instance_id, name.repetition_id) for name in output["trajectory_ids"]]
     groups: dict[Hashable, dict[tuple[str, int], float]] = defaultdict(dict)

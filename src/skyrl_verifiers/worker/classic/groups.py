@@ -94,6 +94,11 @@ def _seat(rollout: Rollout, score: Score, card: Scorecard, env: Any) -> SeatOutc
         if number is not None:
             earned[number] += step or 0.0
     by_step = any(step is not None for step in score.steps)
+    turn_rewards = list(earned.values()) if by_step else []
+    if turn_rewards and gives_rewards(env):  # A step that was refused for its length has no turn of its own.
+        turn_rewards[-1] += sum(
+            step or 0.0 for number, step in zip(numbers, score.steps, strict=False) if number is None
+        )
     metrics = {
         name: float(value)
         for name, value in score.metrics.items()
@@ -105,6 +110,6 @@ def _seat(rollout: Rollout, score: Score, card: Scorecard, env: Any) -> SeatOutc
         calls=list(earned),
         metrics=metrics,
         cut_short=TIMED_OUT if rollout.state.get("timed_out") else None,
-        turn_rewards=list(earned.values()) if by_step else [],
+        turn_rewards=turn_rewards,
         reward_errors=card.reward_errors,
     )
