@@ -264,6 +264,8 @@ def with_code(model, folder, file, **more):
 )
 def test_a_model_that_brings_code_is_refused_until_it_is_trusted(tiny_model, tmp_path, monkeypatch, role, file):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    for stock in ("LlamaConfig", "TokenizersBackend"):  # Loading one as a model's own code marks the class for good.
+        monkeypatch.setattr(f"transformers.{stock}._auto_class", None)
     folder = with_code(tiny_model, tmp_path / "model", file)
     method = {"policy": [], "critic": ["algo=ppo"], "ref": ["trainer.algorithm.use_kl_loss=true"]}[role]
     paths = {"policy": tiny_model, role: folder}
