@@ -149,10 +149,13 @@ def imports(folder):
 
 def test_only_the_worker_imports_verifiers_and_it_needs_nothing_of_the_trainers():
     allowed = {*sys.stdlib_module_names, "verifiers", "aiohttp", "httpx", "numpy", "openai", "pydantic"}
-    allowed.add("pydantic_core")
+    allowed |= {"pydantic_core", "mcp"}  # Verifiers itself depends on each of these.
+    shared = ("errors", "secrets")
     for file, module in imports(PACKAGE):
-        if PACKAGE / "worker" in file.parents:
-            ours = module.startswith(("skyrl_verifiers.worker", "skyrl_verifiers.errors"))
+        if file.parent == PACKAGE and file.stem in shared:
+            assert module.split(".")[0] in sys.stdlib_module_names, (file, module)
+        elif PACKAGE / "worker" in file.parents:
+            ours = module.startswith(tuple(f"skyrl_verifiers.{name}" for name in ("worker", *shared)))
             assert ours or module.split(".")[0] in allowed, (file, module)
         else:
             assert module.split(".")[0] != "verifiers", file
