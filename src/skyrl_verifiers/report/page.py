@@ -28,7 +28,7 @@ SLOT = re.compile(rb"\{\{(\w+)\}\}")
 
 def write_page(path: Path, readers: dict[str, RunReader], status: str | None = None) -> Record:
     """`readers` has each run under its name. Returns the data that the page holds."""
-    if path.exists() and not _is_our_page(path):
+    if path.exists() and not path.is_dir() and not _is_our_page(path):
         raise UserError(f"{path} exists and is not a report, so it is left alone. Move it, or give another --output.")
     parts = _fixed_parts()
     room = (LARGEST_PAGE - sum(map(len, parts.values())) - SETTINGS_BYTES) // len(readers)
