@@ -61,7 +61,7 @@ class Derivation:
 def derive(settings: Settings) -> Values:
     config = Derivation(settings)
     rules = _paths, _models, _gpus, _micro_batches, _batch_sizes, _lengths, _sampling, _methods, _asynchrony, _timeouts
-    for rule in rules:
+    for rule in (*rules, _algorithm):
         rule(config)
     return config.values
 
@@ -134,6 +134,15 @@ def _asynchrony(config: Derivation) -> None:
         config.follow("trainer.fully_async.num_parallel_generation_workers", in_flight)
         if config["trainer.fully_async.sample_full_batch"]:
             config.follow("trainer.algorithm.zero_variance_filter", True)
+
+
+def _algorithm(config: Derivation) -> None:
+    """Filled in here, and not by a preset, so that they also hold for a resumed run that never stored them."""
+    config.fill(LOSS, "regular")
+    config.fill("trainer.algorithm.loss_reduction", "token_mean")
+    config.fill("trainer.algorithm.grpo_norm_by_std", True)
+    if config["backend"] == "local":
+        config.follow("trainer.log_mfu", False)  # Only SkyRL's own workers count their operations.
 
 
 def _timeouts(config: Derivation) -> None:

@@ -48,6 +48,10 @@ class Loggers:
         for tracker in self._trackers:
             tracker.log_samples_to_table(*Redactor().tree(args), **Redactor().tree(kwargs))
 
+    def update_summary(self, summary: dict[str, Any]) -> None:
+        for tracker in self._trackers:
+            tracker.update_summary(summary)
+
     def finish(self) -> None:
         """SkyRL calls this when its loop ends, but the run goes on to save its model. `close` ends it."""
 
