@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 from skyrl_verifiers.cli.main import main
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.extras import extras_of
-from skyrl_verifiers.rollout.records import Task
+from skyrl_verifiers.types import Task
 
 RANDOM_ATTEMPTS = 20
 

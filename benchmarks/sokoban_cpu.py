@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 from baselines import baseline_results, read_tasks
 
-from skyrl_verifiers.rollout.records import Task
 from skyrl_verifiers.runs.rollouts import read_rollouts
+from skyrl_verifiers.types import Task
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "envs" / "sokoban"))
 from sokoban.board import ACTIONS, Board

@@ -51,9 +51,9 @@ def home(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def scenarios(shared_store):
+    from skyrl_verifiers.environments.install import install
+    from skyrl_verifiers.environments.store import Store
     from skyrl_verifiers.reporter import Reporter
-    from skyrl_verifiers.store.install import install
-    from skyrl_verifiers.store.store import Store
 
     return install(Store(), str(SCENARIOS), Reporter())
 
@@ -108,9 +108,9 @@ def skyvf(capfd):
 def nosy(shared_store, tmp_path_factory):
     from support.packages import ROOT, write_package
 
+    from skyrl_verifiers.environments.install import install
+    from skyrl_verifiers.environments.store import Store
     from skyrl_verifiers.reporter import Reporter
-    from skyrl_verifiers.store.install import install
-    from skyrl_verifiers.store.store import Store
 
     source = (ROOT / "tests/envs/nosy.py").read_text()
     folder = write_package(tmp_path_factory.mktemp("nosy"), "nosy", source, ["verifiers==0.3.1"])

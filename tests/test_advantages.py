@@ -8,12 +8,12 @@ import pytest
 import torch
 from skyrl.train.generators.base import TrajectoryID
 
+from skyrl_verifiers.algorithms.advantages import normalised, over_sampled_tokens, token_rewards
+from skyrl_verifiers.algorithms.collapse import DEVIATION, ENTROPY, GAPS, signs
+from skyrl_verifiers.algorithms.groups import Spread, kept_groups, spreads
 from skyrl_verifiers.config.methods import AdvantageOptions, FilterOptions
-from skyrl_verifiers.rollout.records import Episode, Failure, Trajectory
-from skyrl_verifiers.training.advantages import normalised, over_sampled_tokens, token_rewards
-from skyrl_verifiers.training.collapse import DEVIATION, ENTROPY, GAPS, signs
-from skyrl_verifiers.training.groups import Spread, kept_groups, spreads
-from skyrl_verifiers.training.selection import spans_of_groups
+from skyrl_verifiers.trainer.selection import spans_of_groups
+from skyrl_verifiers.types import Episode, Failure, Trajectory
 
 
 def estimate(name, rewards, mask, values=None, whiten=False, gamma=1.0, lambd=1.0):

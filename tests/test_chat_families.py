@@ -13,15 +13,15 @@ from support.packages import assert_refused
 from support.runs import quick
 from transformers import AutoTokenizer
 
+from skyrl_verifiers.commands.inputs.models import TRUST, load_tokenizer
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.rollout.chat_format import chat_format
+from skyrl_verifiers.rollout.chat.format import chat_format
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.protocol import parse_request
 from skyrl_verifiers.rollout.rows import turns_to_rows
 from skyrl_verifiers.rollout.session import Limits, Policy, Session
-from skyrl_verifiers.training.models import TRUST, load_tokenizer
 
 PROPERTIES = {
     "page": {"type": "string", "description": "Its name."},

@@ -10,11 +10,11 @@ from support.chat_families import FAMILIES, Family, template_named
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
+from skyrl_verifiers.commands.warm_start.scratch import fit_tokenizer
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.rollout.chat_format import Reply, UnfitChat, chat_format
-from skyrl_verifiers.rollout.records import Turn
-from skyrl_verifiers.rollout.tool_calls import MALFORMED, ToolCall
-from skyrl_verifiers.warm_start.scratch import fit_tokenizer
+from skyrl_verifiers.rollout.chat.format import Reply, UnfitChat, chat_format
+from skyrl_verifiers.rollout.chat.tool_calls import MALFORMED, ToolCall
+from skyrl_verifiers.types import Turn
 
 
 def says(role, content, **more):

@@ -16,12 +16,12 @@ from support.packages import ECHO, ROOT, assert_refused, contents, write_package
 from support.rollouts import rig_for
 from support.runs import episodes, quick
 
-from skyrl_verifiers.dataset.export import export
-from skyrl_verifiers.dataset.request import ExportRequest
+from skyrl_verifiers.data.export import export
+from skyrl_verifiers.data.request import ExportRequest
+from skyrl_verifiers.environments.install import install
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.store.install import install
-from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.worker.replies import completion
 
 GAME = (ROOT / "tests/envs/classic_game.py").read_text()

@@ -12,14 +12,14 @@ from aiohttp.test_utils import TestServer as LoopbackServer
 from support.packages import ROOT, write_package
 from support.rollouts import rig_for
 
-from skyrl_verifiers.check.evidence import Call, Evidence
-from skyrl_verifiers.check.findings import judge
+from skyrl_verifiers.commands.check.evidence import Call, Evidence
+from skyrl_verifiers.commands.check.findings import judge
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.environments.install import install
+from skyrl_verifiers.environments.process import inspecting
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.rollouts import read_rollouts, write_rollouts
-from skyrl_verifiers.store.install import install
-from skyrl_verifiers.store.process import inspecting
-from skyrl_verifiers.store.store import Store
 from skyrl_verifiers.worker.replies import completion, error_body
 
 SOURCE = (ROOT / "tests/envs/classic_scoring.py").read_text()

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from support.packages import ROOT, run
 
-from skyrl_verifiers.store.environment import Environment
-from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.store import Store
 
 SKYVF = Path(sys.executable).with_name("skyvf")
 # What is typed before a Tab, and the last word after it.

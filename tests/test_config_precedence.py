@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from skyrl_verifiers.commands.inputs.plan import Plan, stored_settings
 from skyrl_verifiers.config.resolve import as_yaml, resolve, warnings_about
 from skyrl_verifiers.config.settings import FOLLOWERS, Settings, compose_settings
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.training.plan import Plan, stored_settings
 
 BATCH, MINI = "trainer.train_batch_size", "trainer.policy_mini_batch_size"
 

@@ -6,7 +6,7 @@ from support.packages import assert_refused
 
 from skyrl_verifiers.config.keys import flatten
 from skyrl_verifiers.config.settings import compose_settings
-from skyrl_verifiers.dataset.request import parse_env_args
+from skyrl_verifiers.data.request import parse_env_args
 from skyrl_verifiers.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("empty_store", "home")

@@ -8,12 +8,12 @@ import pytest
 from support.packages import assert_refused
 from support.rollouts import rig_for
 
+from skyrl_verifiers.environments.access import named_paths
+from skyrl_verifiers.environments.command import worker_command
+from skyrl_verifiers.environments.confinement import sandboxes
+from skyrl_verifiers.environments.install import bundled
+from skyrl_verifiers.environments.variables import passed_variables
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.store.access import named_paths
-from skyrl_verifiers.store.command import worker_command
-from skyrl_verifiers.store.confinement import sandboxes
-from skyrl_verifiers.store.install import bundled
-from skyrl_verifiers.store.variables import passed_variables
 
 TASK = {"prompt": [{"role": "user", "content": "Go."}], "example_id": 0}
 

@@ -4,7 +4,7 @@ import platform
 import pytest
 import torch
 
-from skyrl_verifiers.local import cpu_linear
+from skyrl_verifiers.backends.local import cpu_linear
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is used on x86 only")
 

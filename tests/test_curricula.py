@@ -6,11 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from skyrl_verifiers.algorithms.curricula.buffer import Buffer, Entry, Level
+from skyrl_verifiers.algorithms.curricula.scores import score
+from skyrl_verifiers.algorithms.curricula.teachers import teacher_for
 from skyrl_verifiers.config.methods import CurriculumOptions
-from skyrl_verifiers.curricula.buffer import Buffer, Entry, Level
-from skyrl_verifiers.curricula.scores import score
-from skyrl_verifiers.curricula.teachers import teacher_for
-from skyrl_verifiers.rollout.records import Trajectory
+from skyrl_verifiers.types import Trajectory
 
 
 def outcome(rewards, successes=None):

@@ -11,24 +11,24 @@ from support.packages import ROOT, assert_refused, contents, write_package
 from support.reports import before_and_after, data_of
 from support.runs import episodes, quick
 
+from skyrl_verifiers.commands.inputs.data import load_data
+from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
-from skyrl_verifiers.dataset import inputs
-from skyrl_verifiers.dataset.export import export
-from skyrl_verifiers.dataset.folder import replacing_export
-from skyrl_verifiers.dataset.inputs import input_digests, stale_input
-from skyrl_verifiers.dataset.manifest import Manifest, read_manifest, write_manifest
-from skyrl_verifiers.dataset.request import ExportRequest
-from skyrl_verifiers.dataset.schema import ExportedTask, write_tasks
+from skyrl_verifiers.data import inputs
+from skyrl_verifiers.data.export import export
+from skyrl_verifiers.data.folder import replacing_export
+from skyrl_verifiers.data.inputs import input_digests, stale_input
+from skyrl_verifiers.data.manifest import Manifest, read_manifest, write_manifest
+from skyrl_verifiers.data.request import ExportRequest
+from skyrl_verifiers.data.schema import ExportedTask, write_tasks
+from skyrl_verifiers.data.tasks import TaskDataset
+from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.install import ensure_installed
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.store.environment import Environment
-from skyrl_verifiers.store.install import ensure_installed
-from skyrl_verifiers.store.store import Store
-from skyrl_verifiers.training.data import load_data
-from skyrl_verifiers.training.models import format_of
-from skyrl_verifiers.training.tasks import TaskDataset
 
 NAMES = ("train.parquet", "validation.parquet", "manifest.json")
 

@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.packages import assert_refused, contents
 
-from skyrl_verifiers.dataset.holdout import CAP, Excluding, HoldOut, Spool
-from skyrl_verifiers.dataset.request import ExportRequest
-from skyrl_verifiers.dataset.schema import ExportedTask, write_tasks
-from skyrl_verifiers.dataset.splits import plan_splits
+from skyrl_verifiers.data.holdout import CAP, Excluding, HoldOut, Spool
+from skyrl_verifiers.data.request import ExportRequest
+from skyrl_verifiers.data.schema import ExportedTask, write_tasks
+from skyrl_verifiers.data.splits import plan_splits
+from skyrl_verifiers.environments.environment import SplitArgument
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.store.environment import SplitArgument
 
 
 @pytest.fixture

@@ -21,15 +21,15 @@ from support.packages import ROOT, run
 from support.rollouts import rig_for, workers
 from support.runs import episodes, metrics, quick
 
+from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.errors import RunError, UserError
 from skyrl_verifiers.rollout.episodes import join_all
 from skyrl_verifiers.rollout.gateway import Gateway
-from skyrl_verifiers.rollout.options import RolloutOptions
+from skyrl_verifiers.rollout.isolation import Attempt, Quarantine
 from skyrl_verifiers.rollout.protocol import BadRequest, parse_request
-from skyrl_verifiers.rollout.quarantine import Attempt, Quarantine
-from skyrl_verifiers.rollout.records import Episode, Failure
-from skyrl_verifiers.training.budget import FailureBudget
-from skyrl_verifiers.training.selection import trainable_rows
+from skyrl_verifiers.trainer.budget import FailureBudget
+from skyrl_verifiers.trainer.selection import trainable_rows
+from skyrl_verifiers.types import Episode, Failure
 from skyrl_verifiers.worker.classic.transport import http_client
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_REQUEST, LARGEST_TASK
 from skyrl_verifiers.worker.tasks import stored_text
@@ -104,7 +104,7 @@ async def test_the_deadly_episode_is_found_and_its_siblings_are_kept(tokenizer, 
 
 @pytest.mark.slow
 async def test_a_slow_sibling_of_a_deadly_episode_is_not_taken_for_a_block(tokenizer, scenarios, monkeypatch):
-    monkeypatch.setattr("skyrl_verifiers.rollout.arena.CROWDED_SECONDS", 0.1)
+    monkeypatch.setattr("skyrl_verifiers.rollout.runner.CROWDED_SECONDS", 0.1)
     played = []
     async with rig_for(tokenizer, scenarios, num_workers=1, max_retries=0) as rig:
         rig.generator._observer = played.extend
@@ -256,7 +256,7 @@ FEW_FILES = """
 import asyncio, sys
 from transformers import AutoTokenizer
 from support.rollouts import rig_for
-from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.environments.store import Store
 
 async def main():
     async with rig_for(AutoTokenizer.from_pretrained(sys.argv[1]), Store().resolve("scenarios"), max_retries=0) as rig:

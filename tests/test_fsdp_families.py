@@ -13,10 +13,10 @@ from support.families import FAMILIES, logprobs_of, save_family
 from support.gpus import in_float32, quiet_variables
 from transformers import AutoModelForCausalLM
 
+from skyrl_verifiers.backends.ray.export import save_merged
 from skyrl_verifiers.config.architecture import fitted_to_models
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
-from skyrl_verifiers.gpu.export import save_merged
 
 pytestmark = pytest.mark.slow
 

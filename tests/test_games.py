@@ -20,7 +20,7 @@ from skyrl_verifiers.config.keys import flatten
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.episodes import place_rewards
 from skyrl_verifiers.rollout.extras import extras_of
-from skyrl_verifiers.rollout.records import Task, Turn, TurnReward
+from skyrl_verifiers.types import Task, Turn, TurnReward
 
 
 def prepared(folder, name, num_train, num_eval):

@@ -8,15 +8,15 @@ import yaml
 from support.gpus import FLASH_ATTN_STAND_IN, fake_nvidia_smi
 from support.packages import assert_refused, contents
 
+from skyrl_verifiers import machine
+from skyrl_verifiers.backends.ray.cluster import Node, check_claims
+from skyrl_verifiers.commands.inputs.plan import resumed_settings
 from skyrl_verifiers.config.keys import flatten
 from skyrl_verifiers.config.placement import claims, reading
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.gpu import machine
-from skyrl_verifiers.gpu.cluster import Node, check_claims
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.training.plan import resumed_settings
 
 pytestmark = pytest.mark.usefixtures("empty_store", "home")
 

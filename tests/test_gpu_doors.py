@@ -14,8 +14,8 @@ from support.gpus import light_vllm, quiet_variables
 from support.packages import run
 from support.vllm_checks import config
 
+from skyrl_verifiers.backends.ray import cluster, engine_key, job_secrets
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.gpu import cluster, engine_key, job_secrets
 
 ENGINE = "generator.inference_engine"
 KEY = "not-a-real-key-1"
@@ -97,7 +97,7 @@ def listen():
     print(*(one.laddr.ip for one in psutil.Process().net_connections() if one.laddr.port == store.port))
 
 if __name__ == "__main__":
-    from skyrl_verifiers.gpu import doors, job_secrets
+    from skyrl_verifiers.backends.ray import doors, job_secrets
 
     doors.close()
     assert not {"torch", "vllm", "skyrl"} & sys.modules.keys()

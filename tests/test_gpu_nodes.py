@@ -7,19 +7,19 @@ import aiohttp
 import pytest
 from support.packages import write_package
 
+from skyrl_verifiers.backends.ray import preflight
+from skyrl_verifiers.commands.inputs.plan import plan_new_run
 from skyrl_verifiers.config.settings import compose_settings
+from skyrl_verifiers.environments import copies
+from skyrl_verifiers.environments.install import bundled, install
+from skyrl_verifiers.environments.process import inspecting
+from skyrl_verifiers.environments.store import Store
+from skyrl_verifiers.environments.virtualenv import build_wheel
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.gpu import preflight
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.store import copies
-from skyrl_verifiers.store.install import bundled, install
-from skyrl_verifiers.store.process import inspecting
-from skyrl_verifiers.store.store import Store
-from skyrl_verifiers.store.virtualenv import build_wheel
-from skyrl_verifiers.training.plan import plan_new_run
 
 
 def test_a_node_builds_an_environment_from_its_lock_with_no_shared_disk(tmp_path):

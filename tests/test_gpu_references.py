@@ -7,8 +7,8 @@ import pytest
 from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
 from skyrl.train.trainer import RayPPOTrainer
 
-from skyrl_verifiers.gpu.asynchronous import AsynchronousTrainer, SingleTasks
-from skyrl_verifiers.gpu.trainer import GpuTrainer
+from skyrl_verifiers.backends.ray.asynchronous import AsynchronousTrainer, SingleTasks
+from skyrl_verifiers.backends.ray.trainer import GpuTrainer
 
 STEPS_AN_EPOCH, BATCH = 3, 2
 

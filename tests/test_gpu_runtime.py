@@ -14,8 +14,8 @@ from support.gpus import fake_nvidia_smi
 from support.packages import ROOT, assert_refused, run
 from uv import find_uv_bin
 
+from skyrl_verifiers.backends.ray import runtime
 from skyrl_verifiers.cli import scripts
-from skyrl_verifiers.gpu import runtime
 
 pytestmark = pytest.mark.usefixtures("empty_store", "home")
 

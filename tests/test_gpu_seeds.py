@@ -1,6 +1,6 @@
 """SkyRL starts all its engines from one seed, so each request brings its own."""
 
-from skyrl_verifiers.gpu.seeded import SeededClient
+from skyrl_verifiers.backends.ray.seeded import SeededClient
 
 
 class Echo:

@@ -8,16 +8,16 @@ import pytest
 from support.packages import ROOT
 from support.reports import before_and_after, data_of
 
-from skyrl_verifiers.dataset.holdout import Excluding, HoldOut, Spool
-from skyrl_verifiers.dataset.identity import identify
-from skyrl_verifiers.dataset.schema import ExportedTask, write_tasks
+from skyrl_verifiers.data.holdout import Excluding, HoldOut, Spool
+from skyrl_verifiers.data.identity import identify
+from skyrl_verifiers.data.overlap import count_overlap
+from skyrl_verifiers.data.repeats import repeats
+from skyrl_verifiers.data.schema import ExportedTask, write_tasks
+from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.records import Task
-from skyrl_verifiers.training import levels
-from skyrl_verifiers.training.overlap import count_overlap
-from skyrl_verifiers.training.repeats import repeats
-from skyrl_verifiers.training.tasks import TaskDataset
+from skyrl_verifiers.trainer import levels
+from skyrl_verifiers.types import Task
 from skyrl_verifiers.worker.classic.adapter import is_single_turn
 from skyrl_verifiers.worker.tasks import classic_task, content_hash
 

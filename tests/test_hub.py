@@ -15,12 +15,12 @@ import pytest
 from support.hub import KEY, archive_of, local_hub, wheel
 from support.packages import ECHO, assert_refused, contents, write_package
 
+from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.hub import Hub, is_of_hub
+from skyrl_verifiers.environments.ids import data_name
+from skyrl_verifiers.environments.releases import CLASSIC, V1, candidates
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.store.environment import Environment
-from skyrl_verifiers.store.hub import Hub, is_of_hub
-from skyrl_verifiers.store.ids import data_name
-from skyrl_verifiers.store.releases import CLASSIC, V1, candidates
-from skyrl_verifiers.store.store import Store
 
 
 @pytest.fixture
@@ -171,7 +171,7 @@ def test_a_tracked_url_gets_the_key_only_on_a_host_of_the_hubs(url, api, expecte
 
 
 def test_a_busy_or_broken_hub_is_asked_again_after_longer_and_longer_pauses(hub, home, monkeypatch):
-    monkeypatch.setattr("skyrl_verifiers.store.hub.time", SimpleNamespace(sleep=(pauses := []).append))
+    monkeypatch.setattr("skyrl_verifiers.environments.hub.time", SimpleNamespace(sleep=(pauses := []).append))
     path, index = hub.publish("will/wordle", ""), "/will/wordle/install/simple/wordle/"
     hub.troubles = {"/api/v1/environmentshub/will/wordle/@latest": [429, 500, 503], path: [502]}
     assert Hub().download("will/wordle", home).url == hub.url + path

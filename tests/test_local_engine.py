@@ -8,10 +8,10 @@ from skyrl.train.config import ModelConfig, PolicyConfig
 from torch._subclasses import FakeTensorMode
 from transformers import AutoModelForCausalLM, BloomConfig, GPT2Config, Lfm2Config, MistralConfig
 
-from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
-from skyrl_verifiers.local.network import Compute, LanguageModel, has_bfloat16, load_language_model
-from skyrl_verifiers.local.prefix_tree import pack
-from skyrl_verifiers.local.sampling import SamplingParams, Stream, draw
+from skyrl_verifiers.backends.local.engine import EngineSettings, LocalEngine
+from skyrl_verifiers.backends.local.network import Compute, LanguageModel, has_bfloat16, load_language_model
+from skyrl_verifiers.backends.local.prefix_tree import pack
+from skyrl_verifiers.backends.local.sampling import SamplingParams, Stream, draw
 
 CPU = Compute(torch.device("cpu"), bf16=False, pack_tokens=64)
 PROMPTS = [[5, 6, 7, 8, 9, 10]] * 3 + [[5, 6, 7, 20], [30], [5, 6]]

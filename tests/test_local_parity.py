@@ -11,12 +11,12 @@ from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.dataset.preprocess import convert_prompts_responses_to_batch_tensors
 from support.workers import import_wrappers
 
-from skyrl_verifiers.gpu.fsdp_workers import score_at
-from skyrl_verifiers.local.dispatch import LocalDispatch
-from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
-from skyrl_verifiers.local.learner import PROPORTIONAL_LOSSES
-from skyrl_verifiers.local.network import Compute, load_language_model
-from skyrl_verifiers.training.micro_batches import MicroBatches
+from skyrl_verifiers.backends.local.dispatch import LocalDispatch
+from skyrl_verifiers.backends.local.engine import EngineSettings, LocalEngine
+from skyrl_verifiers.backends.local.learner import PROPORTIONAL_LOSSES
+from skyrl_verifiers.backends.local.network import Compute, load_language_model
+from skyrl_verifiers.backends.micro_batches import MicroBatches
+from skyrl_verifiers.backends.ray.fsdp_workers import score_at
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 

@@ -10,11 +10,11 @@ import torch
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.backends.skyrl_train.workers.worker_utils import get_microbatch_iterator, reduce_metrics
 
+from skyrl_verifiers.algorithms.losses import policy_loss
+from skyrl_verifiers.algorithms.worker_loss import PREFIX, finished_metrics
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
-from skyrl_verifiers.training.losses import policy_loss
-from skyrl_verifiers.training.updates import EPISODE_SCORES, UpdatingTrainer, configured_loss
-from skyrl_verifiers.training.worker_loss import PREFIX, finished_metrics
+from skyrl_verifiers.trainer.updates import EPISODE_SCORES, UpdatingTrainer, configured_loss
 
 VECTORS = json.loads((Path(__file__).parent / "data" / "policy_loss_vectors.json").read_text())
 RESULTS = [

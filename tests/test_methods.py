@@ -8,7 +8,7 @@ import pytest
 from support.packages import assert_refused
 from support.runs import episodes, largest_difference, metrics, quick
 
-from skyrl_verifiers.local.dispatch import LocalDispatch
+from skyrl_verifiers.backends.local.dispatch import LocalDispatch
 
 pytestmark = pytest.mark.usefixtures("scenarios")
 

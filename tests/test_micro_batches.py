@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 
+from skyrl_verifiers.backends.micro_batches import MicroBatches, cuts
 from skyrl_verifiers.config.resolve import as_yaml, resolve
 from skyrl_verifiers.config.settings import compose_settings
-from skyrl_verifiers.training.micro_batches import MicroBatches, cuts
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=12), st.integers(1, 40), st.data())

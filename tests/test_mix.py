@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from support.packages import assert_refused
 from support.runs import episodes, metrics, quick
 
-from skyrl_verifiers.dataset.schema import SCHEMA
+from skyrl_verifiers.data.order import mixed_draws
+from skyrl_verifiers.data.overlap import disjoint
+from skyrl_verifiers.data.schema import SCHEMA
+from skyrl_verifiers.data.tasks import Share, TaskDataset
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.training.order import mixed_draws
-from skyrl_verifiers.training.overlap import disjoint
-from skyrl_verifiers.training.tasks import Share, TaskDataset
 
 MIX = """
 env:

@@ -10,13 +10,13 @@ from skyrl.train.config import ModelConfig, PolicyConfig, SkyRLLoraConfig
 from support.families import FAMILIES, family_config, logprobs_of, save_family
 from support.workers import import_wrappers
 
+from skyrl_verifiers.backends.local.engine import EngineSettings, LocalEngine
+from skyrl_verifiers.backends.local.network import Compute, load_language_model
+from skyrl_verifiers.backends.ray.export import MADE_BY, adapter_folder, save_merged
 from skyrl_verifiers.config.architecture import PACKING, fitted_to_models, packing_obstacle
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
 from skyrl_verifiers.errors import RunError, UserError
-from skyrl_verifiers.gpu.export import MADE_BY, adapter_folder, save_merged
-from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
-from skyrl_verifiers.local.network import Compute, load_language_model
 
 CPU = Compute(torch.device("cpu"), bf16=False, pack_tokens=64)
 IDS = list(range(5, 25))

@@ -11,7 +11,7 @@ from scipy.stats import ttest_rel
 from support.packages import assert_refused, contents, run
 from support.reports import before_and_after, chat, data_of, log, new_run, played
 
-from skyrl_verifiers.dataset.schema import VERSION_KEY
+from skyrl_verifiers.data.schema import VERSION_KEY
 from skyrl_verifiers.report import curves
 from skyrl_verifiers.report.live import LiveReport
 from skyrl_verifiers.report.transcript import shortened

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 from support.reports import chat, log, new_run, played
 
-from skyrl_verifiers.rollout.records import Failure
+from skyrl_verifiers.types import Failure
 
 BOARD = "\n".join(["#" * 90, "#P" + "_" * 87 + "#", "#" * 90])
 CALL = {"id": "1", "type": "function", "function": {"name": "calc_add", "arguments": json.dumps({"a": 2, "b": 3})}}

@@ -8,7 +8,7 @@ from support.reports import data_of
 from support.runs import episodes, metrics, quick
 
 from skyrl_verifiers.report import live
-from skyrl_verifiers.training.trainer import VerifiersTrainer
+from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
 MIX = "env.mix=[{id: scenarios, name: duel, args: {fault: partners}}, {id: scenarios, name: solo, args: {size: 30}}]"
 

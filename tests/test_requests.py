@@ -13,21 +13,21 @@ from support.engine import Say, ScriptedEngine
 from support.packages import ROOT, write_package
 from support.rollouts import rig_for
 
+from skyrl_verifiers.commands.evaluate.served import ServedModel, served_policy
+from skyrl_verifiers.commands.evaluate.server import Address, connected
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.environments.install import install
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.evaluation.served import ServedModel, served_policy
-from skyrl_verifiers.evaluation.server import Address, connected
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout import fields
-from skyrl_verifiers.rollout.chat_format import chat_format
+from skyrl_verifiers.rollout.chat.format import chat_format
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.episodes import join
 from skyrl_verifiers.rollout.gateway import Gateway
-from skyrl_verifiers.rollout.records import Failure
 from skyrl_verifiers.rollout.rows import turns_to_rows
 from skyrl_verifiers.rollout.session import Limits, Policy, Session
-from skyrl_verifiers.store.install import install
-from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.types import Failure
 from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
 
 HELLO = {"role": "user", "content": "Hello"}

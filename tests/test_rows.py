@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from skyrl_verifiers.rollout.records import Row, Turn
 from skyrl_verifiers.rollout.rows import turns_to_rows
+from skyrl_verifiers.types import Row, Turn
 
 # Few distinct tokens, so that histories often agree by accident.
 tokens = st.lists(st.integers(0, 2), max_size=4)

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from skyrl_verifiers.algorithms.advantages import token_rewards
 from skyrl_verifiers.config.methods import AdvantageOptions
 from skyrl_verifiers.rollout.episodes import join
 from skyrl_verifiers.rollout.output import generator_output
-from skyrl_verifiers.rollout.records import Episode, Task, Turn
-from skyrl_verifiers.training.advantages import token_rewards
+from skyrl_verifiers.types import Episode, Task, Turn
 from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
 
 

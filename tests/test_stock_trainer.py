@@ -7,9 +7,9 @@ from skyrl.train.dataset import PromptDataset
 from skyrl.train.trainer import RayPPOTrainer
 
 from skyrl_verifiers import VerifiersGenerator
+from skyrl_verifiers.backends.local.backend import LocalBackend
 from skyrl_verifiers.config.local import FIXED
 from skyrl_verifiers.config.schema import LocalConfig
-from skyrl_verifiers.local.backend import LocalBackend
 
 
 class Tracker(list):

@@ -12,8 +12,8 @@ from support.packages import assert_refused, contents
 from support.runs import episodes, largest_difference, metrics, quick
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from skyrl_verifiers.training.selection import spans_after_removal
-from skyrl_verifiers.training.trainer import VerifiersTrainer
+from skyrl_verifiers.trainer.selection import spans_after_removal
+from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
 
 @pytest.fixture(scope="module")

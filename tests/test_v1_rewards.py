@@ -7,10 +7,10 @@ import pytest
 from support.packages import ROOT, write_package
 from support.rollouts import rig_for
 
+from skyrl_verifiers.environments.install import install
+from skyrl_verifiers.environments.process import inspecting
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.store.install import install
-from skyrl_verifiers.store.process import inspecting
-from skyrl_verifiers.store.store import Store
 
 SOURCE = (ROOT / "tests/envs/v1_scoring.py").read_text()
 pytestmark = pytest.mark.slow

@@ -12,12 +12,12 @@ from sokoban.taskset import SokobanTaskset
 from support.packages import assert_refused
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from skyrl_verifiers.local.network import Compute, LanguageModel
-from skyrl_verifiers.rollout.chat_format import chat_format
-from skyrl_verifiers.rollout.records import Row
-from skyrl_verifiers.warm_start.options import ScratchOptions, WarmStartOptions
-from skyrl_verifiers.warm_start.scratch import save_scratch_model
-from skyrl_verifiers.warm_start.supervised import ChatEncoder, fit
+from skyrl_verifiers.backends.local.network import Compute, LanguageModel
+from skyrl_verifiers.commands.warm_start.scratch import save_scratch_model
+from skyrl_verifiers.commands.warm_start.supervised import ChatEncoder, fit
+from skyrl_verifiers.config.warm_start import ScratchOptions, WarmStartOptions
+from skyrl_verifiers.rollout.chat.format import chat_format
+from skyrl_verifiers.types import Row
 
 TASKS = SokobanTaskset(SokobanConfig(num_train=100))
 CHATS = [TASKS.play_baseline("oracle", task, random.Random(0))["messages"] for task in TASKS]

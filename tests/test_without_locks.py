@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
+from skyrl_verifiers.environments import copies
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.store import copies
-from skyrl_verifiers.store.store import Store
 
 
 @pytest.fixture(autouse=True)

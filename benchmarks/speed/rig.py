@@ -26,10 +26,10 @@ from skyrl.train.generators.base import BatchMetadata, TrajectoryID
 from transformers import AutoTokenizer
 
 from skyrl_verifiers import RolloutOptions, VerifiersGenerator
+from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.install import ensure_installed
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.store.environment import Environment
-from skyrl_verifiers.store.install import ensure_installed
-from skyrl_verifiers.store.store import Store
 
 HERE = Path(__file__).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

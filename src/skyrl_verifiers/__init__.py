@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from skyrl_verifiers.config.rollout import RolloutOptions
     from skyrl_verifiers.rollout.generator import VerifiersGenerator
-    from skyrl_verifiers.rollout.options import RolloutOptions
 
 __all__ = ["RolloutOptions", "VerifiersGenerator"]
 
-_MODULES = {"RolloutOptions": "rollout.options", "VerifiersGenerator": "rollout.generator"}
+_MODULES = {"RolloutOptions": "config.rollout", "VerifiersGenerator": "rollout.generator"}
 
 
 def __getattr__(name: str) -> Any:

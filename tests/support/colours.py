@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from skyrl_verifiers.dataset.schema import ExportedTask, write_tasks
+from skyrl_verifiers.data.schema import ExportedTask, write_tasks
+from skyrl_verifiers.environments.install import ensure_installed
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.store.install import ensure_installed
-from skyrl_verifiers.store.store import Store
 from support.packages import ROOT
 
 WIDTH = 8

@@ -11,9 +11,9 @@ import ray
 from ray.cluster_utils import Cluster
 from transformers import AutoTokenizer
 
+from skyrl_verifiers.backends.ray.workers import worker_site
 from skyrl_verifiers.config.schema import GpuConfig
-from skyrl_verifiers.gpu.workers import worker_site
-from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.environments.store import Store
 from support.rollouts import rig_for
 
 SIZE = 12

@@ -56,7 +56,7 @@ def without_the_key(url):
 
 
 if __name__ == "__main__":
-    from skyrl_verifiers.gpu import cluster, doors
+    from skyrl_verifiers.backends.ray import cluster, doors
     from support import real_servers
     from support.vllm_checks import config
 

@@ -6,9 +6,9 @@ from statistics import fmean
 
 import yaml
 
-from skyrl_verifiers.rollout.records import Episode, Failure, Row, Task, Trajectory
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.rollouts import write_rollouts
+from skyrl_verifiers.types import Episode, Failure, Row, Task, Trajectory
 
 
 def chat(prompt, reply="A reply."):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from skyrl_verifiers.gpu import runtime
+from skyrl_verifiers.backends.ray import runtime
 from support.packages import ROOT, run
 
 LOCKED = ("fsdp", "pypi")

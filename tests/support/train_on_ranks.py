@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from skyrl_verifiers.gpu.fsdp_workers import Mended, MendedReference
-from skyrl_verifiers.training.micro_batches import MicroBatches
+from skyrl_verifiers.backends.micro_batches import MicroBatches
+from skyrl_verifiers.backends.ray.fsdp_workers import Mended, MendedReference
 from support import cpu_ranks
 
 

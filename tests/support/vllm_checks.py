@@ -30,7 +30,7 @@ def engine_arguments(overrides):
 
 
 def preflight(overrides):
-    from skyrl_verifiers.gpu.preflight import check_engine
+    from skyrl_verifiers.backends.ray.preflight import check_engine
 
     check_engine(config(overrides))
 

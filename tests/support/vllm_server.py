@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest, GenerateResponse
 from vllm.sampling_params import SamplingParams
 
-from skyrl_verifiers.gpu import engine_key
-from skyrl_verifiers.local.engine import EngineSettings, LocalEngine
-from skyrl_verifiers.local.network import Compute, LanguageModel
+from skyrl_verifiers.backends.local.engine import EngineSettings, LocalEngine
+from skyrl_verifiers.backends.local.network import Compute, LanguageModel
+from skyrl_verifiers.backends.ray import engine_key
 
 
 def validate(body):

@@ -11,8 +11,8 @@ from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import RunError
 
 if TYPE_CHECKING:
-    from skyrl_verifiers.check.audit import Standing
-    from skyrl_verifiers.check.check import Example, Outcome, Section
+    from skyrl_verifiers.commands.check.audit import Standing
+    from skyrl_verifiers.commands.check.check import Example, Outcome, Section
 
 # Around trained tokens, for a terminal without colour.
 OPEN, CLOSE = "[[", "]]"
@@ -24,7 +24,7 @@ def check(args: Namespace, terminal: Terminal) -> None:
     env_id, overrides = split_words(args.words)
     require_counts(tasks=args.tasks)
     with loading_skyrl(terminal) as notes:
-        from skyrl_verifiers.check.check import FORMAT_VERSION, run_check
+        from skyrl_verifiers.commands.check.check import FORMAT_VERSION, run_check
         from skyrl_verifiers.config.resolve import resolve
         from skyrl_verifiers.config.settings import compose_settings
 

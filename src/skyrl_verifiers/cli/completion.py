@@ -11,9 +11,9 @@ from argcomplete.completers import DirectoriesCompleter, FilesCompleter
 from argcomplete.finders import action_is_greedy
 
 from skyrl_verifiers.config.groups import AUTO, CONF, RECIPE, group_options
+from skyrl_verifiers.environments.ids import bundled_folders
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.store.ids import bundled_folders
-from skyrl_verifiers.store.store import Store
 
 # The schema imports torch, so docs/update_keys.py writes its keys down.
 KEY_LIST = CONF.with_name("keys.txt")
@@ -53,7 +53,7 @@ def _candidates(prefix: str, action: Action, parsed_args: Namespace, **_: Any) -
     if action.dest == "config_name":
         return group_options()[RECIPE]
     if action.dest == "runtime":
-        from skyrl_verifiers.gpu.runtime import PROJECTS
+        from skyrl_verifiers.backends.ray.runtime import PROJECTS
 
         return list(PROJECTS)
     if action.metavar in FOLDER_METAVARS:

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards
 from skyrl_verifiers.cli.settings import loading_skyrl, require_counts, show_only, silenced, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.commands.evaluate.server import address_of
 from skyrl_verifiers.errors import RunError, UserError
-from skyrl_verifiers.evaluation.server import address_of
 from skyrl_verifiers.files import absolute
 
 if TYPE_CHECKING:
-    from skyrl_verifiers.evaluation.evaluate import Result
+    from skyrl_verifiers.commands.evaluate.evaluate import Result
 
 # With more of the episodes cut off, the score says as much about the limit as about the model.
 OFTEN = 0.25
@@ -28,9 +28,9 @@ def evaluate(args: Namespace, terminal: Terminal) -> None:
     if env_id and not (model or address) and (absolute(env_id) / "run.json").is_file():
         env_id, model = None, env_id
     with loading_skyrl(terminal) as notes:
+        from skyrl_verifiers.commands.evaluate.evaluate import FORMAT_VERSION, Evaluation
+        from skyrl_verifiers.commands.evaluate.request import Words, local_request, served_request
         from skyrl_verifiers.config.resolve import resolve
-        from skyrl_verifiers.evaluation.evaluate import FORMAT_VERSION, Evaluation
-        from skyrl_verifiers.evaluation.request import Words, local_request, served_request
 
         words = Words(env_id, args.config_name, args.config, overrides, model, args.samples)
         request = (served_request if address else local_request)(words, notes)

@@ -10,7 +10,7 @@ from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.secrets import Redactor
 
 if TYPE_CHECKING:
-    from skyrl_verifiers.evaluation.scores import Scores
+    from skyrl_verifiers.commands.evaluate.scores import Scores
     from skyrl_verifiers.runs.statistics import Estimate
 
 EXCERPT, MOST_CAUSES = 100, 5

@@ -3,9 +3,10 @@
 from argparse import Namespace
 from pathlib import Path
 
+from skyrl_verifiers import machine
+from skyrl_verifiers.backends.ray import fitness, runtime
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import RunError
-from skyrl_verifiers.gpu import fitness, machine, runtime
 
 # The quick start, whose result on a CPU is known.
 TEST_DEFAULTS = (

@@ -8,8 +8,8 @@ import sys
 from skyrl_verifiers.cli import arguments, commands
 from skyrl_verifiers.cli.main import run_command
 from skyrl_verifiers.cli.terminal import Terminal
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.store.store import Store
 
 # The reference, the critic and the engines follow the policy.
 GPU_KEY = "trainer.placement.policy_num_gpus_per_node"

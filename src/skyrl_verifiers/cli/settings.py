@@ -10,9 +10,9 @@ from pathlib import Path
 
 from loguru import logger
 
+from skyrl_verifiers import machine
 from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.gpu import machine
 
 OVERRIDE = re.compile(r"\s*\+{0,2}[\w.-]*\s*=")
 PROCESS_DEFAULTS = {

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from skyrl_verifiers import machine
+from skyrl_verifiers.backends.ray import fitness, runtime
 from skyrl_verifiers.cli.figures import excerpt
 from skyrl_verifiers.cli.settings import loading_skyrl, show_only, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
-from skyrl_verifiers.gpu import fitness, machine, runtime
 from skyrl_verifiers.report.answer import answers, named_sentences
 from skyrl_verifiers.report.scores import read_scores
 from skyrl_verifiers.runs.folder import RunFolder
@@ -27,9 +28,10 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     if args.resume and env_id:
         raise UserError(f"A resumed run keeps its environment. Leave '{env_id}' out.")
     with loading_skyrl(terminal) as notes:
+        from skyrl_verifiers.commands import train as launch
+        from skyrl_verifiers.commands.inputs import plan
         from skyrl_verifiers.config.resolve import as_yaml, require_comparison, resolve, unused_keys, warnings_about
         from skyrl_verifiers.config.settings import compose_settings
-        from skyrl_verifiers.training import launch, plan
 
         if args.resume:
             run = RunFolder(absolute(args.resume))

@@ -5,7 +5,7 @@ from typing import Any
 
 from skyrl_verifiers.config.errors import WrongSetting
 from skyrl_verifiers.errors import did_you_mean
-from skyrl_verifiers.gpu.machine import nvidia_gpus
+from skyrl_verifiers.machine import nvidia_gpus
 
 CONF = Path(__file__).parent / "conf"
 RECIPE = "recipe"

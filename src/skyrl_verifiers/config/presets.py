@@ -9,8 +9,8 @@ from skyrl_verifiers.config.groups import AUTO, CONF, RECIPE, SECTION_GROUPS, gr
 from skyrl_verifiers.config.keys import Values, flatten
 from skyrl_verifiers.config.placement import reading
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.store.ids import bundled_folders, normal_name
-from skyrl_verifiers.warm_start.options import SCRATCH
+from skyrl_verifiers.config.warm_start import SCRATCH
+from skyrl_verifiers.environments.ids import bundled_folders, normal_name
 
 
 def presets(groups: dict[str, str]) -> Values:

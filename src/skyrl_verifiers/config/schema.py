@@ -15,8 +15,8 @@ from skyrl_verifiers.config.methods import (
     CurriculumOptions,
     FilterOptions,
 )
-from skyrl_verifiers.rollout.options import RolloutOptions
-from skyrl_verifiers.warm_start.options import ScratchOptions, WarmStartOptions
+from skyrl_verifiers.config.rollout import RolloutOptions
+from skyrl_verifiers.config.warm_start import ScratchOptions, WarmStartOptions
 
 
 @dataclass

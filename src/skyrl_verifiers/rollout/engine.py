@@ -12,7 +12,7 @@ from skyrl.train.generators.utils import build_vllm_cache_salt
 
 from skyrl_verifiers.errors import UserError, describe, did_you_mean
 from skyrl_verifiers.rollout.protocol import ChatRequest
-from skyrl_verifiers.rollout.records import Turn
+from skyrl_verifiers.types import Turn
 
 # vLLM ignores a key that it does not know, so a misspelt one would change nothing and say nothing.
 SAMPLING_KEYS = frozenset(

@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import replace
 
-from skyrl_verifiers.rollout.records import Episode, Failure, Message, Trajectory, Turn, TurnReward
 from skyrl_verifiers.rollout.rows import last_tokens, turns_to_rows
 from skyrl_verifiers.rollout.session import Session
+from skyrl_verifiers.types import Episode, Failure, Message, Trajectory, Turn, TurnReward
 from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
 
 PROMPT_TOO_LONG = (

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from skyrl_verifiers.environments.install import find_installed
+from skyrl_verifiers.environments.process import Inspection, inspecting
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.records import Message, Task
-from skyrl_verifiers.store.install import find_installed
-from skyrl_verifiers.store.process import Inspection, inspecting
-from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.types import Message, Task
 
 ORACLE = "oracle"
 """The baseline that plays well."""

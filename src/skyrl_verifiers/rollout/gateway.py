@@ -13,7 +13,7 @@ from aiohttp import web
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.reporter import logger
 from skyrl_verifiers.rollout import protocol
-from skyrl_verifiers.rollout.chat_format import UnfitChat
+from skyrl_verifiers.rollout.chat.format import UnfitChat
 from skyrl_verifiers.rollout.engine import EngineError
 from skyrl_verifiers.rollout.fields import refusal
 from skyrl_verifiers.rollout.session import OutOfBudget, Session

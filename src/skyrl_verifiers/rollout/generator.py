@@ -10,18 +10,18 @@ from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampli
 from skyrl.train.generators.base import GeneratorInput, GeneratorInterface, GeneratorOutput
 from skyrl.train.generators.utils import get_custom_chat_template
 
-from skyrl_verifiers.dataset.original import OriginalRows, is_original
+from skyrl_verifiers.config.rollout import RolloutOptions
+from skyrl_verifiers.data.original import OriginalRows, is_original
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.arena import Arena, Entry
-from skyrl_verifiers.rollout.chat_format import chat_format
+from skyrl_verifiers.rollout.chat.format import chat_format
 from skyrl_verifiers.rollout.engine import Engine
-from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.rollout.output import commonest_failure, generator_output
 from skyrl_verifiers.rollout.pool import Site
-from skyrl_verifiers.rollout.records import Episode, Task
+from skyrl_verifiers.rollout.runner import Arena, Entry
 from skyrl_verifiers.rollout.session import Limits, Policy
-from skyrl_verifiers.store.store import Store
+from skyrl_verifiers.types import Episode, Task
 
 UNSUPPORTED_ENGINE_KEYS = ("enable_return_routed_experts", "enable_return_sample_support_set")
 

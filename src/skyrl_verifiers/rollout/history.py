@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from skyrl_verifiers.rollout.chat_format import Tools
-from skyrl_verifiers.rollout.records import Message, Turn
+from skyrl_verifiers.rollout.chat.format import Tools
+from skyrl_verifiers.types import Message, Turn
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from skyrl.train.generators.base import TrajectoryID
 from skyrl.train.generators.utils import get_rollout_metrics
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.rollout.records import Episode, Row, Trajectory, TurnReward
+from skyrl_verifiers.types import Episode, Row, Trajectory, TurnReward
 
 FAILED = "error"
 """The stop reason of a failed episode's row."""

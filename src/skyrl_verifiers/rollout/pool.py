@@ -13,13 +13,13 @@ from typing import IO, Any, Protocol
 
 import psutil
 
+from skyrl_verifiers.config.rollout import RolloutOptions
+from skyrl_verifiers.environments.command import Command, worker_command
+from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.process import JobError, in_use, job_error, kill_group
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.log_filter import redacting
-from skyrl_verifiers.rollout.options import RolloutOptions
 from skyrl_verifiers.secrets import remember
-from skyrl_verifiers.store.command import Command, worker_command
-from skyrl_verifiers.store.environment import Environment
-from skyrl_verifiers.store.process import JobError, in_use, job_error, kill_group
 from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, Outcome, encode
 
 LONGEST_LINE = 1 << 30

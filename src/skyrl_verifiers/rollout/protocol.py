@@ -7,9 +7,9 @@ from typing import Any
 
 import orjson
 
-from skyrl_verifiers.rollout.chat_format import Reply, Tools
+from skyrl_verifiers.rollout.chat.format import Reply, Tools
 from skyrl_verifiers.rollout.fields import NOT_OFFERED, THE_RUNS, check_fields, refuse, shown
-from skyrl_verifiers.rollout.records import Message, Turn
+from skyrl_verifiers.types import Message, Turn
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, is_nested_too_deeply
 
 ROLES = ("system", "developer", "user", "assistant", "tool")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from skyrl_verifiers.rollout.records import Row, Turn
+from skyrl_verifiers.types import Row, Turn
 
 
 def turns_to_rows(turns: Sequence[Turn]) -> list[Row]:

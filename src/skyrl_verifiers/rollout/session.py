@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.rollout.chat_format import OWN_REPLY, ChatFormat, Reply
+from skyrl_verifiers.rollout.chat.format import OWN_REPLY, ChatFormat, Reply
 from skyrl_verifiers.rollout.engine import ContextFull, Engine, Sampling
 from skyrl_verifiers.rollout.fields import check_template_arguments, overruled, refuse
 from skyrl_verifiers.rollout.history import Call, previous_call, with_prefills_joined
 from skyrl_verifiers.rollout.protocol import BadRequest, ChatRequest, assistant_message
-from skyrl_verifiers.rollout.records import Message, Turn
+from skyrl_verifiers.types import Message, Turn
 from skyrl_verifiers.worker.limits import MOST_CALLS_AN_EPISODE
 
 # Text with more characters than this for each token of room cannot fit, and is refused without tokenising it.

@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from skyrl_verifiers.dataset.schema import VERSION_KEY
+from skyrl_verifiers.data.schema import VERSION_KEY
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import replacing
-from skyrl_verifiers.rollout.records import Episode
 from skyrl_verifiers.secrets import Redactor
+from skyrl_verifiers.types import Episode
 
 FORMAT_VERSION = 1
 SCHEMA = pa.schema(

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from itertools import combinations, pairwise, takewhile
 
-from skyrl_verifiers.rollout.records import Message
+from skyrl_verifiers.types import Message
 
 Step = Callable[[list[Message]], list[Message]]
 INSTRUCTING = ("system", "developer")

@@ -8,7 +8,7 @@ from skyrl_verifiers.rollout.chat.model_files import declared_ends
 from skyrl_verifiers.rollout.chat.reading import Reader, Reply
 from skyrl_verifiers.rollout.chat.syntax import SYNTAXES, THINK_TAGS, Syntax
 from skyrl_verifiers.rollout.chat.template import MARK, REPLIED, TOOL, Template, call_of
-from skyrl_verifiers.rollout.tool_calls import ToolCall
+from skyrl_verifiers.rollout.chat.tool_calls import ToolCall
 
 AUTO = "auto"
 CHANNELS = ("<|channel>", "<|channel|>")

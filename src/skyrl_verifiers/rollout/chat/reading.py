@@ -8,7 +8,7 @@ from transformers.utils.chat_parsing import ResponseParser, parse_response
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
 from skyrl_verifiers.rollout.chat.syntax import THINK_TAGS, Field, Syntax
-from skyrl_verifiers.rollout.tool_calls import MALFORMED, ToolCall, Tools, as_tool_call
+from skyrl_verifiers.rollout.chat.tool_calls import MALFORMED, ToolCall, Tools, as_tool_call
 
 VERBATIM = {"content_args": {"strip": False}}
 # A value between tags is text unless its schema says otherwise. If that names no type, JSON is tried.

@@ -10,8 +10,8 @@ from jinja2 import TemplateError
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.arranging import INSTRUCTING, Step, arrangements
-from skyrl_verifiers.rollout.records import Message
-from skyrl_verifiers.rollout.tool_calls import Tools
+from skyrl_verifiers.rollout.chat.tool_calls import Tools
+from skyrl_verifiers.types import Message
 
 # Text that stands for a message, to see where the template puts it.
 MARK = f"m{secrets.token_hex(8)}"

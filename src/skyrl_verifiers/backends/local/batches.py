@@ -1,0 +1,77 @@
+"""Score SkyRL's padded batches with a `Network`, which works on bare sequences."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+
+from skyrl_verifiers.backends.local.network import Network, Scores
+from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, allowance
+
+
+def unpadded(batch: Any) -> list[list[int]]:
+    return [row[mask.bool()].tolist() for row, mask in zip(batch["sequences"], batch["attention_mask"], strict=True)]
+
+
+def passes(network: Network, micro_batches: list[Any]) -> Iterator[tuple[list[Any], int]]:
+    """Runs of micro-batches to compute in one pass, each with its number of tokens.
+
+    A loss is still taken for each micro-batch. Computing them together only lets them share their prompts.
+    """
+    tree = PrefixTree()
+    run: list[Any] = []
+    for micro_batch in micro_batches:
+        sequences = unpadded(micro_batch)
+        if network.deepest_tree == 0:
+            yield [micro_batch], sum(map(len, sequences))
+            continue
+        size, depth = len(tree), max(tree.depth, *map(len, sequences))
+        for sequence in sequences:
+            tree.add(sequence)
+        if run and len(tree) > allowance(network.compute.pack_tokens, depth):
+            yield run, size
+            tree, run = PrefixTree(), []
+            for sequence in sequences:
+                tree.add(sequence)
+        run.append(micro_batch)
+    if run:
+        yield run, len(tree)
+
+
+def score_responses(
+    network: Network, run: list[Any], temperature: float = 1.0, entropy: bool = False, skip_idle: bool = False
+) -> Scores:
+    """Scores laid out as SkyRL lays out responses: right-aligned, with zeros where none is needed.
+
+    With a loss mask, only the trained tokens are scored. With `skip_idle`, rows whose advantages are all zero get no
+    gradient, which saves two thirds of their cost.
+    """
+    batch = TrainingInputBatch.cat(run)
+    width = run[0].metadata["response_length"]
+    attended = batch["attention_mask"].bool()
+    predictable = (attended[:, 1:] & attended[:, :-1])[:, -width:]
+    needed = predictable if batch.get("loss_mask") is None else predictable & (batch["loss_mask"] > 0)
+    sequences = unpadded(batch)
+    wanted = [(row.nonzero()[:, 0] + len(ids) - width).tolist() for row, ids in zip(needed, sequences, strict=True)]
+
+    def scores_of(chosen: torch.Tensor) -> Scores:
+        rows = chosen.nonzero()[:, 0].tolist()
+        scores = network.score([sequences[row] for row in rows], [wanted[row] for row in rows], temperature, entropy)
+        places = (needed & chosen[:, None]).to(scores.values.device)
+
+        def laid_out(values: torch.Tensor) -> torch.Tensor:
+            return values.new_zeros(needed.shape).masked_scatter(places, values)
+
+        return Scores(laid_out(scores.values), None if scores.entropies is None else laid_out(scores.entropies))
+
+    active = (needed & (batch["advantages"] != 0)).any(-1) if skip_idle else needed.new_ones(len(needed))
+    if not active.any():
+        active[0] = True  # Adam steps on a gradient of zero, but not on none.
+    if active.all():
+        return scores_of(active)
+    with torch.no_grad():
+        idle = scores_of(~active)
+    trained = scores_of(active)
+    assert trained.entropies is not None and idle.entropies is not None
+    return Scores(trained.values + idle.values, trained.entropies + idle.entropies)

@@ -1,0 +1,155 @@
+"""SkyRL's inference interface over the policy that is being trained, in this process. It answers as vLLM does."""
+
+import asyncio
+import threading
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
+
+from skyrl_verifiers.backends.local.decoding import Decoder
+from skyrl_verifiers.backends.local.network import LanguageModel
+from skyrl_verifiers.backends.local.sampling import SamplingParams, Stream
+from skyrl_verifiers.backends.seeds import Seeds
+
+# Requests come one by one from the workers. A batch starts once they pause, or have been coming for too long.
+PAUSE_SECONDS, LONGEST_WAIT_SECONDS = 0.05, 2.0
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model_name: str
+    max_model_len: int
+    max_num_seqs: int
+    cache_tokens: int
+    """The most tokens that a batch's KV cache may come to hold."""
+    processed_logprobs: bool
+    seed: int
+
+
+class LocalEngine(InferenceEngineInterface):
+    def __init__(self, policy: LanguageModel, tokenizer: Any, settings: EngineSettings) -> None:
+        self._tokenizer, self._settings = tokenizer, settings
+        self._decoder = Decoder(policy, tokenizer, settings.processed_logprobs)
+        self._vocabulary = policy.model.get_input_embeddings().num_embeddings
+        model_eos = policy.model.generation_config.eos_token_id
+        self._eos_ids = {tokenizer.eos_token_id, *(model_eos if isinstance(model_eos, list) else [model_eos])} - {None}
+        self._queue: list[Stream] = []
+        self._waiters: dict[int, asyncio.Future[None]] = {}
+        self._seeds = Seeds(settings.seed)
+        self._device = policy.compute.device if policy.compute.device.type == "cuda" else torch.device("cpu")
+        self._scheduler: asyncio.Task[None] | None = None
+        self.max_model_len = settings.max_model_len
+        self.weight_version = 0
+        self.model_lock = threading.Lock()
+        """Held while sampling. The trainer shares the weights, and takes it before touching them."""
+
+    @property
+    def model_name(self) -> str:
+        return self._settings.model_name
+
+    async def generate(self, input_batch: Any, model: str | None = None) -> Any:
+        params = SamplingParams.parse(input_batch.get("sampling_params") or {})
+        prompts = input_batch["prompt_token_ids"]
+        sessions = input_batch.get("session_ids") or [""] * len(prompts)
+        streams = [
+            self._stream(prompt, params, str(session)) for prompt, session in zip(prompts, sessions, strict=True)
+        ]
+        await asyncio.gather(*map(self._finished, streams))
+        return {
+            "responses": [self._tokenizer.decode(stream.tokens) for stream in streams],
+            "response_ids": [stream.tokens for stream in streams],
+            "stop_reasons": [stream.finish_reason for stream in streams],
+            "response_logprobs": None if params.logprobs is None else [stream.logprobs for stream in streams],
+        }
+
+    async def finish_session(self, session_id: str) -> None:
+        self._seeds.forget(session_id)
+
+    def _stream(self, prompt: list[int], params: SamplingParams, session: str) -> Stream:
+        if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
+            raise ValueError("the prompt is empty, or holds an id that is not in the vocabulary")
+        room = self.max_model_len - len(prompt)
+        if room < 1:
+            raise ValueError(f"{len(prompt)} prompt tokens reach the maximum model length of {self.max_model_len}")
+        seed = self._seeds.draw(session, prompt, self.weight_version)
+        stop_ids = frozenset({*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)})
+        rng = torch.Generator(self._device).manual_seed(seed if params.seed is None else params.seed)
+        return Stream(list(prompt), params, stop_ids, min(room, params.max_tokens or room), rng)
+
+    async def _finished(self, stream: Stream) -> None:
+        self._waiters[id(stream)] = asyncio.get_running_loop().create_future()
+        self._queue.append(stream)
+        if self._scheduler is None or self._scheduler.done():
+            self._scheduler = asyncio.create_task(self._schedule())
+        try:
+            await self._waiters[id(stream)]
+        finally:
+            del self._waiters[id(stream)]
+            stream.finish_reason = stream.finish_reason or "abort"  # A cancelled request leaves its batch.
+
+    async def _schedule(self) -> None:
+        loop = asyncio.get_running_loop()
+
+        def on_finish(stream: Stream) -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(self._wake, stream, None)
+
+        def sample(batch: list[Stream]) -> None:
+            with self.model_lock:
+                self._decoder.run(batch, on_finish)
+
+        while self._queue:
+            deadline, seen = loop.time() + LONGEST_WAIT_SECONDS, 0
+            while len(self._queue) > seen and loop.time() < deadline:
+                seen = len(self._queue)
+                await asyncio.sleep(PAUSE_SECONDS)
+            batch = self._next_batch()
+            try:
+                await asyncio.to_thread(sample, batch)
+            except Exception as error:
+                for stream in batch:
+                    self._wake(stream, error)
+
+    def _wake(self, stream: Stream, error: Exception | None) -> None:
+        waiter = self._waiters.get(id(stream))
+        if waiter is None or waiter.done():
+            return
+        if error is None:
+            waiter.set_result(None)
+        else:
+            waiter.set_exception(error)
+
+    def _next_batch(self) -> list[Stream]:
+        """The oldest requests that fit, with equal prompts side by side so that they share a tree."""
+        by_prompt: dict[tuple[int, ...], list[Stream]] = defaultdict(list)
+        for stream in self._queue:
+            if stream.finish_reason is None:
+                by_prompt[tuple(stream.prompt)].append(stream)
+        waiting = [stream for streams in by_prompt.values() for stream in streams]
+        count = longest_prompt = longest_reply = 0
+        for stream in waiting[: self._settings.max_num_seqs]:
+            longest_prompt, longest_reply = max(longest_prompt, len(stream.prompt)), max(longest_reply, stream.room)
+            if count and (count + 1) * (longest_prompt + longest_reply) > self._settings.cache_tokens:
+                break
+            count += 1
+        self._queue = waiting[count:]
+        return sorted(waiting[:count], key=lambda stream: stream.prompt)
+
+    # There is one copy of the weights and no server, so the rest of the interface is either free or not offered.
+
+    async def get_world_size(self) -> tuple[int, int]:
+        return 1, 1
+
+    async def _nothing_to_do(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def _not_offered(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("the local engine has no server, and takes only token ids through generate()")
+
+    wake_up = sleep = teardown = reset_prefix_cache = pause_generation = resume_generation = _nothing_to_do
+    get_endpoint_url = chat_completion = render_chat_completion = completion = _not_offered
+    update_named_weights = load_lora_adapter = _not_offered

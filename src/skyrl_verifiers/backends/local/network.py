@@ -1,0 +1,231 @@
+"""A Hugging Face model on one device, scored a prefix tree at a time."""
+
+import copy
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+
+from skyrl_verifiers.backends.adapters import merged
+from skyrl_verifiers.backends.local import cpu_linear
+from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, pack
+from skyrl_verifiers.errors import UserError
+
+PLAIN_ATTENTION = ("full_attention", "sliding_attention")
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Where and how models run. Weights are always float32; `bf16` autocasts the matrix products."""
+
+    device: torch.device
+    bf16: bool
+    pack_tokens: int
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
+
+
+def choose_device(name: str) -> torch.device:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        return torch.device(next(kind for kind, present in available.items() if present))
+    kind, _, index = name.partition(":")
+    if not available.get(kind) or (index and not (index.isdigit() and int(index) < max(1, torch.cuda.device_count()))):
+        choices = ", ".join(kind for kind, present in available.items() if present)
+        raise UserError(f"local.device={name} is not available on this machine. Choose from: auto, {choices}.")
+    return torch.device(name)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Cards before Ampere, such as the T4 and V100, only emulate it, although torch then calls it supported."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """One value for each wanted token, flattened over the sequences."""
+
+    values: torch.Tensor
+    entropies: torch.Tensor | None = None
+
+
+class Network(torch.nn.Module):
+    """What a policy and a critic have in common."""
+
+    def __init__(self, model: Any, compute: Compute) -> None:
+        super().__init__()
+        self.model, self.compute = model.to(compute.device), compute
+        if compute.device.type == "cpu":
+            cpu_linear.speed_up(model)
+        config = model.config.get_text_config()
+        layer_types = getattr(config, "layer_types", None) or ()
+        window = (
+            getattr(config, "sliding_window", None) if "sliding_attention" in layer_types or not layer_types else None
+        )
+        self.deepest_tree: int | None = window
+        """The longest sequence that may share a tree. A tree's mask knows nothing of a sliding window."""
+        if any(kind not in PLAIN_ATTENTION for kind in layer_types) or not self._trees_are_exact():
+            self.deepest_tree = 0
+
+    def trees(self, sequences: Sequence[Sequence[int]]) -> list[PrefixTree]:
+        return list(pack(sequences, self.compute.pack_tokens, self.deepest_tree))
+
+    def score(self, sequences: list[list[int]], wanted: list[list[int]], temperature: float, entropy: bool) -> Scores:
+        """Score the tokens at the `wanted` positions of each sequence, each from the tokens before it."""
+        values, entropies, done = [], [], 0
+        # A sequence's last token predicts nothing, so it is not computed.
+        for tree in self.trees([sequence[:-1] for sequence in sequences]):
+            rows = range(done, done := done + len(tree.paths))
+            nodes = [path[position - 1] for row, path in zip(rows, tree.paths, strict=True) for position in wanted[row]]
+            targets = [sequences[row][position] for row in rows for position in wanted[row]]
+            device = self.compute.device
+            distinct, index = torch.tensor(nodes, dtype=torch.long).unique(return_inverse=True)
+            with self.compute.autocast():
+                scores = self._score_nodes(
+                    tree.model_inputs(device, torch.float32),
+                    distinct.to(device),
+                    index.to(device),
+                    torch.tensor(targets, dtype=torch.long, device=device),
+                    temperature,
+                    entropy,
+                )
+            values.append(scores.values)
+            entropies += [] if scores.entropies is None else [scores.entropies]
+        return Scores(torch.cat(values), torch.cat(entropies) if entropies else None)
+
+    def _score_nodes(
+        self,
+        inputs: dict[str, Any],
+        nodes: torch.Tensor,
+        index: torch.Tensor,
+        targets: torch.Tensor,
+        temperature: float,
+        entropy: bool,
+    ) -> Scores:
+        """Token `i` is `targets[i]`, and follows the node `nodes[index[i]]`."""
+        raise NotImplementedError
+
+    def set_checkpointing(self, enabled: bool) -> None:
+        if enabled and not self.model.is_gradient_checkpointing and self.model.supports_gradient_checkpointing:
+            self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        elif not enabled and self.model.is_gradient_checkpointing:
+            self.model.gradient_checkpointing_disable()
+
+    def export(self, folder: Path) -> None:
+        """Save a model that `transformers` loads by itself, with any adapter merged in."""
+        model = merged(copy.deepcopy(self.model)) if isinstance(self.model, PeftModel) else self.model
+        model.save_pretrained(folder)
+
+    @torch.no_grad()
+    def _trees_are_exact(self) -> bool:
+        """Some architectures ignore a custom mask or positions. Find out, rather than train on wrong logprobs."""
+        tree, branch = PrefixTree(), [1, 5, 6]
+        tree.add([1, 2, 3, 4])
+        tree.add(branch)
+        device, body = self.compute.device, self._body().eval()
+        alone = body(input_ids=torch.tensor([branch], device=device), use_cache=False)[0][0, -1]
+        try:
+            together = body(**tree.model_inputs(device, torch.float32), use_cache=False)[0][0, -1]
+        except (RuntimeError, TypeError, ValueError, IndexError):
+            return False
+        return bool((together - alone).norm() <= 1e-3 * alone.norm())
+
+    def _body(self) -> Any:
+        model = self.model.get_base_model() if isinstance(self.model, PeftModel) else self.model
+        return model.base_model
+
+
+class LanguageModel(Network):
+    def logits(self, inputs: dict[str, Any], nodes: torch.Tensor, **options: Any) -> torch.Tensor:
+        logits = self.model(**inputs, logits_to_keep=nodes, **options).logits[0]
+        # A few architectures ignore logits_to_keep.
+        return (logits if len(logits) == len(nodes) else logits[nodes]).float()
+
+    def _score_nodes(
+        self,
+        inputs: dict[str, Any],
+        nodes: torch.Tensor,
+        index: torch.Tensor,
+        targets: torch.Tensor,
+        temperature: float,
+        entropy: bool,
+    ) -> Scores:
+        logits = self.logits(inputs, nodes, use_cache=False)
+        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        # Entropy is always logged, but needs a gradient only if it is part of the loss.
+        with torch.set_grad_enabled(entropy and torch.is_grad_enabled()):
+            entropies = -(logprobs.exp() * logprobs).sum(-1)[index] if self.training else None
+        return Scores(logprobs[index, targets], entropies)
+
+
+class Critic(Network):
+    def __init__(self, model: Any, compute: Compute) -> None:
+        super().__init__(model, compute)
+        width = model.config.get_text_config().hidden_size
+        self.value_head = torch.nn.Linear(width, 1, bias=False, device=compute.device)
+        torch.nn.init.normal_(self.value_head.weight, std=1 / (width + 1))  # As SkyRL's critic starts.
+
+    def _score_nodes(
+        self,
+        inputs: dict[str, Any],
+        nodes: torch.Tensor,
+        index: torch.Tensor,
+        targets: torch.Tensor,
+        temperature: float,
+        entropy: bool,
+    ) -> Scores:
+        hidden = self.model(**inputs, use_cache=False).last_hidden_state[0, nodes]
+        return Scores(self.value_head(hidden).float()[index, 0])
+
+    def export(self, folder: Path) -> None:
+        super().export(folder)
+        torch.save(self.value_head.state_dict(), folder / "value_head.pt")
+
+
+def load_language_model(role: Any, compute: Compute, path: str | None = None) -> LanguageModel:
+    """`role` is SkyRL's config of the policy or of the reference."""
+    return LanguageModel(_load(AutoModelForCausalLM, role, path or role.model.path), compute)
+
+
+def load_critic(role: Any, compute: Compute) -> Critic:
+    return Critic(_load(AutoModel, role, role.model.path), compute)
+
+
+def _load(auto_class: Any, role: Any, path: str) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(path, trust_remote_code=False, **role.model_config_kwargs)
+        model, loaded = auto_class.from_pretrained(
+            path, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise UserError(f"Cannot load the weights of {path}: {reason} Choose a causal language model.") from error
+    if missing := sorted(loaded["missing_keys"]):  # transformers would make them up at random.
+        raise UserError(
+            f"{path} lacks {len(missing)} of its model's weights, such as {missing[0]}. Choose a whole causal "
+            "language model."
+        )
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):  # With dropout, trained logprobs would not be the sampled ones.
+            module.p = 0.0
+    lora = role.model.lora
+    if lora.rank <= 0:
+        return model
+    adapter = LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=lora.target_modules,
+        exclude_modules=lora.exclude_modules,
+        init_lora_weights=True if lora.init_method == "kaiming" else lora.init_method,
+    )
+    try:
+        return get_peft_model(model, adapter)
+    except ValueError as error:
+        raise UserError(f"LoRA cannot be applied to {path}: {error} Check model.lora.target_modules.") from error

@@ -1,0 +1,123 @@
+"""SkyRL's fully asynchronous trainer, with our records, checkpoints and treatment of failures."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
+
+from skyrl_verifiers.backends.ray.trainer import GpuTrainer
+from skyrl_verifiers.data.tasks import Item
+from skyrl_verifiers.errors import RunError
+from skyrl_verifiers.rollout.generator import RunGenerator
+from skyrl_verifiers.types import Episode
+
+
+class GroupGenerator(RunGenerator):
+    """Plays the groups that hundreds of SkyRL's tasks ask for, one each, beside any evaluation."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.played: dict[str, list[Episode]] = {}
+        """By group, until the group is trained on."""
+        self.on_error: Callable[[Exception], None] = lambda error: None
+        self._callers: set[asyncio.Task[Any]] = set()
+
+    async def generate(self, input_batch: Any) -> Any:
+        if input_batch["batch_metadata"].training_phase == "eval":
+            return await super().generate(input_batch)
+        caller = asyncio.current_task()
+        assert caller is not None
+        if caller not in self._callers:
+            self._callers.add(caller)
+            caller.add_done_callback(self._callers.discard)
+        try:
+            return await super().generate(input_batch)
+        except Exception as error:  # SkyRL's task would end the whole process on the spot.
+            self.on_error(error)
+            raise asyncio.CancelledError from error
+
+    async def aclose(self) -> None:
+        """SkyRL leaves its tasks running when its loop fails, and they would start the workers again."""
+        for caller in self._callers:
+            caller.cancel()
+        await asyncio.gather(*self._callers, return_exceptions=True)
+        await super().aclose()
+
+    def _progress(self, evaluating: bool, count: int) -> AbstractContextManager[Callable[[], None]]:
+        return super()._progress(evaluating, count) if evaluating else nullcontext(lambda: None)
+
+    def _played(self, evaluating: bool, episodes: list[Episode]) -> None:
+        if evaluating:
+            super()._played(evaluating, episodes)
+        else:
+            self.played[episodes[0].group] = episodes
+
+
+class SingleTasks:
+    """The tasks of the synchronous trainer's batches, one at a time. SkyRL notes which it has trained on."""
+
+    def __init__(self, batches: Any, batch_size: int, epoch: Callable[[], int]) -> None:
+        self._batches, self._batch_size, self._epoch = batches, batch_size, epoch
+        self.batches_drawn = 0
+        """Not used: the order follows from the epoch alone."""
+
+    def __len__(self) -> int:
+        return len(self._batches) * self._batch_size
+
+    def __iter__(self) -> Iterator[list[Item]]:
+        self._batches.batches_drawn = self._epoch() * len(self._batches)
+        for batch in self._batches:
+            yield from ([item] for item in batch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        return None
+
+
+class AsynchronousTrainer(GpuTrainer, FullyAsyncRayPPOTrainer):
+    def build_task_loader(self) -> tuple[Any, int]:
+        batches, steps = super().build_task_loader()
+        self.num_steps_per_epoch = len(batches)
+        return SingleTasks(batches, self.cfg.trainer.train_batch_size, lambda: self.epoch), steps
+
+    async def train(self) -> None:
+        training, errors = asyncio.current_task(), []
+        assert training is not None
+
+        def stop(error: Exception) -> None:
+            errors.append(error)
+            if len(errors) == 1:
+                training.cancel()
+
+        self.generator.on_error = stop
+        try:
+            await super().train()
+        except asyncio.CancelledError:
+            if not errors:
+                raise
+            training.uncancel()
+            raise errors[0] from None
+        if self.logged.step == 0:
+            raise RunError(
+                "The epochs ran out before trainer.fully_async.sample_full_batch had filled one batch. Use tasks of "
+                "another difficulty, or a smaller trainer.train_batch_size."
+            )
+
+    def convert_generation_group_mini_batch_to_training_input(self, kept: list[Any], dropped: list[Any]) -> Any:
+        self._step_episodes = [episode for group in kept + dropped for episode in self.generator.played.pop(group.uid)]
+        return super().convert_generation_group_mini_batch_to_training_input(kept, dropped)
+
+    def resumes_with_a_new_reference(self) -> bool:
+        return False  # SkyRL goes back into the checkpoint's epoch, and renews the reference when that ends.
+
+    def save_checkpoints(self) -> str:
+        # SkyRL also saves as the step that it was about to take, when an epoch or the run ends.
+        return super().save_checkpoints() if self.global_step == self._trained.step else ""
+
+    def save_last_step(self) -> None:
+        if self.logged == self._trained:  # Until then SkyRL may not have noted the step's tasks as used.
+            super().save_last_step()

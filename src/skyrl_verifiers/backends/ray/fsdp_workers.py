@@ -1,0 +1,63 @@
+"""SkyRL's FSDP workers, with their defects mended. Every rank imports this module, so it leaves the trainer out."""
+
+from functools import partial
+from typing import Any
+
+import ray
+from skyrl.backends.skyrl_train.workers import worker
+from transformers import GptOssPreTrainedModel, PreTrainedConfig, initialization, modeling_utils
+
+from skyrl_verifiers.backends.micro_batches import MicroBatches
+
+
+class Mended:
+    """Each worker is a process of its own, so what is replaced here stays with it."""
+
+    cfg: Any
+
+    def init_model(self, model_path: str, *args: Any, **kwargs: Any) -> None:
+        # On every rank but the first, the critic imports this from where transformers no longer has it.
+        vars(modeling_utils).setdefault("no_init_weights", initialization.no_init_weights)
+        worker.get_microbatch_iterator = partial(MicroBatches, packed=self.cfg.remove_microbatch_padding)
+        if PreTrainedConfig.get_config_dict(model_path)[0].get("model_type") == "gpt_oss":
+            _keep_gpt_oss_attention()
+        super().init_model(model_path, *args, **kwargs)  # type: ignore[misc]
+
+
+class MendedReference(Mended):
+    model: Any
+
+    def init_model(self, *args: Any, **kwargs: Any) -> None:
+        super().init_model(*args, **kwargs)
+        score_at(self.model, self.cfg.algorithm.temperature)
+
+
+def _keep_gpt_oss_attention() -> None:
+    """SkyRL loads gpt-oss with an attention that it lacks, and then puts in one written for an older transformers."""
+    from skyrl.backends.skyrl_train.patches.gptoss import patch_transformers
+
+    patch_transformers.patch_GptOssAttention = lambda: None
+    GptOssPreTrainedModel.get_correct_attn_implementation = lambda *_, **__: "eager"  # type: ignore[method-assign]
+
+
+def score_at(model: Any, temperature: float) -> None:
+    """SkyRL scores the reference at temperature 1, so a KL term would pull even an untrained policy away from it."""
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"temperature": temperature}), with_kwargs=True
+    )
+
+
+def worker_classes() -> list[Any]:
+    """Ray's actor classes for the policy, the critic and the reference."""
+    from skyrl.backends.skyrl_train.workers.fsdp import fsdp_worker  # It needs flash-attn, which Megatron may lack.
+
+    class PolicyWorker(Mended, fsdp_worker.FSDPPolicyWorkerBase):
+        pass
+
+    class CriticWorker(Mended, fsdp_worker.FSDPCriticWorkerBase):
+        pass
+
+    class RefWorker(MendedReference, fsdp_worker.FSDPRefWorkerBase):
+        pass
+
+    return [ray.remote(num_gpus=1)(kind) for kind in (PolicyWorker, CriticWorker, RefWorker)]

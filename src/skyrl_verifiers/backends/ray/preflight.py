@@ -1,0 +1,174 @@
+"""Checks that run before any GPU is claimed. Each refusal names its fix."""
+
+import asyncio
+import copy
+import dataclasses
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import IO, Any
+
+import ray
+from ray.exceptions import RayError
+from skyrl.backends.skyrl_train.inference_servers.utils import build_vllm_cli_args
+from skyrl.train.generators.base import TrajectoryID
+from transformers import AutoConfig
+
+from skyrl_verifiers.backends.ray import cluster, fitness, host
+from skyrl_verifiers.commands.inputs.models import trusts_remote_code
+from skyrl_verifiers.commands.inputs.plan import Plan
+from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.renamed import ENGINE
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.errors import UserError, describe, did_you_mean
+from skyrl_verifiers.files import making_folder
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.generator import RunGenerator
+from skyrl_verifiers.rollout.output import commonest_failure
+from skyrl_verifiers.rollout.pool import Site
+from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.types import Episode, Task
+
+SCRIPTED_TURNS = 3
+# One for each sample, since an environment may fail on a single odd reply and still be fit to train on.
+SCRIPTED_REPLIES = ("<answer>1</answer>", "I do not know.")
+
+
+def check_engine(cfg: RunConfig) -> None:
+    """SkyRL hands vLLM any argument that it is given, and vLLM ignores those that it does not know."""
+    if not placement.has_own_engines(placement.reading(cfg)):
+        return
+    from vllm import AsyncEngineArgs
+    from vllm_router.router_args import RouterArgs
+
+    engine, plain = cfg.generator.inference_engine, copy.deepcopy(cfg)
+    plain.generator.inference_engine.engine_init_kwargs = {}
+    try:
+        arguments = {*vars(build_vllm_cli_args(plain)), *_field_names(AsyncEngineArgs)}
+    except ValueError as error:
+        raise UserError(f"vLLM refuses this config: {error}. Change the keys that it names.") from error
+    for kind in ("engine", "prefill", "decode", "router"):
+        known, owner = (_field_names(RouterArgs), "vLLM's router") if kind == "router" else (arguments, "vLLM")
+        for name in getattr(engine, f"{kind}_init_kwargs").keys() - known:
+            raise UserError(
+                f"{owner} has no argument '{name}'.{did_you_mean(name, known)} Correct {ENGINE}.{kind}_init_kwargs."
+            )
+    _check_model_fits_engine(cfg)
+
+
+def _field_names(kind: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind)}
+
+
+def _check_model_fits_engine(cfg: RunConfig) -> None:
+    engine, path = cfg.generator.inference_engine, cfg.trainer.policy.model.path
+    model = AutoConfig.from_pretrained(path, trust_remote_code=trusts_remote_code(cfg)).get_text_config()
+    heads = getattr(model, "num_attention_heads", None)
+    if heads and heads % engine.tensor_parallel_size:
+        raise UserError(
+            f"vLLM cannot share the {heads} attention heads of {path} among {engine.tensor_parallel_size} GPUs. Give "
+            f"{ENGINE}.tensor_parallel_size a divisor of {heads}."
+        )
+
+
+def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
+    """Any node with a GPU may get one of SkyRL's workers, which write checkpoints and read models by their paths."""
+    here = ray.get_runtime_context().get_node_id()
+    others = [node for node in cluster.nodes() if node.gpus and node.id != here]
+    if not others:
+        return
+    trainer = cfg.trainer
+    models = [getattr(trainer, role).model.path for role in placement.roles(placement.reading(cfg))]
+    modules = ["vllm", "flash_attn", *["megatron"] * (trainer.strategy == "megatron")]
+    with (
+        making_folder(Path(trainer.ckpt_path)),
+        tempfile.NamedTemporaryFile(dir=run.path, prefix=".shared-") as in_run,
+        tempfile.NamedTemporaryFile(dir=trainer.ckpt_path, prefix=".shared-") as by_checkpoints,
+    ):
+        paths = {in_run.name: str(run.path), by_checkpoints.name: trainer.ckpt_path}
+        paths |= {path: path for path in models if Path(path).is_dir()}
+        reports = [ray.remote(host.survey).options(**node.pinned).remote(modules, list(paths)) for node in others]
+        for node, report in zip(others, reports, strict=True):
+            try:
+                found = ray.get(report)
+            except RayError as error:
+                found = host.Survey("", [describe(getattr(error, "cause", error))], [])
+            if found.missing_modules or found.version != version("skyrl-verifiers"):
+                lack = ", ".join(found.missing_modules) or f"it has skyrl-verifiers {found.version}"
+                raise UserError(
+                    f"Ray on the node {node.address} does not run in this GPU runtime ({lack}). Run `skyvf gpu setup` "
+                    "there, and start Ray with the `ray` that it names."
+                )
+            if faults := ray.get(ray.remote(fitness.node_faults).options(**node.pinned).remote()):
+                raise UserError("\n".join([f"The node {node.address} cannot run vLLM.", *faults]))
+            for path in found.missing_paths:
+                raise UserError(
+                    f"The node {node.address} does not see {paths[path]}. Put run_dir, trainer.ckpt_path and any "
+                    "model folder on a disk that every node with a GPU mounts at the same path."
+                )
+
+
+class ScriptedEngine:
+    """As much of SkyRL's inference client as the generator uses."""
+
+    model_name = "scripted"
+
+    def __init__(self, tokenizer: Any) -> None:
+        ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._replies = [tokenizer.encode(text, add_special_tokens=False) + ending for text in SCRIPTED_REPLIES]
+
+    async def generate(self, request: dict[str, Any], model: str) -> dict[str, Any]:
+        ids = self._replies[int(request["session_ids"][0].rpartition("_")[2])]
+        return {"response_ids": [ids], "stop_reasons": ["stop"], "response_logprobs": [[-1.0] * len(ids)]}
+
+    async def finish_session(self, session_id: str) -> None:
+        return None
+
+
+def play_scripted(plan: Plan, worker_log: IO[str], site: Site) -> None:
+    """Play a task of each environment, through the real gateway, at each place where workers will run."""
+    if not plan.cfg.gpu.scripted_rollout:
+        return
+    data = plan.data
+    tasks = [*data.validation.one_of_each_environment(), *data.train.one_of_each_environment()]
+    tasks = list({(task.environment, task.env_args): task for task in tasks}.values())
+
+    async def play_everywhere() -> list[list[Episode]]:
+        return await asyncio.gather(*(_play(plan, worker_log, place, tasks) for place in places))
+
+    places = site.places()
+    for place, episodes in zip(places, asyncio.run(play_everywhere()), strict=True):
+        for task in tasks:
+            _judge([episode for episode in episodes if episode.task == task], place)
+
+
+async def _play(plan: Plan, worker_log: IO[str], place: Site, tasks: list[Task]) -> list[Episode]:
+    cfg, tokenizer = plan.cfg, plan.tokenizer
+    turns = min(cfg.rollout.max_turns or SCRIPTED_TURNS, SCRIPTED_TURNS)
+    options = dataclasses.replace(cfg.rollout, max_turns=turns, num_workers=1, max_retries=0)
+    generator = RunGenerator(cfg.generator, ScriptedEngine(tokenizer), tokenizer, ScriptedEngine.model_name, options)
+    generator.attach(Reporter(), worker_log, place)
+    episodes: list[Episode] = []
+    generator.observe(episodes.extend)
+    rows = [(number, task, sample) for number, task in enumerate(tasks) for sample in range(len(SCRIPTED_REPLIES))]
+    batch = {
+        "prompts": [[] for _ in rows],
+        "env_extras": [{"verifiers": dataclasses.asdict(task)} for _, task, _ in rows],
+        "trajectory_ids": [TrajectoryID(str(number), sample) for number, _, sample in rows],
+    }
+    try:
+        await generator.start(tasks)
+        await generator.generate(batch)
+    finally:
+        await generator.aclose()
+    return episodes
+
+
+def _judge(episodes: list[Episode], place: Site) -> None:
+    if all(episode.failure for episode in episodes):
+        raise UserError(
+            f"A scripted rollout of {episodes[0].task.environment} failed on {place.name}. "
+            f"{commonest_failure(episodes)}\nFix the environment, or give it the variables that it needs; "
+            "gpu.forward_variables names those for other nodes. If only the scripted replies are at fault, set "
+            "gpu.scripted_rollout=false."
+        )

@@ -1,0 +1,139 @@
+"""From what was seen of an environment to what is wrong with it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from skyrl_verifiers.commands.check.audit import Audit
+from skyrl_verifiers.commands.check.budget import REPLY_KEY, budget_findings, room_raises_reward
+from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
+from skyrl_verifiers.commands.evaluate.scores import causes, seats, source_name, success_rule
+from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
+from skyrl_verifiers.config.resolve import require_comparison
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.rollout.episodes import reward_errors
+from skyrl_verifiers.rollout.extras import ORACLE
+from skyrl_verifiers.rollout.output import generator_output
+from skyrl_verifiers.runs.statistics import share_of
+
+SEVERAL_ROWS = "several_rows"
+# Warnings that more groups may clear, or turn into errors.
+SURER_WITH_MORE = ("trivial_reply_wins", "length_only")
+LITTLE_SIGNAL = 0.25
+# With no signal in so many groups, under one in ten has any, with 95% confidence.
+ENOUGH_GROUPS = 32
+
+
+def judge(evidence: Evidence, cfg: RunConfig) -> list[Finding]:
+    found = [*_rows(evidence, cfg), *_failures(evidence, cfg), *_reward_errors(evidence)]
+    if seats(evidence.episodes):
+        audit = Audit(evidence, cfg.curriculum.success_threshold)
+        found += [*budget_findings(evidence, cfg), *_signal(evidence, cfg, audit), *audit.findings()]
+    return [replace(finding, environment=source_name(evidence.episodes[0].data_source)) for finding in found]
+
+
+def needs_more_groups(evidence: Evidence, cfg: RunConfig) -> bool:
+    """A few groups can look hopeless by chance. It is no chance if all failed, or if one episode is refused."""
+    codes = {one.code for one in judge(evidence, cfg) if one.severity == ERROR or one.code in SURER_WITH_MORE}
+    return bool(codes and SEVERAL_ROWS not in codes and seats(evidence.episodes))
+
+
+def _rows(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
+    try:
+        generator_output(evidence.episodes, 0, cfg.generator.step_wise_trajectories, mask_truncated=False)
+    except UserError as error:
+        yield Finding(ERROR, SEVERAL_ROWS, str(error))
+
+
+def _failures(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
+    episodes = evidence.episodes
+    found = causes(episodes)
+    failed = sum(cause.episodes for cause in found)
+    if failed:
+        stops = failed == len(episodes) or failed / len(episodes) > cfg.rollout.max_failed_share
+        result = (
+            f"A run stops when over {cfg.rollout.max_failed_share:.0%} fail (rollout.max_failed_share)."
+            if stops
+            else "Training leaves them out after rollout.max_retries, and so never punishes a reply that causes this."
+        )
+        fix = "Fix the scorer, so that it scores every reply." if found[0].in_scoring else "Fix the cause."
+        yield Finding(
+            ERROR if stops else WARNING,
+            "scorer_error" if found[0].in_scoring else "failed_episodes",
+            f"{failed} of {len(episodes)} episodes failed. {found[0].cause.rstrip('.')}. {result} {fix}",
+        )
+    elif retried := [failure for episode in episodes for failure in episode.retried]:
+        yield Finding(
+            WARNING,
+            "retried_episodes",
+            f"{len(retried)} attempt(s) failed and were tried again. {retried[0].cause.rstrip('.')}. Fix the cause, "
+            "or raise rollout.max_retries.",
+        )
+
+
+def _reward_errors(evidence: Evidence) -> Iterator[Finding]:
+    scored = len(seats(evidence.episodes))
+    for name, errors in reward_errors(evidence.episodes).items():
+        advice = (
+            "It scored no reply at all: fix the function, unless the model never gives the format that it reads."
+            if errors.total() == scored
+            else "That is right for a reply that it cannot parse. Otherwise, fix the function."
+        )
+        yield Finding(
+            WARNING,
+            "reward_error",
+            f"The reward function '{name}' raised on {errors.total()} of {scored} episodes, and gave them 0 as "
+            f"Verifiers does. {errors.most_common(1)[0][0].rstrip('.')}. {advice}",
+        )
+
+
+def _signal(evidence: Evidence, cfg: RunConfig, audit: Audit) -> Iterator[Finding]:
+    episodes = evidence.episodes
+    differing, groups = groups_with_signal(episodes)
+    try:
+        require_comparison(cfg)
+    except UserError as error:
+        yield Finding(ERROR, "no_signal", str(error))
+        return
+    compares = cfg.trainer.algorithm.advantage_estimator in GROUP_ESTIMATORS
+    if differing:
+        high = share_of([[1.0]] * differing + [[0.0]] * (groups - differing)).high
+        if differing / groups < LITTLE_SIGNAL and high is not None:
+            yield Finding(
+                WARNING,
+                "little_signal",
+                f"Rewards differ in only {differing} of {groups} groups, and in at most {high:.0%} of all, so most of "
+                "a batch teaches nothing. Raise generator.n_samples_per_prompt, or try curriculum=sfl.",
+            )
+        return
+    # A critic, or a baseline over the batch, also learns from rewards that differ only between tasks.
+    varies = len({seat.reward for seat in seats(episodes)}) > 1
+    if varies and not compares and not audit.is_constant():
+        return
+    cramped = room_raises_reward(evidence)
+    if audit.is_constant() and not cramped:
+        yield Finding(
+            ERROR,
+            "constant_reward",
+            "On each task, every reply got the same reward, also an empty one and junk. So there is nothing to learn "
+            "from. Check that the reward function reads the reply, and check env.args. If it does, the model is never "
+            f"right: {_stronger(evidence)}",
+        )
+        return
+    rule = success_rule(episodes, cfg.curriculum.success_threshold)
+    scored = [episode for episode in episodes if episode.trajectories]
+    if rule and not rule.unearned and all(map(rule.by, scored)):
+        fix = "The model solves every task already: choose harder ones with env.args."
+    elif cramped:
+        fix = f"Longer replies earn more: raise {REPLY_KEY}."
+    elif len({(episode.group, str(episode.trajectories[0].messages)) for episode in scored}) <= groups:
+        fix = "A group's replies are all alike: raise generator.sampling_params.temperature."
+    else:
+        fix = f"The model may be too weak to earn more: {_stronger(evidence)}"
+    seen = f"Rewards differ in none of {groups} groups" if groups else "No task has two rewards that differ"
+    yield Finding(ERROR, "no_signal", f"{seen}, so there is nothing to learn from. {fix}")
+
+
+def _stronger(evidence: Evidence) -> str:
+    warm = ", or imitate the oracle first with warm_start.steps" if ORACLE in evidence.baselines else ""
+    return f"set trainer.policy.model.path to a stronger one, or choose easier tasks with env.args{warm}."

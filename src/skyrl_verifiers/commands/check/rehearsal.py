@@ -1,0 +1,129 @@
+"""Play what a check judges: the first groups that training would draw, and the players of the audit."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from skyrl_verifiers.commands.check.evidence import Attempt, Evidence
+from skyrl_verifiers.commands.check.scripts import PLAYERS, REPLAY, ScriptableEngine, session_of
+from skyrl_verifiers.commands.evaluate.player import Player
+from skyrl_verifiers.commands.evaluate.scores import TaskKey, by_task, reward_of, task_key
+from skyrl_verifiers.commands.inputs.plan import Plan
+from skyrl_verifiers.data.order import epoch_draws
+from skyrl_verifiers.data.tasks import Item
+from skyrl_verifiers.environments.process import JobError
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.extras import ORACLE, Extras, extras_of
+from skyrl_verifiers.types import Episode, Message, Task
+
+# If so many replies are cut off, a few tasks are played again with more room.
+OFTEN_CUT = 0.1
+ROOMY_TASKS, ROOMY_SAMPLES = 8, 2
+ROOMY_FACTOR, LEAST_ROOMY_LIMIT, MOST_ADDED_TOKENS = 4, 64, 1024
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What the rehearsals of a run's environments share."""
+
+    plan: Plan
+    player: Player
+    engine: ScriptableEngine
+    reporter: Reporter
+    workers: ExitStack
+    _extras: dict[tuple[str, str], Extras] = field(default_factory=dict)
+
+    def extras(self, task: Task) -> Extras:
+        key = task.environment, task.env_args
+        if key not in self._extras:
+            self._extras[key] = self.workers.enter_context(extras_of(task, self.reporter))
+        return self._extras[key]
+
+
+class Rehearsal:
+    """Of one environment of the run."""
+
+    def __init__(self, stage: Stage, source: str) -> None:
+        plan = stage.plan
+        self._stage, self._plan, self._player, self._engine = stage, plan, stage.player, stage.engine
+        self._draws = _draws(plan, source)
+        self._limit = plan.cfg.generator.sampling_params.max_generate_length
+        self._fixed: list[int] | None = None
+        self.evidence = Evidence()
+        self.groups = 0
+
+    async def play_up_to(self, groups: int) -> None:
+        evidence, items = self.evidence, list(itertools.islice(self._draws, groups - self.groups))
+        label = "Playing more groups, to be sure" if self.groups else "Playing"
+        self.groups = groups
+        episodes = await self._player.play(label, items, self._plan.cfg.generator.n_samples_per_prompt, "train")
+        evidence.episodes += episodes
+        evidence.calls += [call for episode in episodes for call in self._engine.calls_of(episode)]
+        if all(episode.failure for episode in episodes):
+            return
+        if evidence.roomy_limit is None and fmean(call.cut for call in evidence.calls) >= OFTEN_CUT:
+            await self._play_with_room(items[:ROOMY_TASKS])
+        # Against itself, a trivial player says nothing of the reward.
+        if all(len(episode.trajectories) <= 1 for episode in episodes):
+            scored = [episode for episode in episodes if episode.trajectories]
+            await self._play_scripts(items, scored)
+            if evidence.broken_baselines is None:
+                try:
+                    self._play_baselines({task_key(one): one.task for one in scored})
+                except JobError as error:
+                    evidence.broken_baselines = error.cause
+
+    def _play_baselines(self, tasks: dict[TaskKey, Task]) -> None:
+        evidence, tokenizer = self.evidence, self._plan.tokenizer
+        with self._stage.reporter.progress("Playing any baselines"):
+            for key, task in tasks.items():
+                extras = self._stage.extras(task)
+                for name in extras.baselines:
+                    episode = extras.play(name, task)
+                    replies = replies_in(episode.messages)
+                    # With the token that ends the turn.
+                    lengths = [len(tokenizer.encode(text, add_special_tokens=False)) + 1 for text in replies]
+                    evidence.baselines[name][key] = Attempt(episode.reward, episode.metrics, replies, sum(lengths))
+                    if name == ORACLE:
+                        evidence.oracle_tokens = max(evidence.oracle_tokens, *lengths)
+
+    async def _play_with_room(self, items: list[Item]) -> None:
+        evidence = self.evidence
+        limit = max(LEAST_ROOMY_LIMIT, min(ROOMY_FACTOR * self._limit, self._limit + MOST_ADDED_TOKENS))
+        renamed = [item | {"uid": f"roomy.{item['uid']}"} for item in items]
+        label = f"Playing with replies of up to {limit} tokens"
+        evidence.roomy_limit = limit
+        evidence.roomy_episodes = await self._player.play(label, renamed, ROOMY_SAMPLES, "train", {"max_tokens": limit})
+        evidence.roomy_calls = [call for episode in evidence.roomy_episodes for call in self._engine.calls_of(episode)]
+
+    async def _play_scripts(self, items: list[Item], scored: list[Episode]) -> None:
+        engine, evidence = self._engine, self.evidence
+        best = {key: max(played, key=reward_of) for key, played in by_task(scored, lambda episode: episode).items()}
+        if self._fixed is None:  # The model's own, so that it has any format that the reward asks for.
+            self._fixed = engine.calls_of(max(scored, key=reward_of))[-1].ids
+        length = max(1, min(self._limit - 1, 2 * max(len(call.ids) for call in evidence.calls)))
+        audited: list[Item] = []
+        for item in items:
+            extras = item["env_extras"]
+            if (own := best.pop((extras["data_source"], extras["verifiers"]["task_id"]), None)) is None:
+                continue
+            audited.append(item | {"uid": f"audit.{item['uid']}"})
+            scripts = engine.trivial_scripts(item["prompt"], self._fixed, length)
+            scripts[REPLAY] = [call.ids for call in engine.calls_of(own)]
+            engine.scripts |= {session_of(audited[-1]["uid"], n): scripts[name] for n, name in enumerate(PLAYERS)}
+        for episode in await self._player.play("Auditing the reward", audited, len(PLAYERS), "train"):
+            evidence.scripted[PLAYERS[episode.sample]].append(episode)
+
+
+def replies_in(messages: list[Message]) -> list[str]:
+    return [message["content"] for message in messages if message["role"] == "assistant"]
+
+
+def _draws(plan: Plan, source: str) -> Iterator[Item]:
+    """With one environment and no curriculum, these are the groups that training begins with."""
+    tasks = plan.data.train
+    rows = [row for row, name in enumerate(tasks.table["data_source"].to_pylist()) if name == source]
+    for epoch, place in epoch_draws(len(rows), len(rows), [plan.cfg.trainer.seed % 2**32]):
+        yield tasks[rows[place]] | {"uid": f"{epoch}.{rows[place]}"}

@@ -1,0 +1,64 @@
+"""What the tasks say without being played: how many there are, and whether validation is apart from training."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from skyrl_verifiers.commands.check.evidence import WARNING, Finding
+from skyrl_verifiers.commands.inputs.data import Silent, fitting, read_training, read_validation
+from skyrl_verifiers.commands.inputs.models import format_of
+from skyrl_verifiers.commands.inputs.plan import Plan
+from skyrl_verifiers.data.folder import export_of
+from skyrl_verifiers.runs.overlap import Overlap
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: int
+    validation: int
+    too_long: int
+    """Tasks that are left out for their prompts."""
+    overlap_removed: int
+    """Training tasks that are left out for repeating a validation task."""
+    same_prompt: int
+    """Validation tasks that rightly begin as a training task does, and are told from it by their content."""
+    same_but_for_seed: int
+
+
+def splits_of(plan: Plan) -> Splits:
+    cfg, data = plan.cfg, plan.data
+    chat = format_of(plan.tokenizer, cfg)
+    read = read_training(cfg, cfg.data.train_data), read_validation(cfg, cfg.data.val_data)
+    short = [fitting(tasks, "", cfg, chat, Silent()) for tasks in read]
+    manifests = filter(None, (export_of(Path(path)) for path in cfg.data.train_data))
+    in_export = sum(manifest.splits.get("overlap", 0) for manifest in manifests)
+    return Splits(
+        train=len(data.train),
+        validation=len(data.validation),
+        too_long=sum(map(len, read)) - sum(map(len, short)),
+        overlap_removed=in_export + len(short[0]) - len(data.train),
+        same_prompt=data.overlap.same_prompt,
+        same_but_for_seed=data.overlap.same_but_for_seed,
+    )
+
+
+def split_findings(splits: Splits) -> Iterator[Finding]:
+    if not splits.validation:
+        yield Finding(
+            WARNING,
+            "no_validation",
+            "There are no validation tasks, so a run cannot show that it learned. Make some with `skyvf prepare "
+            "--num-eval N`, or set data.val_data.",
+        )
+    if splits.too_long:
+        cause = f"{splits.too_long} task(s) are left out for the length of their prompts."
+        yield Finding(WARNING, "prompts_too_long", f"{cause} Raise trainer.max_prompt_length.")
+    if splits.overlap_removed:
+        yield Finding(
+            WARNING,
+            "split_overlap",
+            f"{splits.overlap_removed} training task(s) repeat a validation task. They are left out of training, so "
+            "the held-out reward is sound. To keep them, choose another split with `skyvf prepare --eval-split`.",
+        )
+    if text := Overlap(splits.validation, splits.same_prompt, splits.same_but_for_seed).about_prompts():
+        yield Finding(WARNING, "same_prompt", text)

@@ -1,0 +1,100 @@
+"""Check that the models of a run exist and bring no code unasked, before any weights are fetched."""
+
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.config.warm_start import SCRATCH
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import absolute
+from skyrl_verifiers.rollout.chat.format import TemplateFormat, chat_format
+from skyrl_verifiers.rollout.chat.model_files import model_file, model_json
+from skyrl_verifiers.rollout.generator import custom_chat_template
+
+MODEL_KEYS = tuple(f"trainer.{role}.model.path" for role in ("policy", "critic", "ref"))
+TEMPLATE_KEY = "generator.chat_template.name_or_path"
+TRUST = "generator.inference_engine.engine_init_kwargs.trust_remote_code=true"
+# With trust_remote_code, transformers runs what the auto_map of any of these names, and the last file itself.
+MAY_NAME_CODE = (
+    "tokenizer_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+)
+CUSTOM_GENERATE = "custom_generate/generate.py"
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """So that the run can be resumed from another folder."""
+    given = {key: settings.values.get(key) for key in (*MODEL_KEYS, TEMPLATE_KEY)}
+    named = {key: path for key, path in given.items() if path and path != SCRATCH}
+    found = {key: str(absolute(path)) for key, path in named.items() if absolute(path).exists()}
+    return settings.updated(found, chosen=False)
+
+
+def load_tokenizer(cfg: RunConfig) -> Any:
+    trainer = cfg.trainer
+    uses_reference = trainer.algorithm.use_kl_loss or trainer.algorithm.use_kl_in_reward
+    paths = (trainer.policy.model.path, trainer.critic.model.path, uses_reference and trainer.ref.model.path)
+    configs = {
+        path: _fetch(AutoConfig, key, path, cfg)
+        for key, path in reversed(list(zip(MODEL_KEYS, paths, strict=True)))
+        if path
+    }
+    if cfg.backend == "gpu" and not trusts_remote_code(cfg):
+        for path, config in configs.items():
+            if file := _file_with_code(path, config):
+                raise UserError(
+                    f"The model '{path}' brings code of its own (see its {file}), which SkyRL's workers would run with "
+                    f"your rights. If you trust it, set {TRUST}."
+                )
+    if len({config.get_text_config().vocab_size for config in configs.values()}) > 1:
+        raise UserError(
+            f"The vocabularies of {' and '.join(configs)} differ. Choose a critic and reference of the policy's family."
+        )
+    return tokenizer_at(trainer.policy.model.path, cfg)
+
+
+def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> Any:
+    """`key` is the setting that an error names."""
+    tokenizer = _fetch(AutoTokenizer, key, path, cfg)
+    if tokenizer.pad_token_id is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # Saved with the model, which must be prompted as it was trained.
+    tokenizer.chat_template = custom_chat_template(cfg.generator) or tokenizer.chat_template
+    return tokenizer
+
+
+def format_of(tokenizer: Any, cfg: RunConfig) -> TemplateFormat:
+    template, arguments = custom_chat_template(cfg.generator), cfg.generator.chat_template_kwargs
+    return chat_format(tokenizer, template, arguments, cfg.rollout.renderer)
+
+
+def trusts_remote_code(cfg: RunConfig) -> bool:
+    """SkyRL's workers always run a model's own code. The local backend never does."""
+    arguments = cfg.generator.inference_engine.engine_init_kwargs
+    return cfg.backend == "gpu" and arguments.get("trust_remote_code") is True
+
+
+def _file_with_code(path: str, config: Any) -> str | None:
+    if getattr(config, "auto_map", None):
+        return "config.json"
+    named = (name for name in MAY_NAME_CODE if (model_json(path, name) or {}).get("auto_map"))
+    return next(named, None) or (CUSTOM_GENERATE if model_file(path, CUSTOM_GENERATE) else None)
+
+
+def _fetch(auto_class: Any, key: str, path: str, cfg: RunConfig) -> Any:
+    try:
+        return auto_class.from_pretrained(path, trust_remote_code=trusts_remote_code(cfg))
+    except Exception as error:  # The kind depends on where the name led: a folder, the cache or the network.
+        missing = path.startswith(("/", ".", "~")) and not absolute(path).is_dir()
+        reason = "There is no such folder." if missing else str(error).strip().partition("\n")[0]
+        if "trust_remote_code" in str(error):
+            backend = "" if cfg.backend == "gpu" else "backend=gpu and "
+            reason = f"It needs code of its own. If you trust that, set {backend}{TRUST}."
+        raise UserError(
+            f"Cannot load the model '{path}'. {reason}\nSet {key} to a model's name on huggingface.co, or to a folder "
+            "saved by transformers. A gated or private model also needs HF_TOKEN."
+        ) from error

@@ -1,0 +1,231 @@
+"""Start or resume a run, and leave its folder in order however it ends."""
+
+import asyncio
+import errno
+import shlex
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import IO
+
+from loguru import logger
+
+from skyrl_verifiers.backends.base import Job
+from skyrl_verifiers.backends.local.backend import LocalBackend
+from skyrl_verifiers.commands.inputs.plan import Plan, plan_new_run, plan_resumed_run
+from skyrl_verifiers.config.resolve import as_yaml
+from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.errors import Interrupted, RunError, StorageError, UserError, describe
+from skyrl_verifiers.files import write_text
+from skyrl_verifiers.log_filter import redacting
+from skyrl_verifiers.report.live import LiveReport
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.pool import Site
+from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
+from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.summary import HELD_OUT, Summary, summarise
+from skyrl_verifiers.trainer.loggers import Loggers
+from skyrl_verifiers.trainer.resumable import ResumableTrainer
+
+
+def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
+    with run.created(), _logging_to(run, reporter) as worker_log:
+        plan = plan_new_run(settings, run, reporter, lambda cold: _check_ahead(cold, run, reporter, worker_log))
+        Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
+        return _launch(plan, run, Progress(), reporter, worker_log)
+
+
+def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
+    with run.held(), _logging_to(run, reporter) as worker_log:
+        plan = plan_resumed_run(settings, run.read_start(), reporter)
+        checkpoints = Checkpoints(Path(plan.cfg.trainer.ckpt_path))
+        checkpoints.check_owner(plan.run_id)
+        start = checkpoints.latest() or Progress()
+        if run.status() == "finished" and start.step < summarise(run, "finished").steps:
+            raise UserError(
+                f"{run.path} has finished, and has no checkpoint of its last step. Start a new run from {run.model}."
+            )
+        reporter.note(
+            f"Resuming after step {start.step}." if start.step else "There is no checkpoint, so starting over."
+        )
+        return _launch(plan, run, start, reporter, worker_log)
+
+
+def _check_ahead(plan: Plan, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> None:
+    """A warm start can take hours, so whatever would refuse the run is asked first."""
+    Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
+    if plan.cfg.backend == "gpu":
+        from skyrl_verifiers.backends.ray.backend import check_ahead
+
+        check_ahead(plan, run, reporter, worker_log)
+
+
+@contextmanager
+def _logging_to(run: RunFolder, reporter: Reporter) -> Iterator[IO[str]]:
+    """Send what libraries print to the trainer's log, and yield the environments' log."""
+    run.logs.mkdir(exist_ok=True)
+    with (
+        (run.logs / "trainer.log").open("a", encoding="utf-8") as trainer_log,
+        (run.logs / "environment.log").open("a", encoding="utf-8") as worker_log,
+        redacting(trainer_log) as filtered,
+        reporter.diverting_output(filtered),
+    ):
+        try:
+            yield worker_log
+        finally:
+            logger.remove()
+
+
+def _launch(plan: Plan, run: RunFolder, start: Progress, reporter: Reporter, worker_log: IO[str]) -> Summary:
+    with closing(Loggers(plan.cfg, run, plan.run_id)) as loggers:
+        job = Job(plan, run, start, reporter, loggers, worker_log)
+        with _backend(job) as (trainer, place):
+            return _Launch(job, trainer, place).finish()
+
+
+def _backend(job: Job) -> AbstractContextManager[tuple[ResumableTrainer, str]]:
+    if job.plan.cfg.backend != "gpu":
+        return _on_one_device(job)
+    from skyrl_verifiers.backends.ray.backend import (
+        on_gpus,  # SkyRL's entry point changes this process as it is imported.
+    )
+
+    return on_gpus(job)
+
+
+@contextmanager
+def _on_one_device(job: Job) -> Iterator[tuple[ResumableTrainer, str]]:
+    with job.reporter.progress("Loading the model"):
+        backend = LocalBackend(job.plan.cfg, job.plan.tokenizer)
+        generator = job.generator(backend.engine, backend.engine.model_name, Site())
+        trainer = job.trainer(ResumableTrainer, backend.engine, generator)
+        backend.attach(trainer)
+    yield trainer, str(backend.device)
+
+
+class _Launch:
+    def __init__(self, job: Job, trainer: ResumableTrainer, place: str) -> None:
+        self._job, self._trainer, self._place = job, trainer, place
+        self._run, self._reporter = job.run, job.reporter
+        self._report = LiveReport(job.run, job.reporter)
+        self._begun = False
+
+    def finish(self) -> Summary:
+        try:
+            asyncio.run(self._train())
+        except BaseException as error:
+            if not self._begun:
+                raise
+            if isinstance(error, KeyboardInterrupt):
+                raise Interrupted(self._stop("interrupted")) from None
+            if isinstance(error, StorageError):
+                raise RunError(f"{error}\n{self._stop('failed')}") from error
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise RunError(f"The disk is full ({error}). Free some space.\n{self._stop('failed')}") from error
+            if isinstance(error, RunError):
+                log = self._run.logs / "environment.log"
+                raise RunError(f"{error}\nAny tracebacks are in {log}.\n{self._stop('failed')}") from error
+            if isinstance(error, UserError) and self._trainer.logged.step:
+                raise UserError(f"{error}\n{self._stop('failed')}") from error
+            self._end("failed")
+            raise
+        return self._end("finished")
+
+    async def _train(self) -> None:
+        trainer, data, start = self._trainer, self._job.plan.data, self._job.start
+        try:
+            with self._reporter.progress("Starting the environment"):
+                await trainer.generator.start(
+                    [*data.train.one_of_each_environment(), *data.validation.one_of_each_environment()]
+                )
+            self._begin()
+            total, listeners = trainer.total_training_steps, self._job.loggers.listeners
+            if start.step >= total:
+                await self._complete_last_step()
+            else:
+                with self._reporter.progress("Training", total, start.step) as advance:
+                    listeners.append(lambda step, metrics: self._reporter.step(step, total, metrics))
+                    listeners.append(lambda step, metrics: advance() if step else None)
+                    listeners.append(self._report.step_logged)
+                    await trainer.train()
+                if trainer.logged.step == start.step == 0:
+                    raise RunError(
+                        "The epochs ran out before dynamic sampling had filled one batch. Raise trainer.epochs."
+                    )
+                trainer.save_last_step()
+        finally:
+            await trainer.generator.aclose()
+        await trainer.release_engines()
+        with self._reporter.progress("Saving the model"):
+            self._save_model()
+
+    def _begin(self) -> None:
+        """Everything has started. Only now does the folder change."""
+        job, trainer, run = self._job, self._trainer, self._run
+        plan, cfg = job.plan, job.plan.cfg
+        job.loggers.listeners.append(trainer.step_logged)
+        if cfg.trainer.ckpt_interval > 0:
+            checkpoints = Checkpoints(Path(cfg.trainer.ckpt_path))
+            checkpoints.claim(plan.run_id)
+            checkpoints.delete_unfinished()
+        run.rewind(job.start.step or -1)
+        write_text(run.config, plan.settings.heading() + as_yaml(cfg))
+        run.write_start(plan.record())
+        self._summarise("running")
+        self._reporter.note(
+            f"Training {cfg.trainer.policy.model.path} on {self._place}: {trainer.total_training_steps} "
+            f"steps of {cfg.trainer.train_batch_size} tasks x {cfg.generator.n_samples_per_prompt} samples, from "
+            f"{len(plan.data.train)} tasks with {len(plan.data.validation)} held out.\nRun folder: {run.path}"
+        )
+        self._begun = True
+        if run.report.exists():  # It shows steps that were just forgotten, and says that the run has ended.
+            self._report.write("running")
+
+    async def _complete_last_step(self) -> None:
+        """No step is left, and SkyRL's loop would take one anyway. The last evaluation may still be missing."""
+        trainer = self._trainer
+        trainer.load_checkpoints()
+        *earlier, last = self._run.read_metrics() or [{"step": trainer.global_step}]
+        if trainer.cfg.trainer.eval_interval > 0 and HELD_OUT not in last:
+            trainer.init_weight_sync_state()
+            await trainer.dispatch.save_weights_for_sampler()
+            self._run.write_metrics([*earlier, last | await trainer.eval()])
+        self._reporter.note("The run has taken all its steps. To train on, raise trainer.max_training_steps.")
+
+    def _save_model(self) -> None:
+        unfinished = self._run.path / ".model"
+        shutil.rmtree(unfinished, ignore_errors=True)
+        self._trainer.export_policy(unfinished)
+        shutil.rmtree(self._run.model, ignore_errors=True)
+        unfinished.rename(self._run.model)
+
+    def _stop(self, status: str) -> str:
+        """Save what can be saved, and say how to go on. Whatever happens, the checkpoint before still stands."""
+        trainer = self._trainer
+        try:
+            with self._reporter.progress("Stopping"):
+                asyncio.run(trainer.release_engines())
+                trainer.save_last_step()
+        except KeyboardInterrupt:
+            pass  # The user will not wait.
+        except Exception as error:  # A scheduler's signal may have ended Ray's workers too.
+            self._reporter.warn(f"The last step could not be saved. {describe(error)}")
+        with suppress(OSError):  # The disk may be full.
+            self._end(status)
+        where = f"after step {trainer.committed.step}" if trainer.committed.step else "from the start"
+        return f"To resume {where}:\n  {self._reporter.program} train --resume {shlex.quote(str(self._run.path))}"
+
+    def _end(self, status: str) -> Summary:
+        try:
+            return self._summarise(status)
+        finally:
+            with suppress(KeyboardInterrupt):  # The user will not wait for the page, but still needs our last words.
+                if self._report.write(status) and status != "finished":  # The summary of a finished run names it.
+                    self._reporter.note(f"Report: {self._run.report}")
+
+    def _summarise(self, status: str) -> Summary:
+        summary = summarise(self._run, status)
+        self._run.write_summary(asdict(summary))
+        return summary

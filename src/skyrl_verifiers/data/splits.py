@@ -1,0 +1,90 @@
+"""Decide where the training and the validation tasks come from."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from skyrl_verifiers.data.request import ExportRequest
+from skyrl_verifiers.environments.environment import SplitArgument
+from skyrl_verifiers.errors import UserError
+
+EVAL_NAMES = ("validation", "val", "valid", "dev", "eval", "test")
+EITHER_PART = ("train", "eval")
+
+
+@dataclass(frozen=True)
+class Split:
+    name: str | None
+    args: dict[str, Any]
+    """The environment's arguments that select it."""
+    parts: tuple[str, ...] = ("train",)
+    """A classic environment may have two datasets. The split is in the first of these that it has."""
+
+
+class EvaluationOnly(UserError):
+    """The environment offers nothing to train on. `split` holds what it does offer."""
+
+    def __init__(self, message: str, split: Split) -> None:
+        super().__init__(message, "no_tasks")
+        self.split = split
+
+
+def plan_splits(argument: SplitArgument | None, request: ExportRequest) -> tuple[Split, Split | None]:
+    """Before the environment is loaded: the training split, and a validation split if its argument offers one."""
+    if argument is None:
+        if not {request.train_split, request.eval_split} <= {None, *EITHER_PART}:
+            raise UserError(
+                "The environment has no `split` or `dataset_split` argument, so --train-split and --eval-split can "
+                "only be 'train' or 'eval', for a classic environment's two datasets."
+            )
+        return Split(request.train_split, request.env_args, (request.train_split or "train",)), None
+
+    def split(name: str | None) -> Split:
+        if name and argument.choices and name not in argument.choices:
+            raise UserError(f"The environment has no split '{name}'. Choose from: {', '.join(argument.choices)}.")
+        args = {**request.env_args, argument.name: name} if name else request.env_args
+        # A split that the user asked for is taken from whichever dataset the loader puts it in.
+        asked_for = (name and name != argument.default) or request.train_split
+        return Split(name, args, EITHER_PART if asked_for else ("train",))
+
+    def evaluation_split(name: str | None) -> Split:
+        return replace(split(name), parts=EITHER_PART)
+
+    train = request.train_split or request.env_args.get(argument.name)
+    if train is None:
+        train = "train" if "train" in argument.choices else argument.default
+        if train in EVAL_NAMES:
+            raise EvaluationOnly(
+                f"The environment's default split is '{train}', which is meant for evaluation. Name its training "
+                f"split with `skyvf prepare --train-split NAME`, or pass --train-split {train} to train on part of it "
+                "anyway.",
+                evaluation_split(request.eval_split or train),
+            )
+    evaluation = request.eval_split or next((name for name in EVAL_NAMES if name in argument.choices), None)
+    if request.num_eval == 0 or evaluation in (None, train):
+        return split(train), None
+    return split(train), evaluation_split(evaluation)
+
+
+def check_trainable(train: Split, part: str | None, parts: list[str]) -> None:
+    """Once the environment is loaded. It has the datasets `parts`, and `part` is the one that holds `train`."""
+    if part is None and "eval" in parts:
+        raise EvaluationOnly(
+            "The environment has only an evaluation dataset. To train on part of it anyway, pass --train-split "
+            f"{train.name or 'eval'} to `skyvf prepare`.",
+            Split("eval", train.args, ("eval",)),
+        )
+    if part is None:
+        raise UserError("The environment has no such dataset. Check its arguments and --train-split.")
+
+
+def evaluation_dataset(train: Split, part: str | None, parts: list[str], request: ExportRequest) -> Split | None:
+    """The environment's other dataset, if it has two. None means that validation tasks must be held out."""
+    if request.num_eval == 0 or request.eval_split == (train.name or part):
+        return None
+    wanted = request.eval_split or "eval"
+    if request.eval_split and wanted not in parts:
+        raise UserError(
+            f"The environment has no '{wanted}' dataset. Leave --eval-split out, to hold tasks out instead."
+        )
+    other = wanted in parts and wanted != part
+    return Split(wanted, train.args, (wanted,)) if other else None

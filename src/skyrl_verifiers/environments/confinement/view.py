@@ -1,0 +1,143 @@
+"""What a confined worker sees of this machine, whichever sandbox enforces it."""
+
+import hashlib
+import os
+import re
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from uv import find_uv_bin
+
+from skyrl_verifiers.environments.access import (
+    ALLOW_READ,
+    ALLOW_WRITE,
+    environment_folders,
+    granted_paths,
+    holds_home,
+    pattern_folders,
+    readable_paths,
+)
+from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.store import default_root
+from skyrl_verifiers.environments.variables import PATH_VARIABLES
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import making_folder
+
+PACKAGE = Path(__file__).parents[2]
+SYSTEM = (
+    *("/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/etc/resolv.conf", "/sys", "/nix/store", "/gnu/store"),
+    *("/System/Library", "/System/Volumes/Preboot", "/Library", "/private/var/db", "/opt/homebrew"),
+)
+QUOTED_PATH = r"(?:(?<=directory: ')|(?<=denied: '))[^'\n]+|(?<![\w/.~:])\.{0,2}/[^\s'\"`,:;()]+"
+DOCKER_SOCKET = Path("/var/run/docker.sock")
+HF_CACHES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE")
+
+
+@dataclass(frozen=True)
+class View:
+    read: list[Path]
+    write: list[Path]
+    cache: Path
+    """The environment's own, which lasts from one run to the next."""
+    near_current_folder: bool
+    """Whether the environment may open something of the user's by a relative path."""
+    listed: list[Path]
+    """Folders of which it may learn the names of the files."""
+
+    def allows(self, path: Path, write: bool = False) -> bool:
+        roots = self.write if write else [*self.read, *self.write]
+        return any(path.resolve().is_relative_to(root.resolve()) for root in roots)
+
+    def advice(self, text: str) -> str:
+        """How to grant the first path that an error names, if the user has that path and the worker has not."""
+        for path in map(Path, re.findall(QUOTED_PATH, text)):
+            if os.path.exists(path) and not holds_home(path) and not self.allows(path):  # noqa: PTH110 - long names
+                return denial(path.resolve(), write=False)
+        return ""
+
+
+def denial(path: Path, write: bool) -> str:
+    verb, setting = ("write to", ALLOW_WRITE) if write else ("read", ALLOW_READ)
+    return f"The environment is confined, and may not {verb} {path}. To allow that, add it to the variable {setting}."
+
+
+def view_of(environment: Environment, args: dict[str, Any]) -> View:
+    for setting in (ALLOW_READ, ALLOW_WRITE):
+        for path in granted_paths(setting):
+            if not path.exists():
+                raise UserError(f"{setting} names {path}, which does not exist. Separate paths with '{os.pathsep}'.")
+    folders = environment_folders(environment)
+    for folder in filter(holds_home, folders):
+        raise UserError(f"The environment's folder {folder} holds all your files. Move it to a folder of its own.")
+    cache = _cache(environment)
+    named = [Path(path) for name in PATH_VARIABLES for path in os.environ.get(name, "").split(os.pathsep) if path]
+    users = readable_paths(args)
+    read = [*system_paths(), *_python(environment), PACKAGE, *folders, *named, *users]
+    write = [cache, *Path("/dev").glob("nvidia*"), *granted_paths(ALLOW_WRITE)]
+    if environment.build:
+        write.append(bytecode_folder(environment.build))
+    if _chooses_docker(args):
+        write.append(DOCKER_SOCKET)
+    read, write = ([path.absolute() for path in dict.fromkeys(paths) if path.exists()] for paths in (read, write))
+    return View(
+        read, write, cache, bool(users or granted_paths(ALLOW_WRITE)) or Path.cwd() in folders, pattern_folders(args)
+    )
+
+
+def bytecode_folder(build: Path) -> Path:
+    """The virtualenv itself is read-only, and without bytecode, imports take three times as long."""
+    with making_folder(build / "bytecode"):
+        return build / "bytecode"
+
+
+def cache_variables(view: View) -> dict[str, str]:
+    """The user's Hugging Face cache holds their token and their models, so it is used only if they grant it."""
+    default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")
+    given = {"HF_HOME": str(default)} | {name: os.environ[name] for name in HF_CACHES if name in os.environ}
+    shared = {name: path for name, path in given.items() if view.allows(Path(path), write=True)}
+    return {"XDG_CACHE_HOME": str(view.cache), "HF_HOME": str(view.cache / "huggingface"), **shared}
+
+
+def confirmed(view: View, name: str, write: bool) -> str | None:
+    """The message for a path or program that a worker missed, if it is only the confinement that keeps it away."""
+    if (found := name if os.sep in name else shutil.which(name)) is None:
+        return None
+    path = Path(os.path.realpath(found))
+    if view.allows(path, write) or (os.path.isdir(path) and not write and any(map(path.is_relative_to, view.listed))):  # noqa: PTH112
+        return None
+    # Only what exists can be granted.
+    return next((denial(one, write) for one in (path, path.parent)[: 1 + write] if os.path.exists(one)), None)  # noqa: PTH110
+
+
+def _cache(environment: Environment) -> Path:
+    source = environment.id.partition("@")[0] if environment.kind == "hub" else environment.id
+    folder = default_root() / "caches" / f"{environment.name}-{hashlib.sha256(source.encode()).hexdigest()[:8]}"
+    with making_folder(folder):
+        return folder
+
+
+def system_paths() -> list[Path]:
+    """Containers keep a user's project in /usr/src."""
+    return [path for path in (*Path("/usr").glob("*"), *map(Path, SYSTEM)) if path.exists() and path.name != "src"]
+
+
+def _python(environment: Environment) -> list[Path]:
+    """The virtualenv, and the interpreter behind it. Its prefix may be ~/.local, so that is not shown whole."""
+    interpreter = environment.python.resolve()
+    parts = [interpreter.parents[1] / name for name in ("bin", "lib", "lib64", "include", "ssl", "Python", "Resources")]
+    link = environment.python
+    while link.is_symlink():
+        parts.append(link := Path(os.path.normpath(link.parent / link.readlink())))
+    parts += [Path(uv) for uv in (find_uv_bin(), shutil.which("uv")) if uv]  # Verifiers runs scripts with it.
+    if environment.build:
+        return [*parts, environment.build]
+    packages = [Path(path) for path in sys.path if path.endswith(("site-packages", "dist-packages"))]
+    return [*parts, *packages, *(Path(sys.prefix, name) for name in ("bin", "lib", "lib64", "share", "pyvenv.cfg"))]
+
+
+def _chooses_docker(args: dict[str, Any]) -> bool:
+    runtimes = [seat.get("runtime") for seat in args.values() if isinstance(seat, dict)]
+    return any(isinstance(runtime, dict) and runtime.get("type") == "docker" for runtime in runtimes)

@@ -1,0 +1,135 @@
+"""Start a worker in an environment's virtualenv, and run the jobs that need no model."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any
+
+from skyrl_verifiers.environments.command import Command, worker_command
+from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import locked
+from skyrl_verifiers.secrets import redact
+from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, encode
+
+
+class JobError(UserError):
+    """An environment could not do what a worker asked of it."""
+
+    def __init__(self, name: str, cause: str, known: bool = False, flaw: str | None = None) -> None:
+        advice = "" if known else " Fix that in the environment, or check its arguments."
+        message = f"The environment '{name}' cannot be used. {cause.rstrip('.')}.{advice}"
+        super().__init__(message, flaw if known else "environment_error")
+        self.cause = cause
+        self.is_final = known
+        """Whether the cause is one that we recognise, and that another Verifiers release would not cure."""
+
+
+@contextmanager
+def in_use(environment: Environment) -> Iterator[None]:
+    """Keep a later install from deleting the virtualenv under a running worker."""
+    if environment.build is None:
+        yield
+        return
+    with locked(environment.build, shared=True):
+        yield
+
+
+def kill_group(pid: int) -> None:
+    """End a worker, and whatever the environment started beside it."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A worker that has imported an environment."""
+
+    description: dict[str, Any]
+    _input: IO[bytes]
+    _answers: Iterator[dict[str, Any]]
+
+    def tasks(self, args: dict[str, Any], parts: list[str]) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
+        """A header, and the tasks of the first of `parts` that exists. A worker takes one request."""
+        return self.ask({"args": args, "parts": parts}), self._answers
+
+    def probe(self, args: dict[str, Any]) -> dict[str, Any]:
+        """The problem that a trial episode met, if any, and whether it is tolerable."""
+        return self.ask({"args": args, "probe": True})
+
+    def ask(self, request: dict[str, Any]) -> dict[str, Any]:
+        self._input.write(encode(request))
+        self._input.flush()
+        return next(self._answers)
+
+
+@contextmanager
+def inspecting(
+    environment: Environment, modules: list[str] | None = None, *, args: dict[str, Any] | None = None
+) -> Iterator[Inspection]:
+    """The worker may reach what `args` name. It ends with the block, so endless tasks can be left early."""
+    with (
+        in_use(environment),
+        worker_command(environment, args or {}) as command,
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(
+            command.argv,
+            env=command.variables,
+            cwd=command.folder,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            assert process.stdin is not None
+            job = {"op": "describe", "modules": modules or [environment.module], "roots": command.roots}
+            process.stdin.write(encode(job))
+            process.stdin.flush()
+            answers = _answers(environment.name, process, command, log)
+            yield Inspection(next(answers), process.stdin, answers)
+            _let_go(process)
+        finally:
+            kill_group(process.pid)
+
+
+def job_error(name: str, message: dict[str, Any], command: Command) -> JobError:
+    """The error that a worker sent, and how to grant what it lacked."""
+    advice = command.advice(message["error"])
+    cause = redact(f"{message['error'].rstrip('.')}. {advice}" if advice else message["error"])
+    return JobError(name, cause, message["known"], message.get("flaw"))
+
+
+def _let_go(process: subprocess.Popen[bytes]) -> None:
+    """Closing its pipes ends a worker through its exit handlers, in which an environment tears down."""
+    assert process.stdin is not None and process.stdout is not None
+    with suppress(OSError, subprocess.TimeoutExpired):
+        process.stdout.close()
+        process.stdin.close()
+        process.wait(TEARDOWN_SECONDS)
+
+
+def _answers(name: str, process: subprocess.Popen[bytes], command: Command, log: IO[bytes]) -> Iterator[dict[str, Any]]:
+    assert process.stdout is not None
+    for line in process.stdout:
+        if not line.endswith(b"\n"):
+            break
+        message = json.loads(line)
+        if "denied" in message:
+            if denial := command.denial(message):
+                raise JobError(name, denial, known=True)
+            continue
+        if "error" in message:
+            raise job_error(name, message, command)
+        if "end" in message:
+            return
+        yield message
+    log.seek(max(0, log.seek(0, os.SEEK_END) - 20_000))
+    output = redact(log.read().decode(errors="replace"))[-500:].strip()
+    raise JobError(name, f"Its process ended with status {process.wait()}. {output}".strip())
