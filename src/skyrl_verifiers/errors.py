@@ -39,3 +39,8 @@ def require_positive(section: str, **values: float | None) -> None:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def count(amount: int, noun: str) -> str:
+    """Such as "1 step" or "1,200 steps"."""
+    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"
