@@ -58,7 +58,7 @@ def test_ray_is_restrained_whatever_the_users_environment(monkeypatch, tmp_path)
     from ray._private import node, ray_constants, services, worker
     from ray.dashboard.modules.usage_stats import usage_stats_head
 
-    from skyrl_verifiers.trainer.skyrl_internals import restrained_ray
+    from skyrl_verifiers.backends.ray.internals import restrained_ray
 
     assert "services.start_api_server(" in inspect.getsource(node)
     assert "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV" in inspect.getsource(worker)

@@ -1,24 +1,12 @@
-"""Every private name of SkyRL and Ray that we rely on, and every defect of theirs that we work around.
+"""Every private name of SkyRL's trainer that we rely on, and every defect of it that we work around.
 
 `tests/test_contracts.py` fails when an upgrade moves a name or mends a defect.
 """
 
-import logging
-import os
-import re
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
-from unittest.mock import patch
 
-import ray
-from loguru import logger
-from ray._private import ray_constants, services
-from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import RemoteInferenceClient
 from skyrl.train.trainer import RayPPOTrainer
-from skyrl.train.utils import utils as skyrl_utils
 
 
 class HookedTrainer(RayPPOTrainer):
@@ -56,16 +44,6 @@ class HookedTrainer(RayPPOTrainer):
         return super()._execute_forward_pass(model, data_fwd_pass, key, None if uneven else mini_batch_boundaries)
 
 
-def set_up_trainer(experiment: Any) -> Any:
-    """The first half of `BasePPOExp.run`. The second neither closes the generator nor stops the router."""
-    return experiment._setup_trainer()
-
-
-def stop_router(experiment: Any) -> None:
-    if router := experiment._inference_router:
-        router.shutdown()
-
-
 def takes_flash_attn(model_class: Any) -> bool:
     """gpt-oss, for one, asks for a later flash-attn than the second, which SkyRL uses."""
     kinds = getattr(model_class, "_compatible_flash_implementations", None)
@@ -75,60 +53,3 @@ def takes_flash_attn(model_class: Any) -> bool:
 def attends_by_position(model_class: Any) -> bool:
     """Whether attention, told of each token's position, is all that carries anything from one token to another."""
     return model_class.is_backend_compatible() and not model_class._is_stateful
-
-
-def scrape_only_if_served(cfg: Any) -> None:
-    """A Ray without its `default` extra gives -1 for a node's metrics port, and SkyRL fails on connecting to that."""
-    if any(node["Alive"] and node["MetricsExportPort"] < 0 for node in ray.nodes()):
-        cfg.generator.inference_engine.enable_ray_prometheus_stats = cfg.trainer.enable_ray_gpu_monitor = False
-
-
-def mute_unfinished_sessions() -> None:
-    """Only SkyRL's fork of the router has that route. With any other, its client warns once for every episode."""
-
-    def is_news(record: logging.LogRecord) -> bool:
-        return not re.fullmatch(r"finish_session .* returned HTTP 404", record.getMessage())
-
-    logging.getLogger(RemoteInferenceClient.__module__).addFilter(is_news)
-
-
-def worker_variables(cfg: Any, peer_access: Callable[[], bool]) -> dict[str, str]:
-    """What SkyRL sets for its workers. Left alone it logs HF_TOKEN, and may start a Ray to ask for peer access."""
-
-    def supported(max_num_gpus_per_node: int) -> bool:
-        return max_num_gpus_per_node > 1 and peer_access()
-
-    logger.disable(skyrl_utils.__name__)
-    try:
-        with patch.object(skyrl_utils, "peer_access_supported", supported):
-            return skyrl_utils.prepare_runtime_environment(cfg)
-    finally:
-        logger.enable(skyrl_utils.__name__)
-
-
-@contextmanager
-def restrained_ray(loopback: bool) -> Iterator[None]:
-    """In this block Ray uploads no folder, reports no usage and asks no cloud which one it is."""
-    # Under `uv run`, Ray would upload the current folder and have each worker build a virtualenv from it.
-    variables = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
-    variables |= {"RAY_USAGE_STATS_ENABLED": os.environ.get("RAY_USAGE_STATS_ENABLED", "0")}
-    if loopback:
-        variables["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    start_api_server = services.start_api_server
-    with tempfile.TemporaryDirectory() as home:
-        # With statistics off Ray still queries three metadata addresses, unless it finds this file.
-        Path(home, "ray_bootstrap_config.yaml").write_text("cluster_name: local\n")
-        Path(home, ".ray").symlink_to(Path.home() / ".ray")  # Its token is there, if it has one.
-
-        def start_in_that_home(*args: Any, **kwargs: Any) -> Any:
-            with patch.dict(os.environ, HOME=home):
-                return start_api_server(*args, **kwargs)
-
-        with (
-            patch.dict(os.environ, variables),
-            # Ray read these two variables when it was imported.
-            patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-            patch.object(ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER and not loopback),
-            patch.object(services, "start_api_server", start_in_that_home),
-        ):
-            yield

@@ -18,6 +18,12 @@ from skyrl.backends.skyrl_train.utils.ppo_utils import sync_registries
 from skyrl_verifiers.backends.base import Job
 from skyrl_verifiers.backends.ray import cluster, doors, job_secrets, preflight
 from skyrl_verifiers.backends.ray.experiment import VerifiersExperiment
+from skyrl_verifiers.backends.ray.internals import (
+    mute_unfinished_sessions,
+    scrape_only_if_served,
+    set_up_trainer,
+    stop_router,
+)
 from skyrl_verifiers.backends.ray.workers import worker_site
 from skyrl_verifiers.commands.inputs.plan import Plan
 from skyrl_verifiers.config import placement
@@ -28,12 +34,6 @@ from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.secrets import redact
 from skyrl_verifiers.trainer.resumable import ResumableTrainer
-from skyrl_verifiers.trainer.skyrl_internals import (
-    mute_unfinished_sessions,
-    scrape_only_if_served,
-    set_up_trainer,
-    stop_router,
-)
 
 OUT_OF_MEMORY = (
     "Lower trainer.max_tokens_per_microbatch (or, where that is -1, the two trainer.micro_*_batch_size_per_gpu), or "

@@ -20,11 +20,11 @@ from skyrl.env_vars import SKYRL_RAY_PG_TIMEOUT_IN_S
 from skyrl.train.utils.utils import run_p2p_access_check
 
 from skyrl_verifiers.backends.ray import doors, engine_key, job_secrets
+from skyrl_verifiers.backends.ray.internals import restrained_ray, worker_variables
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.machine import cluster_address, has_module
-from skyrl_verifiers.trainer.skyrl_internals import restrained_ray, worker_variables
 
 NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Left alone, each library listens on an outer interface that it picks.
