@@ -16,8 +16,8 @@ from support.packages import ECHO, ROOT, assert_refused, contents, write_package
 from support.rollouts import rig_for
 from support.runs import episodes, quick
 
+from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.data.export import export
-from skyrl_verifiers.data.request import ExportRequest
 from skyrl_verifiers.environments.install import install
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError

@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyrl_verifiers.commands.inputs.plan import Plan, stored_settings
+from skyrl_verifiers.commands.inputs.resume import stored_settings
 from skyrl_verifiers.config.resolve import as_yaml, resolve, warnings_about
 from skyrl_verifiers.config.settings import FOLLOWERS, Settings, compose_settings
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.inputs import RunInputs
 
 BATCH, MINI = "trainer.train_batch_size", "trainer.policy_mini_batch_size"
 
@@ -70,7 +71,7 @@ def test_a_runs_own_renderer_is_chosen_again_and_one_that_the_user_wrote_stays(c
 def test_a_resumed_run_still_knows_what_the_user_wrote(composed, home):
     first = composed("", f"{BATCH}=16", f"{MINI}=16")
     settings = composed(first.heading() + as_yaml(resolve(first)))
-    start = Plan("id", settings, None, None, SimpleNamespace(record=dict), {}).record()
+    start = RunInputs("id", settings, None, None, SimpleNamespace(record=dict), {}).record()
     assert stored_settings(RunFolder(home), start).updated({BATCH: 64}).values[MINI] == 16
 
 

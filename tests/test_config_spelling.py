@@ -4,9 +4,9 @@ import pytest
 import yaml
 from support.packages import assert_refused
 
+from skyrl_verifiers.config.export import parse_env_args
 from skyrl_verifiers.config.keys import flatten
 from skyrl_verifiers.config.settings import compose_settings
-from skyrl_verifiers.data.request import parse_env_args
 from skyrl_verifiers.errors import UserError
 
 pytestmark = pytest.mark.usefixtures("empty_store", "home")

@@ -13,15 +13,14 @@ from support.runs import episodes, quick
 
 from skyrl_verifiers.commands.inputs.data import load_data
 from skyrl_verifiers.commands.inputs.models import format_of
+from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
-from skyrl_verifiers.data import inputs
+from skyrl_verifiers.data import staleness
 from skyrl_verifiers.data.export import export
-from skyrl_verifiers.data.folder import replacing_export
-from skyrl_verifiers.data.inputs import input_digests, stale_input
-from skyrl_verifiers.data.manifest import Manifest, read_manifest, write_manifest
-from skyrl_verifiers.data.request import ExportRequest
+from skyrl_verifiers.data.folder import Manifest, read_manifest, replacing_export, write_manifest
 from skyrl_verifiers.data.schema import ExportedTask, write_tasks
+from skyrl_verifiers.data.staleness import input_digests, stale_input
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.install import ensure_installed
@@ -201,15 +200,15 @@ def test_our_own_output_and_a_tools_files_are_no_edit(watched, home):
 
 def test_large_files_and_folders_are_never_taken_for_unchanged(watched, home, monkeypatch):
     path = write(home / "mine/large.csv")
-    monkeypatch.setattr(inputs, "MOST_HASHED_BYTES", 2)
-    monkeypatch.setattr(inputs, "sha256", None)
+    monkeypatch.setattr(staleness, "MOST_HASHED_BYTES", 2)
+    monkeypatch.setattr(staleness, "sha256", None)
     stale = watched(folder="mine")
     assert stale() is None
     shutil.copystat(path, write(home / "copy.csv", "two"))
     os.link(home / "copy.csv", home / "new.csv")
     (home / "new.csv").replace(path)
     assert "has changed" in stale()
-    monkeypatch.setattr(inputs, "MOST_ENTRIES", 0)
+    monkeypatch.setattr(staleness, "MOST_ENTRIES", 0)
     assert "too many files" in watched(folder="mine")()
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.packages import assert_refused, contents
 
+from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.data.holdout import CAP, Excluding, HoldOut, Spool
-from skyrl_verifiers.data.request import ExportRequest
 from skyrl_verifiers.data.schema import ExportedTask, write_tasks
 from skyrl_verifiers.data.splits import plan_splits
 from skyrl_verifiers.environments.environment import SplitArgument

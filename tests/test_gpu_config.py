@@ -10,7 +10,7 @@ from support.packages import assert_refused, contents
 
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray.cluster import Node, check_claims
-from skyrl_verifiers.commands.inputs.plan import resumed_settings
+from skyrl_verifiers.commands.inputs.resume import resumed_settings
 from skyrl_verifiers.config.keys import flatten
 from skyrl_verifiers.config.placement import claims, reading
 from skyrl_verifiers.config.resolve import resolve

@@ -8,7 +8,7 @@ import pytest
 from support.packages import write_package
 
 from skyrl_verifiers.backends.ray import preflight
-from skyrl_verifiers.commands.inputs.plan import plan_new_run
+from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.settings import compose_settings
 from skyrl_verifiers.environments import copies
 from skyrl_verifiers.environments.install import bundled, install
@@ -68,6 +68,6 @@ def test_an_environment_that_cannot_play_is_found_by_the_scripted_rollout(scenar
     overrides = ["backend=gpu", f"trainer.policy.model.path={tiny_model}", "env.args.fault=raise"]
     run = RunFolder(home / "run")
     with run.created(), (home / "log").open("w") as log:
-        plan = plan_new_run(compose_settings("scenarios", None, None, [], overrides), run, Reporter())
+        plan = new_run_inputs(compose_settings("scenarios", None, None, [], overrides), run, Reporter())
         with pytest.raises(UserError, match=r"failed on this machine.*the scorer broke\n.*gpu\.scripted_rollout=false"):
             preflight.play_scripted(plan, log, Site())

@@ -10,8 +10,7 @@ from support.reports import before_and_after, data_of
 
 from skyrl_verifiers.data.holdout import Excluding, HoldOut, Spool
 from skyrl_verifiers.data.identity import identify
-from skyrl_verifiers.data.overlap import count_overlap
-from skyrl_verifiers.data.repeats import repeats
+from skyrl_verifiers.data.overlap import count_overlap, repeats
 from skyrl_verifiers.data.schema import ExportedTask, write_tasks
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError

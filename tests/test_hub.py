@@ -17,10 +17,10 @@ from support.packages import ECHO, assert_refused, contents, write_package
 
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.hub import Hub, is_of_hub
-from skyrl_verifiers.environments.ids import data_name
 from skyrl_verifiers.environments.releases import CLASSIC, V1, candidates
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.names import data_name
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, BloomConfig, GPT2Config, Lfm2Conf
 from skyrl_verifiers.backends.local.engine import EngineSettings, LocalEngine
 from skyrl_verifiers.backends.local.network import Compute, LanguageModel, has_bfloat16, load_language_model
 from skyrl_verifiers.backends.local.prefix_tree import pack
-from skyrl_verifiers.backends.local.sampling import SamplingParams, Stream, draw
+from skyrl_verifiers.backends.local.sampling import Stream, draw
+from skyrl_verifiers.config.sampling import SamplingParams
 
 CPU = Compute(torch.device("cpu"), bf16=False, pack_tokens=64)
 PROMPTS = [[5, 6, 7, 8, 9, 10]] * 3 + [[5, 6, 7, 20], [30], [5, 6]]

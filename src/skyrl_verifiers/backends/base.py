@@ -8,12 +8,12 @@ from typing import IO, Any
 from loguru import logger
 from skyrl.train.utils.trajectory_logging import TrajectoryLogger
 
-from skyrl_verifiers.commands.inputs.plan import Plan
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.generator import RunGenerator
 from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.runs.checkpoints import Progress
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.runs.rollouts import write_rollouts
 from skyrl_verifiers.trainer.loggers import Loggers
 from skyrl_verifiers.trainer.resumable import ResumableTrainer
@@ -21,7 +21,7 @@ from skyrl_verifiers.trainer.resumable import ResumableTrainer
 
 @dataclass(frozen=True)
 class Job:
-    plan: Plan
+    plan: RunInputs
     run: RunFolder
     start: Progress
     reporter: Reporter

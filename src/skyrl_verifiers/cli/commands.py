@@ -4,12 +4,12 @@ import json
 from argparse import Namespace
 
 from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.data.export import default_data_dir, export
-from skyrl_verifiers.data.request import ExportRequest, parse_env_args
+from skyrl_verifiers.config.export import ExportRequest, parse_env_args
+from skyrl_verifiers.data.export import export
 from skyrl_verifiers.environments import install as installer
-from skyrl_verifiers.environments.ids import bundled_folders
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.files import absolute
+from skyrl_verifiers.names import bundled_folders, default_data_dir
 from skyrl_verifiers.worker.keys import check_no_keys
 
 LISTED = ("name", "version", "api", "verifiers", "kind", "id")

@@ -11,9 +11,9 @@ from argcomplete.completers import DirectoriesCompleter, FilesCompleter
 from argcomplete.finders import action_is_greedy
 
 from skyrl_verifiers.config.groups import AUTO, CONF, RECIPE, group_options
-from skyrl_verifiers.environments.ids import bundled_folders
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.names import bundled_folders
 
 # The schema imports torch, so docs/update_keys.py writes its keys down.
 KEY_LIST = CONF.with_name("keys.txt")

@@ -29,13 +29,13 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         raise UserError(f"A resumed run keeps its environment. Leave '{env_id}' out.")
     with loading_skyrl(terminal) as notes:
         from skyrl_verifiers.commands import train as launch
-        from skyrl_verifiers.commands.inputs import plan
+        from skyrl_verifiers.commands.inputs.resume import resumed_settings
         from skyrl_verifiers.config.resolve import as_yaml, require_comparison, resolve, unused_keys, warnings_about
         from skyrl_verifiers.config.settings import compose_settings
 
         if args.resume:
             run = RunFolder(absolute(args.resume))
-            settings = plan.resumed_settings(run, run.read_start(), overrides, notes)
+            settings = resumed_settings(run, run.read_start(), overrides, notes)
         else:
             settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides, notes)
         cfg = resolve(settings)

@@ -14,7 +14,8 @@ from loguru import logger
 
 from skyrl_verifiers.backends.base import Job
 from skyrl_verifiers.backends.local.backend import LocalBackend
-from skyrl_verifiers.commands.inputs.plan import Plan, plan_new_run, plan_resumed_run
+from skyrl_verifiers.commands.inputs.resume import resumed_run_inputs
+from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.resolve import as_yaml
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import Interrupted, RunError, StorageError, UserError, describe
@@ -25,6 +26,7 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.runs.summary import HELD_OUT, Summary, summarise
 from skyrl_verifiers.trainer.loggers import Loggers
 from skyrl_verifiers.trainer.resumable import ResumableTrainer
@@ -32,14 +34,14 @@ from skyrl_verifiers.trainer.resumable import ResumableTrainer
 
 def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.created(), _logging_to(run, reporter) as worker_log:
-        plan = plan_new_run(settings, run, reporter, lambda cold: _check_ahead(cold, run, reporter, worker_log))
+        plan = new_run_inputs(settings, run, reporter, lambda cold: _check_ahead(cold, run, reporter, worker_log))
         Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
         return _launch(plan, run, Progress(), reporter, worker_log)
 
 
 def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.held(), _logging_to(run, reporter) as worker_log:
-        plan = plan_resumed_run(settings, run.read_start(), reporter)
+        plan = resumed_run_inputs(settings, run.read_start(), reporter)
         checkpoints = Checkpoints(Path(plan.cfg.trainer.ckpt_path))
         checkpoints.check_owner(plan.run_id)
         start = checkpoints.latest() or Progress()
@@ -53,7 +55,7 @@ def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summar
         return _launch(plan, run, start, reporter, worker_log)
 
 
-def _check_ahead(plan: Plan, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> None:
+def _check_ahead(plan: RunInputs, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> None:
     """A warm start can take hours, so whatever would refuse the run is asked first."""
     Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
     if plan.cfg.backend == "gpu":
@@ -78,7 +80,7 @@ def _logging_to(run: RunFolder, reporter: Reporter) -> Iterator[IO[str]]:
             logger.remove()
 
 
-def _launch(plan: Plan, run: RunFolder, start: Progress, reporter: Reporter, worker_log: IO[str]) -> Summary:
+def _launch(plan: RunInputs, run: RunFolder, start: Progress, reporter: Reporter, worker_log: IO[str]) -> Summary:
     with closing(Loggers(plan.cfg, run, plan.run_id)) as loggers:
         job = Job(plan, run, start, reporter, loggers, worker_log)
         with _backend(job) as (trainer, place):

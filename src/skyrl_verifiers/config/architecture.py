@@ -7,8 +7,8 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.config.transformers_internals import attends_by_position, takes_flash_attn
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.trainer.skyrl_internals import attends_by_position, takes_flash_attn
 
 PACKING, FLASH_ATTN = "trainer.remove_microbatch_padding", "trainer.flash_attn"
 PLAIN_ATTENTION = ("full_attention", "sliding_attention")

@@ -12,12 +12,10 @@ from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import IN_RUN_FOLDER, LOSS, Settings
-from skyrl_verifiers.data.export import default_data_dir
-from skyrl_verifiers.data.schema import TRAIN_FILE, VALIDATION_FILE
-from skyrl_verifiers.environments.ids import likely_name
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.machine import has_flash_attn_stand_in
+from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, default_data_dir, likely_name
 
 BATCH = "trainer.train_batch_size"
 MINI_BATCHES = ("trainer.policy_mini_batch_size", "trainer.critic_mini_batch_size")

@@ -7,16 +7,15 @@ from typing import Any
 from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
 from skyrl.backends.skyrl_train.utils.ppo_utils import LOSSES_WITH_OLD_LOGPROBS
 
-from skyrl_verifiers.backends.local.sampling import SamplingParams
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.derive import MEGATRON_SCHEDULER, VLLM_LORA_RANKS
 from skyrl_verifiers.config.renamed import ENGINE
+from skyrl_verifiers.config.rollout import check_engine_features, check_sampling_keys
+from skyrl_verifiers.config.sampling import SamplingParams
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.machine import has_flash_attn_stand_in
-from skyrl_verifiers.rollout.engine import check_sampling_keys
-from skyrl_verifiers.rollout.generator import check_engine_features
 
 STRATEGIES = ("fsdp", "fsdp2", "megatron")
 DTYPES = ("bfloat16", "float16", "float32")

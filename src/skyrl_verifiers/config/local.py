@@ -6,7 +6,7 @@ from typing import Any
 from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
 from skyrl.train.config import PlacementConfig
 
-from skyrl_verifiers.backends.local.sampling import SamplingParams
+from skyrl_verifiers.config.sampling import SamplingParams
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError

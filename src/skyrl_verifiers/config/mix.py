@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from skyrl_verifiers.data.request import ExportRequest
-from skyrl_verifiers.environments.ids import likely_name
+from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.errors import UserError, did_you_mean
+from skyrl_verifiers.names import likely_name
 from skyrl_verifiers.worker.keys import check_no_keys
 
 MIX, VALIDATION = "env.mix", "env.validation"

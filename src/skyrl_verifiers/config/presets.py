@@ -10,7 +10,7 @@ from skyrl_verifiers.config.keys import Values, flatten
 from skyrl_verifiers.config.placement import reading
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.warm_start import SCRATCH
-from skyrl_verifiers.environments.ids import bundled_folders, normal_name
+from skyrl_verifiers.names import bundled_folders, normal_name
 
 
 def presets(groups: dict[str, str]) -> Values:

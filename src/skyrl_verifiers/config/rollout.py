@@ -1,10 +1,24 @@
-"""The settings of rollouts that SkyRL's `GeneratorConfig` has no place for: the `rollout.*` keys."""
+"""The `rollout.*` keys, which SkyRL's `GeneratorConfig` has no place for, and what rollouts refuse of that config."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-from skyrl_verifiers.errors import UserError, require_positive
+from skyrl_verifiers.errors import UserError, did_you_mean, require_positive
+
+if TYPE_CHECKING:
+    from skyrl.train.config import GeneratorConfig
 
 MAY_BE_ZERO = ("max_retries", "max_failed_share")
+UNSUPPORTED_ENGINE_KEYS = ("enable_return_routed_experts", "enable_return_sample_support_set")
+# vLLM ignores a key that it does not know, so a misspelt one would change nothing and say nothing.
+SAMPLING_KEYS = frozenset(
+    {
+        *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logprobs"),
+        *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"),
+        *("bad_words", "stop", "stop_token_ids", "ignore_eos"),
+        *("include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens"),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -43,3 +57,17 @@ class RolloutOptions:
             raise UserError(f"rollout.max_failed_share is {self.max_failed_share}. Give a share from 0 to 1.")
         numbers = {name: value for name, value in vars(self).items() if not isinstance(value, bool | str)}
         require_positive("rollout", **{name: value for name, value in numbers.items() if name not in MAY_BE_ZERO})
+
+
+def check_sampling_keys(params: dict[str, Any]) -> None:
+    for key in params.keys() - SAMPLING_KEYS:
+        raise UserError(
+            f"'{key}' is not a sampling setting.{did_you_mean(key, SAMPLING_KEYS)} Take it out of "
+            "generator.sampling_params.additional_kwargs."
+        )
+
+
+def check_engine_features(generator_cfg: "GeneratorConfig") -> None:
+    for key in UNSUPPORTED_ENGINE_KEYS:
+        if getattr(generator_cfg.inference_engine, key):
+            raise UserError(f"generator.inference_engine.{key} is not supported with Verifiers. Set it to false.")

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.data.folder import earlier_exports
-from skyrl_verifiers.data.manifest import own_manifest
+from skyrl_verifiers.data.folder import earlier_exports, own_manifest
 
 
 @dataclass(frozen=True)

@@ -9,21 +9,19 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from skyrl_verifiers.data.folder import replacing_export
+from skyrl_verifiers.config.export import ALL, ExportRequest
+from skyrl_verifiers.data.folder import Manifest, replacing_export, write_manifest
 from skyrl_verifiers.data.holdout import CAP, Excluding, HoldOut, Spool
-from skyrl_verifiers.data.identity import Identity, identify, prompt_hash
-from skyrl_verifiers.data.inputs import input_digests
-from skyrl_verifiers.data.manifest import Manifest, write_manifest
-from skyrl_verifiers.data.request import ALL, ExportRequest
-from skyrl_verifiers.data.schema import TRAIN_FILE, VALIDATION_FILE, ExportedTask, write_tasks
+from skyrl_verifiers.data.identity import Identity, Overlap, identify, prompt_hash
+from skyrl_verifiers.data.schema import ExportedTask, write_tasks
 from skyrl_verifiers.data.splits import EvaluationOnly, Split, check_trainable, evaluation_dataset, plan_splits
+from skyrl_verifiers.data.staleness import input_digests
 from skyrl_verifiers.environments.environment import Environment, SplitArgument
-from skyrl_verifiers.environments.ids import data_name
 from skyrl_verifiers.environments.process import Inspection, inspecting
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.files import absolute, sha256
+from skyrl_verifiers.files import sha256
+from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.runs.overlap import Overlap
 from skyrl_verifiers.worker.keys import check_no_keys
 
 # What "all" means for an endless taskset.
@@ -43,10 +41,6 @@ class Stream:
 
     def limit(self, wanted: int, if_endless: int) -> int:
         return if_endless if wanted == ALL and self.endless else wanted
-
-
-def default_data_dir(env_id: str, name: str) -> Path:
-    return absolute("~/data") / data_name(env_id, name)
 
 
 def export(

@@ -9,8 +9,8 @@ from contextlib import closing
 from itertools import islice
 from typing import IO
 
+from skyrl_verifiers.config.export import ALL
 from skyrl_verifiers.data.identity import Identity, identify
-from skyrl_verifiers.data.request import ALL
 from skyrl_verifiers.data.schema import ExportedTask
 from skyrl_verifiers.errors import UserError
 

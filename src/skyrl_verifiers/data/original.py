@@ -10,9 +10,9 @@ from typing import Any
 
 from skyrl_verifiers.data.schema import args_text
 from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.environments.ids import normal_name
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.names import normal_name
 from skyrl_verifiers.worker.tasks import classic_task, content_hash
 
 ADDED_COLUMNS = ("data_source", "env_class", "verifiers")

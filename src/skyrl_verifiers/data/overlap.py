@@ -2,13 +2,21 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Callable
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from skyrl_verifiers.data.identity import prompt_hash
+from skyrl_verifiers.data.folder import export_of
+from skyrl_verifiers.data.identity import Identity, Overlap, Prompt, identify, is_blank, prompt_hash
+from skyrl_verifiers.data.original import OriginalRows
+from skyrl_verifiers.data.schema import ExportedTask
 from skyrl_verifiers.data.tasks import TaskDataset
+from skyrl_verifiers.environments.install import find_installed
+from skyrl_verifiers.environments.process import inspecting
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.runs.overlap import Overlap
 from skyrl_verifiers.types import Task
 from skyrl_verifiers.worker.tasks import CLASSIC_LABELS, V1_LABELS, content_hash, without_seeds
 
@@ -63,10 +71,10 @@ def _lookalikes(train: TaskDataset, validation: TaskDataset) -> int:
 
 def same_questions(tasks: TaskDataset, others: TaskDataset) -> set[str]:
     """The ids of the tasks that are among the others under other instructions, as other arguments may give."""
-    asked = set(map(_question, others.tasks()))
+    asked = set(map(_content_question, others.tasks()))
     matches: dict[tuple[str, str], set[str]] = defaultdict(set)
     for task in tasks.tasks():
-        if (question := _question(task)) in asked:
+        if (question := _content_question(task)) in asked:
             matches[question, task.env_args].add(task.task_id)
     # Where one export has several tasks to a question, the instructions are what a task is.
     return {task_id for task_ids in matches.values() if len(task_ids) == 1 for task_id in task_ids}
@@ -79,7 +87,7 @@ def _unlabelled(task: Task) -> dict[str, Any]:
     }
 
 
-def _question(task: Task) -> str:
+def _content_question(task: Task) -> str:
     content = _unlabelled(task)
     content.pop("system_prompt", None)
     if isinstance(content.get("task"), str):  # Some classic releases add it, as a label.
@@ -87,3 +95,90 @@ def _question(task: Task) -> str:
     if isinstance(content.get("prompt"), list):
         content["prompt"] = [message for message in content["prompt"] if message.get("role") != "system"]
     return content_hash([task.environment, content])
+
+
+# An environment and its arguments.
+Export = tuple[str, str]
+
+
+def repeats(
+    train: TaskDataset, validation: TaskDataset, single_turn: Callable[[Export], bool] = lambda export: False
+) -> dict[str, set[str]]:
+    """For the id of each such training task, the ids of the validation tasks that it repeats.
+
+    `single_turn` may have to start a worker, so it is asked only where its answer matters.
+    """
+    held_out = {export: list(tasks.exported()) for export, tasks in validation.by_export()}
+    asked = {_question(task.prompt) for tasks in held_out.values() for task in tasks}
+    found: dict[str, set[str]] = defaultdict(set)
+    for export, tasks in train.by_export():
+        suspects = list(tasks.where_prompt(lambda prompt: _question(prompt) in asked).exported())
+        if not suspects:
+            continue
+        related = [task for other, own in held_out.items() if other[0] == export[0] for task in own]
+        identity = identity_of(tasks, related)
+        if identity.openings and (plain := identity_of(tasks, related, True)) != identity and single_turn(export):
+            identity = plain
+        for task_id, ids in chain(
+            _same_keys(suspects, export, held_out, identity), _same_questions(suspects, export, held_out, identity)
+        ):
+            found[task_id] |= ids
+    return dict(found)
+
+
+def identity_of(train: TaskDataset, validation: list[ExportedTask], single_turn: bool = False) -> Identity:
+    """Of one export and the validation tasks that look like it. Only some exports of a mix may be games."""
+    prompts = {prompt_hash(task.prompt) for task in validation}
+    common = prompts.intersection(map(prompt_hash, train.prompts()))
+    alike = [task for task in validation if prompt_hash(task.prompt) in common]
+    return identify(lambda: chain(train.exported(), alike), single_turn)
+
+
+def _same_keys(
+    tasks: list[ExportedTask], export: Export, held_out: dict[Export, list[ExportedTask]], identity: Identity
+) -> list[tuple[str, set[str]]]:
+    ids = defaultdict(set)
+    for other, own in held_out.items():
+        for task in own:
+            # A prompt is the same in any environment. What lies behind an opening means something only in its own.
+            if other[0] == export[0] or prompt_hash(task.prompt) not in identity.openings:
+                ids[identity.key(task)].add(task.task_id)
+    return [(task.task_id, ids[key]) for task in tasks if (key := identity.key(task)) in ids]
+
+
+def _same_questions(
+    tasks: list[ExportedTask], export: Export, held_out: dict[Export, list[ExportedTask]], identity: Identity
+) -> list[tuple[str, set[str]]]:
+    """Another export may ask the same question under other instructions."""
+    ids, wordings = defaultdict(set), defaultdict(set)
+    for task in chain.from_iterable(own for other, own in held_out.items() if other != export):
+        if not is_blank(_spoken(task.prompt)):
+            ids[_question(task.prompt)].add(task.task_id)
+    for task in tasks:
+        wordings[_question(task.prompt)].add(prompt_hash(task.prompt))
+    # Where one export asks a question in several ways, the instructions are what a task is.
+    plain = {question for question, own in wordings.items() if len(own) == 1 and own.isdisjoint(identity.openings)}
+    plain &= ids.keys()
+    return [(task.task_id, ids[question]) for task in tasks if (question := _question(task.prompt)) in plain]
+
+
+def _question(prompt: Prompt) -> str:
+    return prompt_hash(_spoken(prompt))
+
+
+def _spoken(prompt: Prompt) -> Prompt:
+    return [message for message in prompt if message["role"] not in ("system", "developer")]
+
+
+def is_single_turn(paths: list[str], reporter: Reporter, export: Export) -> bool:
+    """As recorded for the file among `paths` that holds these tasks, or else as their environment says."""
+    for path in paths:
+        manifest = export_of(Path(path))
+        if manifest and manifest.single_turn is not None:
+            tasks = TaskDataset.read([path], OriginalRows(Store())).one_of_each_environment()
+            if any((task.environment, task.env_args) == export for task in tasks):
+                return manifest.single_turn
+    args = json.loads(export[1])
+    with inspecting(find_installed(Store(), export[0], reporter, args), args=args) as worker:
+        header, _ = worker.tasks(args, [])
+    return bool(header["single_turn"])

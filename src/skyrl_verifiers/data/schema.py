@@ -13,7 +13,6 @@ from skyrl_verifiers.errors import UserError
 
 FORMAT_VERSION = 1
 VERSION_KEY = b"skyrl_verifiers.format_version"
-TRAIN_FILE, VALIDATION_FILE = "train.parquet", "validation.parquet"
 
 TASK_FIELDS = ("environment", "env_args", "task_id", "payload")
 SCHEMA = pa.schema(

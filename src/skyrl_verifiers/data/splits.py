@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from skyrl_verifiers.data.request import ExportRequest
+from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.environments.environment import SplitArgument
 from skyrl_verifiers.errors import UserError
 

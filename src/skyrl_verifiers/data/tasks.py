@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,7 +15,24 @@ from skyrl_verifiers.data.original import OriginalRows, is_original
 from skyrl_verifiers.data.schema import SCHEMA, TASK_FIELDS, ExportedTask, as_tasks, read_table
 from skyrl_verifiers.types import Message, Task
 
-Item = dict[str, Any]
+
+class ItemExtras(TypedDict):
+    data_source: str
+    verifiers: dict[str, str]
+    """The fields of a `Task`."""
+
+
+class Item(TypedDict):
+    """One task, in the form in which SkyRL's trainer takes it."""
+
+    prompt: list[Message]
+    env_class: str
+    env_extras: ItemExtras
+    uid: str
+
+
+def task_of(item: Item) -> Task:
+    return Task(**item["env_extras"]["verifiers"])
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from urllib.parse import unquote, urlsplit
 
 from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment, source_files
-from skyrl_verifiers.environments.ids import bundled_folders
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import locked, making_folder, read_text, write_record
+from skyrl_verifiers.names import bundled_folders
 
 FORMAT_VERSION = 1
 MARKER = "copy.json"

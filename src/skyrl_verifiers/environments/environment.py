@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from skyrl_verifiers.environments.ids import Kind, bundled_folders
+from skyrl_verifiers.environments.ids import Kind
 from skyrl_verifiers.files import sha256
+from skyrl_verifiers.names import bundled_folders
 
 BUILD_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements.txt")
 NOT_SOURCE = ("__pycache__", "build", "dist", "node_modules", "outputs", "wandb")

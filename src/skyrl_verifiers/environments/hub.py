@@ -21,9 +21,9 @@ from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urljoin, urlsplit
 
 from skyrl_verifiers.environments.hub_index import Wheel, highest, same_version, version_of, wheels_on
-from skyrl_verifiers.environments.ids import normal_name
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, read_text, sha256
+from skyrl_verifiers.names import normal_name
 from skyrl_verifiers.secrets import remember
 
 DEFAULT_URL = "https://api.primeintellect.ai"

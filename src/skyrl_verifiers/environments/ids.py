@@ -1,19 +1,17 @@
 """What an ENV_ID can be, and the one spelling of each under which the store and the Parquet rows know it."""
 
 import os
-import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
+from skyrl_verifiers.names import HUB_ID, bundled_folders, is_project, normal_name
 
 Kind = Literal["bundled", "folder", "wheel", "git", "hub"]
 
 FORMS = "ENV_ID is owner/name on the Hub, a bundled or installed name, a package's folder, a wheel or a git+ URL."
-HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([\w.+!-]+))?", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -21,17 +19,6 @@ class Source:
     kind: Kind
     id: str
     """A bundled name, an absolute path, a URL, or `owner/name` in lower case with any `@version`."""
-
-
-def normal_name(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-def bundled_folders() -> dict[str, Path]:
-    """The bundled environments by name. A wheel holds them inside the package, a checkout beside `src`."""
-    package = Path(__file__).parents[1]
-    root = package / "bundled" if (package / "bundled").is_dir() else package.parents[1] / "envs"
-    return {normal_name(file.parent.name): file.parent for file in sorted(root.glob("*/pyproject.toml"))}
 
 
 def parse_source(text: str) -> Source | None:
@@ -61,13 +48,6 @@ def parse_source(text: str) -> Source | None:
     return None
 
 
-def is_project(folder: Path) -> bool:
-    try:
-        return (folder / "pyproject.toml").is_file() or (folder / "setup.py").is_file()
-    except OSError:  # The name is too long to be a path.
-        return False
-
-
 def _git_source(url: str) -> Source:
     try:
         parts = urlsplit(url)
@@ -79,18 +59,3 @@ def _git_source(url: str) -> Source:
             "out, and let a git credential helper or git+ssh:// log in."
         )
     return Source("git", url)
-
-
-def likely_name(env_id: str) -> str:
-    """A guess at the package's name from the id alone, for naming things before the environment is installed."""
-    text = env_id.strip()
-    if text.startswith("git+"):
-        text = text.partition("subdirectory=")[2] or re.sub(r"(\.git)?/*(@[^/]*)?(#.*)?$", "", text, count=1)
-    last = absolute(text).name
-    return normal_name(last.partition("-")[0] if last.endswith(".whl") else last.partition("@")[0]) or "run"
-
-
-def data_name(env_id: str, name: str) -> str:
-    """What an environment's data folder is called: `owner/name` on the Hub, and otherwise its package's name."""
-    on_hub = HUB_ID.fullmatch(env_id) if not env_id.endswith(".whl") and not is_project(absolute(env_id)) else None
-    return on_hub[1].lower() if on_hub else name

@@ -17,12 +17,13 @@ from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment, build_files_hash
 from skyrl_verifiers.environments.fitting import Needs, described, fit
 from skyrl_verifiers.environments.hub import Hub
-from skyrl_verifiers.environments.ids import FORMS, Source, bundled_folders, is_project
+from skyrl_verifiers.environments.ids import FORMS, Source
 from skyrl_verifiers.environments.process import inspecting
 from skyrl_verifiers.environments.releases import V1, candidates, override_for, pins, plausible_releases, wants_early_v1
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import read_text, sha256
+from skyrl_verifiers.names import bundled_folders, is_project
 from skyrl_verifiers.reporter import Reporter
 
 Args = dict[str, Any] | None

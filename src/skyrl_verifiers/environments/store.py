@@ -16,9 +16,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.environments.ids import FORMS, Source, bundled_folders, normal_name, parse_source
+from skyrl_verifiers.environments.ids import FORMS, Source, parse_source
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.files import absolute, locked, making_folder, read_record, write_record
+from skyrl_verifiers.names import bundled_folders, normal_name
 
 FORMAT_VERSION = 1
 

@@ -12,10 +12,11 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from skyrl_verifiers.environments.environment import build_files_hash
-from skyrl_verifiers.environments.ids import Source, normal_name
+from skyrl_verifiers.environments.ids import Source
 from skyrl_verifiers.environments.process import kill_group
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
+from skyrl_verifiers.names import normal_name
 
 LOCK_FILE = "requirements.lock"
 

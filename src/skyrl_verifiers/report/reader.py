@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 import yaml
 
+from skyrl_verifiers.data.identity import Overlap
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import read_text
 from skyrl_verifiers.report.answer import answers
@@ -19,7 +20,6 @@ from skyrl_verifiers.report.scores import Scores, read_scores
 from skyrl_verifiers.report.settings import OWN_FOLDER, Settings, shown
 from skyrl_verifiers.report.sizes import Record, count, label, number, size, within
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.runs.overlap import overlap_of
 from skyrl_verifiers.runs.rollouts import RolloutFile, list_rollouts
 
 # Shares of a run's room. The little that is left is for its status, totals and warnings.
@@ -68,7 +68,7 @@ class RunReader:
         if len(kept) < len(found):
             self._warnings.append(f"There is room for the results of only {len(kept)} environments and seats.")
         trained = curves.scopes("train") or list({one["environment"] for one in episodes if one["phase"] == "train"})
-        overlap = overlap_of(self._run)
+        overlap = _overlap_of(self._run)
         self._warnings[:0] = filter(None, [overlap.about_repeats()])
         data = {
             "status": status,
@@ -171,3 +171,11 @@ def _about_pairs(pairs: Sample | None) -> str:
     if pairs is None or len(pairs.episodes) == pairs.total:
         return ""
     return f"{len(pairs.episodes):,} of the {pairs.total:,} pairs are here, drawn at random. The result uses them all."
+
+
+def _overlap_of(run: RunFolder) -> Overlap:
+    """Nothing is known of a run that has no such record."""
+    try:
+        return Overlap(**run.read_start()["overlap"])
+    except (UserError, KeyError, TypeError):
+        return Overlap()

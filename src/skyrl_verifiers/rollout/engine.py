@@ -10,19 +10,11 @@ import aiohttp
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import SKYRL_LORA_ADAPTER_NAME
 from skyrl.train.generators.utils import build_vllm_cache_salt
 
-from skyrl_verifiers.errors import UserError, describe, did_you_mean
+from skyrl_verifiers.config.rollout import check_sampling_keys
+from skyrl_verifiers.errors import describe
 from skyrl_verifiers.rollout.protocol import ChatRequest
 from skyrl_verifiers.types import Turn
 
-# vLLM ignores a key that it does not know, so a misspelt one would change nothing and say nothing.
-SAMPLING_KEYS = frozenset(
-    {
-        *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "logprobs"),
-        *("repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "allowed_token_ids"),
-        *("bad_words", "stop", "stop_token_ids", "ignore_eos"),
-        *("include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens"),
-    }
-)
 # What vLLM writes for a logprob of minus infinity.
 LOGPROB_FLOOR = -9999.0
 # Tokenizers that state no limit report an enormous one.
@@ -44,14 +36,6 @@ class Sampling:
     params: dict[str, Any]
     cache_salt: str | None
     weight_version: int | None = None
-
-
-def check_sampling_keys(params: dict[str, Any]) -> None:
-    for key in params.keys() - SAMPLING_KEYS:
-        raise UserError(
-            f"'{key}' is not a sampling setting.{did_you_mean(key, SAMPLING_KEYS)} Take it out of "
-            "generator.sampling_params.additional_kwargs."
-        )
 
 
 class Engine:

@@ -10,7 +10,7 @@ from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampli
 from skyrl.train.generators.base import GeneratorInput, GeneratorInterface, GeneratorOutput
 from skyrl.train.generators.utils import get_custom_chat_template
 
-from skyrl_verifiers.config.rollout import RolloutOptions
+from skyrl_verifiers.config.rollout import RolloutOptions, check_engine_features
 from skyrl_verifiers.data.original import OriginalRows, is_original
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
@@ -23,8 +23,6 @@ from skyrl_verifiers.rollout.runner import Arena, Entry
 from skyrl_verifiers.rollout.session import Limits, Policy
 from skyrl_verifiers.types import Episode, Task
 
-UNSUPPORTED_ENGINE_KEYS = ("enable_return_routed_experts", "enable_return_sample_support_set")
-
 
 def custom_chat_template(generator_cfg: Any) -> str | None:
     try:
@@ -32,12 +30,6 @@ def custom_chat_template(generator_cfg: Any) -> str | None:
     except ValueError as error:
         raise UserError(f"generator.chat_template is wrong: {error}. For a file, set its source to 'file'.") from error
     return template and template.removeprefix("\ufeff")
-
-
-def check_engine_features(generator_cfg: Any) -> None:
-    for key in UNSUPPORTED_ENGINE_KEYS:
-        if getattr(generator_cfg.inference_engine, key):
-            raise UserError(f"generator.inference_engine.{key} is not supported with Verifiers. Set it to false.")
 
 
 class VerifiersGenerator(GeneratorInterface):

@@ -8,13 +8,12 @@ from functools import cached_property
 from skyrl_verifiers.algorithms.curricula.buffer import Level
 from skyrl_verifiers.data.identity import Identity
 from skyrl_verifiers.data.order import Draw, task_draws
-from skyrl_verifiers.data.repeats import identity_of
+from skyrl_verifiers.data.overlap import identity_of
 from skyrl_verifiers.data.schema import ExportedTask
-from skyrl_verifiers.data.tasks import Item, TaskDataset
+from skyrl_verifiers.data.tasks import Item, TaskDataset, task_of
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.extras import Extras, extras_of
-from skyrl_verifiers.types import Task
 
 
 def require_mutation(tasks: TaskDataset, reporter: Reporter) -> None:
@@ -45,7 +44,7 @@ class LevelSource:
         return [Level(self._key(row), row) for _, row in itertools.islice(self._draws, count)]
 
     def mutate(self, level: Level, seed: int) -> Level | None:
-        task = Task(**self.item(level)["env_extras"]["verifiers"])
+        task = task_of(self.item(level))
         worker = task.environment, task.env_args
         if worker not in self._workers:
             self._workers[worker] = self._stack.enter_context(extras_of(task, self._reporter))

@@ -12,8 +12,9 @@ from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInt
 
 from skyrl_verifiers.backends.local.decoding import Decoder
 from skyrl_verifiers.backends.local.network import LanguageModel
-from skyrl_verifiers.backends.local.sampling import SamplingParams, Stream
+from skyrl_verifiers.backends.local.sampling import Stream
 from skyrl_verifiers.backends.seeds import Seeds
+from skyrl_verifiers.config.sampling import SamplingParams
 
 # Requests come one by one from the workers. A batch starts once they pause, or have been coming for too long.
 PAUSE_SECONDS, LONGEST_WAIT_SECONDS = 0.05, 2.0

@@ -25,13 +25,13 @@ from skyrl_verifiers.backends.ray.internals import (
     stop_router,
 )
 from skyrl_verifiers.backends.ray.workers import worker_site
-from skyrl_verifiers.commands.inputs.plan import Plan
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import RunError, describe
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.secrets import redact
 from skyrl_verifiers.trainer.resumable import ResumableTrainer
 
@@ -45,7 +45,7 @@ NO_TOKEN = (
 )
 
 
-def check_ahead(plan: Plan, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> None:
+def check_ahead(plan: RunInputs, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> None:
     """Make the checks of `on_gpus` alone, before other work that a refusal would waste."""
     with _checked(plan, run, reporter, worker_log):
         pass
@@ -76,7 +76,7 @@ def on_gpus(job: Job) -> Iterator[tuple[ResumableTrainer, str]]:
 
 
 @contextmanager
-def _checked(plan: Plan, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> Iterator[Site]:
+def _checked(plan: RunInputs, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> Iterator[Site]:
     """A Ray that can take the run, and where environments run on it. No GPU is claimed yet."""
     cfg = plan.cfg
     try:

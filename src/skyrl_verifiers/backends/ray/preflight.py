@@ -16,7 +16,6 @@ from transformers import AutoConfig
 
 from skyrl_verifiers.backends.ray import cluster, fitness, host
 from skyrl_verifiers.commands.inputs.models import trusts_remote_code
-from skyrl_verifiers.commands.inputs.plan import Plan
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.schema import RunConfig
@@ -27,6 +26,7 @@ from skyrl_verifiers.rollout.generator import RunGenerator
 from skyrl_verifiers.rollout.output import commonest_failure
 from skyrl_verifiers.rollout.pool import Site
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.types import Episode, Task
 
 SCRIPTED_TURNS = 3
@@ -125,7 +125,7 @@ class ScriptedEngine:
         return None
 
 
-def play_scripted(plan: Plan, worker_log: IO[str], site: Site) -> None:
+def play_scripted(plan: RunInputs, worker_log: IO[str], site: Site) -> None:
     """Play a task of each environment, through the real gateway, at each place where workers will run."""
     if not plan.cfg.gpu.scripted_rollout:
         return
@@ -142,7 +142,7 @@ def play_scripted(plan: Plan, worker_log: IO[str], site: Site) -> None:
             _judge([episode for episode in episodes if episode.task == task], place)
 
 
-async def _play(plan: Plan, worker_log: IO[str], place: Site, tasks: list[Task]) -> list[Episode]:
+async def _play(plan: RunInputs, worker_log: IO[str], place: Site, tasks: list[Task]) -> list[Episode]:
     cfg, tokenizer = plan.cfg, plan.tokenizer
     turns = min(cfg.rollout.max_turns or SCRIPTED_TURNS, SCRIPTED_TURNS)
     options = dataclasses.replace(cfg.rollout, max_turns=turns, num_workers=1, max_retries=0)

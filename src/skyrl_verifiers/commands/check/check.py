@@ -19,12 +19,13 @@ from skyrl_verifiers.commands.check.scripts import ScriptableEngine
 from skyrl_verifiers.commands.check.splits import Splits, split_findings, splits_of
 from skyrl_verifiers.commands.evaluate.player import Player, require_local_sampling
 from skyrl_verifiers.commands.evaluate.scores import Scores, reward_of, score, seats, source_name
-from skyrl_verifiers.commands.inputs.plan import Plan, plan_new_run
+from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.resolve import resolve, warnings_about
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.types import Episode
 
 FORMAT_VERSION = 1
@@ -107,7 +108,7 @@ def _check(settings: Settings, groups: int, reporter: Reporter) -> Outcome:
     bare = Outcome(warnings, cfg.trainer.policy.model.path, cfg.backend, cfg.warm_start.steps)
     with tempfile.TemporaryDirectory(prefix="skyvf-check-") as folder, Path(folder, "log").open("a") as log:
         try:
-            plan = plan_new_run(settings, RunFolder(Path(folder)), reporter)
+            plan = new_run_inputs(settings, RunFolder(Path(folder)), reporter)
             splits = splits_of(plan)
             bare = replace(bare, splits=splits, findings=[*split_findings(splits), *warnings])
             seen = asyncio.run(_rehearse(plan, groups, reporter, log))
@@ -125,7 +126,7 @@ def _check(settings: Settings, groups: int, reporter: Reporter) -> Outcome:
     )
 
 
-async def _rehearse(plan: Plan, groups: int, reporter: Reporter, log: IO[str]) -> dict[str, Evidence]:
+async def _rehearse(plan: RunInputs, groups: int, reporter: Reporter, log: IO[str]) -> dict[str, Evidence]:
     with reporter.progress("Loading the model"):
         engine = ScriptableEngine(LocalBackend(plan.cfg, plan.tokenizer).engine, plan.tokenizer)
     data, seen = plan.data, {}
@@ -165,7 +166,7 @@ def _joined(parts: list[Evidence]) -> Evidence:
     )
 
 
-def _section(evidence: Evidence, plan: Plan, audited: bool = True) -> Section:
+def _section(evidence: Evidence, plan: RunInputs, audited: bool = True) -> Section:
     episodes, threshold = evidence.episodes, plan.cfg.curriculum.success_threshold
     differing, compared = groups_with_signal(episodes)
     rows = [sum(len(seat.rows) for seat in episode.trajectories) for episode in episodes if episode.trajectories]
@@ -179,7 +180,7 @@ def _section(evidence: Evidence, plan: Plan, audited: bool = True) -> Section:
     )
 
 
-def _example(episodes: list[Episode], plan: Plan) -> Example | None:
+def _example(episodes: list[Episode], plan: RunInputs) -> Example | None:
     """The first that was scored, not the best."""
     episode = next((episode for episode in episodes if episode.trajectories), None)
     if episode is None:

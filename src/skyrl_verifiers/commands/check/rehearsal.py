@@ -10,12 +10,12 @@ from skyrl_verifiers.commands.check.evidence import Attempt, Evidence
 from skyrl_verifiers.commands.check.scripts import PLAYERS, REPLAY, ScriptableEngine, session_of
 from skyrl_verifiers.commands.evaluate.player import Player
 from skyrl_verifiers.commands.evaluate.scores import TaskKey, by_task, reward_of, task_key
-from skyrl_verifiers.commands.inputs.plan import Plan
 from skyrl_verifiers.data.order import epoch_draws
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.environments.process import JobError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.extras import ORACLE, Extras, extras_of
+from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.types import Episode, Message, Task
 
 # If so many replies are cut off, a few tasks are played again with more room.
@@ -28,7 +28,7 @@ ROOMY_FACTOR, LEAST_ROOMY_LIMIT, MOST_ADDED_TOKENS = 4, 64, 1024
 class Stage:
     """What the rehearsals of a run's environments share."""
 
-    plan: Plan
+    plan: RunInputs
     player: Player
     engine: ScriptableEngine
     reporter: Reporter
@@ -121,7 +121,7 @@ def replies_in(messages: list[Message]) -> list[str]:
     return [message["content"] for message in messages if message["role"] == "assistant"]
 
 
-def _draws(plan: Plan, source: str) -> Iterator[Item]:
+def _draws(plan: RunInputs, source: str) -> Iterator[Item]:
     """With one environment and no curriculum, these are the groups that training begins with."""
     tasks = plan.data.train
     rows = [row for row, name in enumerate(tasks.table["data_source"].to_pylist()) if name == source]

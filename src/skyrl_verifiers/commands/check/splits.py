@@ -7,9 +7,9 @@ from pathlib import Path
 from skyrl_verifiers.commands.check.evidence import WARNING, Finding
 from skyrl_verifiers.commands.inputs.data import Silent, fitting, read_training, read_validation
 from skyrl_verifiers.commands.inputs.models import format_of
-from skyrl_verifiers.commands.inputs.plan import Plan
 from skyrl_verifiers.data.folder import export_of
-from skyrl_verifiers.runs.overlap import Overlap
+from skyrl_verifiers.data.identity import Overlap
+from skyrl_verifiers.runs.inputs import RunInputs
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Splits:
     same_but_for_seed: int
 
 
-def splits_of(plan: Plan) -> Splits:
+def splits_of(plan: RunInputs) -> Splits:
     cfg, data = plan.cfg, plan.data
     chat = format_of(plan.tokenizer, cfg)
     read = read_training(cfg, cfg.data.train_data), read_validation(cfg, cfg.data.val_data)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from skyrl_verifiers.commands.evaluate.models import Weights, latest_weights, run_holding, weights_named
 from skyrl_verifiers.commands.inputs.data_files import TRAIN_DATA, VAL_DATA
 from skyrl_verifiers.commands.inputs.models import TEMPLATE_KEY, with_absolute_paths
-from skyrl_verifiers.commands.inputs.plan import stored_settings
+from skyrl_verifiers.commands.inputs.resume import stored_settings
 from skyrl_verifiers.config.keys import Values
 from skyrl_verifiers.config.layers import parse_overrides
 from skyrl_verifiers.config.resolve import resolve

@@ -10,15 +10,13 @@ from random import Random
 from skyrl_verifiers.commands.evaluate.request import Request, without_files
 from skyrl_verifiers.commands.inputs.data import Silent, fitting, read_training, read_validation
 from skyrl_verifiers.commands.inputs.data_files import with_data_paths
-from skyrl_verifiers.commands.inputs.plan import stored_settings
+from skyrl_verifiers.commands.inputs.resume import stored_settings
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.data.earlier import DataFiles, files_at_start, with_earlier
 from skyrl_verifiers.data.original import OriginalRows
-from skyrl_verifiers.data.overlap import same_questions
-from skyrl_verifiers.data.repeats import repeats
+from skyrl_verifiers.data.overlap import is_single_turn, repeats, same_questions
 from skyrl_verifiers.data.tasks import Item, TaskDataset
-from skyrl_verifiers.data.turns import is_single_turn
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter

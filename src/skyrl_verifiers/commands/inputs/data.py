@@ -1,7 +1,6 @@
 """Read the tasks of a run, and refuse data that would train or measure the wrong thing."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,35 +10,18 @@ from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.data.earlier import DataFiles, files_at_start
 from skyrl_verifiers.data.original import OriginalRows
-from skyrl_verifiers.data.overlap import count_overlap, disjoint
-from skyrl_verifiers.data.repeats import repeats
+from skyrl_verifiers.data.overlap import count_overlap, disjoint, is_single_turn, repeats
 from skyrl_verifiers.data.tasks import TaskDataset
-from skyrl_verifiers.data.turns import is_single_turn
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import ChatFormat
-from skyrl_verifiers.runs.overlap import Overlap
+from skyrl_verifiers.runs.inputs import RunData
 from skyrl_verifiers.types import Message
 
 # More than any chat template adds to a message.
 TEMPLATE_TOKENS = 512
-
-
-@dataclass(frozen=True)
-class RunData:
-    train: TaskDataset
-    validation: TaskDataset
-    overlap: Overlap
-    digests: list[str]
-    """The sha256 of each file, by which a resumed run finds them after `prepare` has replaced them."""
-
-    def fingerprints(self) -> dict[str, str]:
-        return {"training": self.train.fingerprint(), "validation": self.validation.fingerprint()}
-
-    def record(self) -> dict[str, Any]:
-        return {"data": self.fingerprints(), "data_files": self.digests, "overlap": asdict(self.overlap)}
 
 
 class Silent(Reporter):

@@ -4,17 +4,15 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.config.keys import Values, overlay
 from skyrl_verifiers.config.mix import MIX, VALIDATION, Member, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
-from skyrl_verifiers.data.export import default_data_dir, export
-from skyrl_verifiers.data.folder import export_of
-from skyrl_verifiers.data.inputs import stale_input
-from skyrl_verifiers.data.manifest import Manifest, read_manifest
+from skyrl_verifiers.data.export import export
+from skyrl_verifiers.data.folder import Manifest, export_of, read_manifest
 from skyrl_verifiers.data.original import OriginalRows
-from skyrl_verifiers.data.request import ExportRequest
-from skyrl_verifiers.data.schema import TRAIN_FILE, VALIDATION_FILE
+from skyrl_verifiers.data.staleness import stale_input
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.environments.confinement.sandboxes import chosen_sandbox
 from skyrl_verifiers.environments.environment import Environment
@@ -22,6 +20,7 @@ from skyrl_verifiers.environments.install import ensure_installed
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, sha256
+from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, default_data_dir
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.folder import RunFolder
 

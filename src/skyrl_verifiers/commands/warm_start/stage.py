@@ -20,7 +20,7 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import POLICY, Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.data.original import OriginalRows
-from skyrl_verifiers.data.tasks import TaskDataset
+from skyrl_verifiers.data.tasks import TaskDataset, task_of
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import write_record
@@ -136,6 +136,6 @@ def _sample(tasks: TaskDataset, count: int, seed: int) -> Sequence[list[tuple[Ta
     groups = defaultdict(list)
     for index in Random(seed).sample(range(len(tasks)), min(count, len(tasks))):
         item = tasks[index]
-        task = Task(**item["env_extras"]["verifiers"])
+        task = task_of(item)
         groups[task.environment, task.env_args].append((task, item["prompt"]))
     return list(groups.values())

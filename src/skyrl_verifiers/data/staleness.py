@@ -9,7 +9,7 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import Any
 
-from skyrl_verifiers.data.manifest import EARLIER, MANIFEST_FILE, STAGING, Manifest, own_manifest
+from skyrl_verifiers.data.folder import EARLIER, MANIFEST_FILE, STAGING, Manifest, own_manifest
 from skyrl_verifiers.environments.access import ALLOW_WRITE, environment_folders, granted_paths, readable_paths
 from skyrl_verifiers.environments.confinement.view import HF_CACHES
 from skyrl_verifiers.environments.environment import LARGEST_HASHED_FILE, Environment, source_files
