@@ -48,7 +48,7 @@ def trainer_config(folder, model, lora_rank):
         *("trainer.flash_attn=false", "trainer.gradient_checkpointing=true"),
     ]
     settings = compose_settings("some-env", None, None, [], overrides)
-    return resolve(fitted_to_models(settings, resolve(settings), False)).trainer
+    return resolve(fitted_to_models(settings, resolve(settings))).trainer
 
 
 @pytest.fixture(scope="module")

@@ -156,7 +156,7 @@ def test_packing_is_allowed_just_where_attention_is_told_the_positions(kind):
 def fitted(path, overrides=""):
     arguments = ["backend=gpu", "run_dir=run", f"trainer.policy.model.path={path}", *overrides.split()]
     settings = compose_settings("some-env", None, None, [], arguments)
-    return resolve(fitted_to_models(settings, resolve(settings), False)).trainer
+    return resolve(fitted_to_models(settings, resolve(settings))).trainer
 
 
 @pytest.mark.usefixtures("home")

@@ -16,11 +16,17 @@ PLAIN_ATTENTION = ("full_attention", "sliding_attention")
 KEEP_POSITIONS = ("ctrl", "fuyu", "gpt_bigcode", "ministral3", "moshi", "persimmon")
 
 
+def trusts_remote_code(cfg: RunConfig) -> bool:
+    """SkyRL's workers always run a model's own code. The local backend never does."""
+    arguments = cfg.generator.inference_engine.engine_init_kwargs
+    return cfg.backend == "gpu" and arguments.get("trust_remote_code") is True
+
+
 def has_vision(config: Any) -> bool:
     return getattr(config, "vision_config", None) is not None
 
 
-def fitted_to_models(settings: Settings, cfg: RunConfig, trust_remote_code: bool) -> Settings:
+def fitted_to_models(settings: Settings, cfg: RunConfig) -> Settings:
     """The settings, with flash-attn and packing off unless they suit every model. `cfg` is what they resolve to."""
     if cfg.backend != "gpu":
         return settings
@@ -28,7 +34,7 @@ def fitted_to_models(settings: Settings, cfg: RunConfig, trust_remote_code: bool
     roles = {name: getattr(cfg.trainer, name) for name in placement.roles(get)}
     for name, role in roles.items():
         path, text_only = role.model.path, getattr(role, "language_model_only", False)
-        config = AutoConfig.from_pretrained(path, trust_remote_code=trust_remote_code, **role.model_config_kwargs)
+        config = AutoConfig.from_pretrained(path, trust_remote_code=trusts_remote_code(cfg), **role.model_config_kwargs)
         kind, fsdp = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), cfg.trainer.strategy == "fsdp"
         if fsdp:
             _check_vision(name, path, config, text_only)

@@ -15,8 +15,8 @@ from skyrl.train.generators.base import TrajectoryID
 from transformers import AutoConfig
 
 from skyrl_verifiers.backends.ray import cluster, fitness, host
-from skyrl_verifiers.commands.inputs.models import trusts_remote_code
 from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.architecture import trusts_remote_code
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, describe, did_you_mean

@@ -4,6 +4,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer
 
+from skyrl_verifiers.config.architecture import trusts_remote_code
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
@@ -70,12 +71,6 @@ def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> Any:
 def format_of(tokenizer: Any, cfg: RunConfig) -> TemplateFormat:
     template, arguments = custom_chat_template(cfg.generator), cfg.generator.chat_template_kwargs
     return chat_format(tokenizer, template, arguments, cfg.rollout.renderer)
-
-
-def trusts_remote_code(cfg: RunConfig) -> bool:
-    """SkyRL's workers always run a model's own code. The local backend never does."""
-    arguments = cfg.generator.inference_engine.engine_init_kwargs
-    return cfg.backend == "gpu" and arguments.get("trust_remote_code") is True
 
 
 def _file_with_code(path: str, config: Any) -> str | None:
