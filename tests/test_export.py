@@ -13,8 +13,8 @@ from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.data.holdout import CAP, Excluding, HoldOut, Spool
 from skyrl_verifiers.data.schema import ExportedTask, write_tasks
 from skyrl_verifiers.data.splits import plan_splits
-from skyrl_verifiers.environments.environment import SplitArgument
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.worker.wire import SplitArgument
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def test_a_node_builds_an_environment_from_its_lock_with_no_shared_disk(tmp_path
     assert copies.find_copy(there, environment, parcel.identity) is None
     copy = copies.build_copy(there, parcel)
     with inspecting(copy) as worker:
-        assert worker.description["verifiers"] == environment.verifiers
+        assert worker.description.verifiers == environment.verifiers
     assert copies.find_copy(there, environment, parcel.identity) == copy
     assert there.environments() == []
 

@@ -28,7 +28,7 @@ from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.rows import turns_to_rows
 from skyrl_verifiers.rollout.session import Limits, Policy, Session
 from skyrl_verifiers.types import Failure
-from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
+from skyrl_verifiers.worker.wire import AgentOutcome, Outcome
 
 HELLO = {"role": "user", "content": "Hello"}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": {}, "strict": True}}]
@@ -61,7 +61,7 @@ class Line:
 
     def scored(self):
         """As if the environment had swallowed every error, and paid 1."""
-        return join(self.session, Outcome([SeatOutcome("agent", 1.0, list(self.session.calls))]))
+        return join(self.session, Outcome([AgentOutcome("agent", 1.0, list(self.session.calls))]))
 
 
 @asynccontextmanager

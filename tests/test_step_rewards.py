@@ -9,7 +9,7 @@ from skyrl_verifiers.config.methods import AdvantageOptions
 from skyrl_verifiers.rollout.episodes import join
 from skyrl_verifiers.rollout.output import generator_output
 from skyrl_verifiers.types import Episode, Task, Turn
-from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
+from skyrl_verifiers.worker.wire import AgentOutcome, Outcome
 
 
 def trained(*played, classic=True, by_turn=True, replies=([1], [1], [1]), **options):
@@ -17,7 +17,7 @@ def trained(*played, classic=True, by_turn=True, replies=([1], [1], [1]), **opti
     turns = [Turn([1] * (number + 1), ids, [0.0] * len(ids), "stop") for number, ids in enumerate(replies)]
     calls = {number: SimpleNamespace(turn=turn, conversation=0, messages=[]) for number, turn in enumerate(turns)}
     session = SimpleNamespace(calls=calls, classic=classic, failure=None, cutoffs={})
-    seats = [SeatOutcome("agent", reward, list(calls), turn_rewards=steps) for steps, reward in played]
+    seats = [AgentOutcome("agent", reward, list(calls), turn_rewards=steps) for steps, reward in played]
     episodes = [
         Episode(Task("game", "{}", "a", "{}"), "game", "a", sample, join(session, Outcome([seat])), None, 0.0)
         for sample, seat in enumerate(seats)

@@ -35,7 +35,9 @@ def test_another_runs_unfinished_copy_is_kept(tmp_path):
     theirs.mkdir(parents=True)
     environment = SimpleNamespace(id="env", build=tmp_path.parent / "elsewhere")
     with pytest.raises(UserError, match="cannot be built from its lock"):
-        copies.build_copy(Store(tmp_path), copies.Parcel(environment, "abc", "not a requirement ===", {}, {}))
+        copies.build_copy(
+            Store(tmp_path), copies.PackedEnvironment(environment, "abc", "not a requirement ===", {}, {})
+        )
     assert list((tmp_path / "copies").iterdir()) == [theirs.parent]
     assert theirs.exists()
 

@@ -16,7 +16,7 @@ from skyrl_verifiers.data.identity import Identity, Overlap, identify, prompt_ha
 from skyrl_verifiers.data.schema import ExportedTask, write_tasks
 from skyrl_verifiers.data.splits import EvaluationOnly, Split, check_trainable, evaluation_dataset, plan_splits
 from skyrl_verifiers.data.staleness import input_digests
-from skyrl_verifiers.environments.environment import Environment, SplitArgument
+from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.process import Inspection, inspecting
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
@@ -96,8 +96,7 @@ class _Export:
     def _write_splits(self, validation_only: bool) -> dict[str, Any]:
         request, overlap = self._request, 0
         with inspecting(self._environment, args=request.env_args) as worker:
-            argument = worker.description["split"]
-            train, validation = plan_splits(argument and SplitArgument(**argument), request)
+            train, validation = plan_splits(worker.description.split, request)
             stream = self._stream(worker, train)
             self._single_turn = stream.single_turn
             check_trainable(train, stream.part, stream.parts)

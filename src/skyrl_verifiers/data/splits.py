@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from skyrl_verifiers.config.export import ExportRequest
-from skyrl_verifiers.environments.environment import SplitArgument
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.worker.wire import SplitArgument
 
 EVAL_NAMES = ("validation", "val", "valid", "dev", "eval", "test")
 EITHER_PART = ("train", "eval")

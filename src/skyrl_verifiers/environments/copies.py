@@ -23,12 +23,12 @@ from skyrl_verifiers.names import bundled_folders
 
 FORMAT_VERSION = 1
 MARKER = "copy.json"
-LARGEST_PARCEL = 1 << 30
+LARGEST_PACKED = 1 << 30
 LOCAL_REQUIREMENT = re.compile(r"(?m)^(-e |[\w.\[\],-]+ @ )(file://\S+)")
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackedEnvironment:
     environment: Environment
     identity: str
     lock: str
@@ -44,7 +44,7 @@ def identity(environment: Environment) -> str:
     return hashlib.sha256(f"{environment.id}\0{environment.fingerprint()}\0{lock}".encode()).hexdigest()[:16]
 
 
-def pack(environment: Environment) -> Parcel:
+def pack(environment: Environment) -> PackedEnvironment:
     if environment.build is None:
         raise UserError(
             f"Its bundled {environment.name} is not the trainer's. Install the same skyrl-verifiers on every node."
@@ -56,13 +56,13 @@ def pack(environment: Environment) -> Parcel:
         places[url] = f"{number}/{path.name}"
         for file in source_files(path) if path.is_dir() else [path]:
             sources[f"{number}/{file.relative_to(path.parent)}"] = file
-    if sum(file.stat().st_size for file in sources.values()) > LARGEST_PARCEL:
+    if sum(file.stat().st_size for file in sources.values()) > LARGEST_PACKED:
         raise UserError(
             f"{environment.id} holds over 1 GiB, too much to send to another node. Move its data out of the folder, or "
             "put the folder and SKYVF_HOME on a disk that the nodes share."
         )
     files = {name: (file.stat().st_mode & 0o777, file.read_bytes()) for name, file in sources.items()}
-    return Parcel(environment, identity(environment), lock, places, files)
+    return PackedEnvironment(environment, identity(environment), lock, places, files)
 
 
 def find_copy(store: Store, environment: Environment, wanted: str) -> Environment | None:
@@ -77,10 +77,10 @@ def find_copy(store: Store, environment: Environment, wanted: str) -> Environmen
     return next((copy for copy in copies if copy.python.exists()), None)
 
 
-def build_copy(store: Store, parcel: Parcel) -> Environment:
-    build = store.root / "copies" / parcel.identity
+def build_copy(store: Store, packed: PackedEnvironment) -> Environment:
+    build = store.root / "copies" / packed.identity
     with making_folder(build.parent), locked(build.parent) as alone:
-        if copy := find_copy(store, parcel.environment, parcel.identity):  # Another run has just built it.
+        if copy := find_copy(store, packed.environment, packed.identity):  # Another run has just built it.
             return copy
         if alone:
             shutil.rmtree(build, ignore_errors=True)
@@ -88,27 +88,27 @@ def build_copy(store: Store, parcel: Parcel) -> Environment:
             build = build.with_name(f"{build.name}-{secrets.token_hex(4)}")
         build.mkdir()
         try:
-            _build(build, parcel)
+            _build(build, packed)
         except BaseException:
             shutil.rmtree(build, ignore_errors=True)
             raise
-    return replace(parcel.environment, build=build)
+    return replace(packed.environment, build=build)
 
 
-def _build(build: Path, parcel: Parcel) -> None:
-    for name, (mode, content) in parcel.files.items():
+def _build(build: Path, packed: PackedEnvironment) -> None:
+    for name, (mode, content) in packed.files.items():
         file = build / "files" / name
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content)
         file.chmod(mode)
-    lock = LOCAL_REQUIREMENT.sub(lambda at: at[1] + (build / "files" / parcel.places[at[2]]).as_uri(), parcel.lock)
+    lock = LOCAL_REQUIREMENT.sub(lambda at: at[1] + (build / "files" / packed.places[at[2]]).as_uri(), packed.lock)
     (build / virtualenv.LOCK_FILE).write_text(lock, encoding="utf-8")
     try:
         virtualenv.create_empty(build)
         virtualenv.sync(build)
     except virtualenv.UvError as error:
         raise UserError(
-            f"{parcel.environment.id} cannot be built from its lock. uv says:\n{error}\nGive that machine access to "
+            f"{packed.environment.id} cannot be built from its lock. uv says:\n{error}\nGive that machine access to "
             "the same package index, or put SKYVF_HOME on a disk that the nodes share."
         ) from error
-    write_record(build / MARKER, FORMAT_VERSION, {"id": parcel.environment.id})
+    write_record(build / MARKER, FORMAT_VERSION, {"id": packed.environment.id})

@@ -24,15 +24,6 @@ LARGEST_HASHED_FILE = 4 << 20
 
 
 @dataclass(frozen=True)
-class SplitArgument:
-    """The argument with which an environment chooses its split."""
-
-    name: str
-    default: str | None
-    choices: list[str]
-
-
-@dataclass(frozen=True)
 class Environment:
     id: str
     kind: Kind

@@ -5,10 +5,11 @@ from typing import Any
 
 from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.environments.process import JobError, inspecting
+from skyrl_verifiers.environments.process import WorkerError, inspecting
 from skyrl_verifiers.environments.releases import NOT_A_MISMATCH
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.worker.wire import Description
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def fit(environment: Environment, needs: Needs, releases: list[str], reporter: R
         except virtualenv.UvError as error:
             trials[release] = Trial(environment, f"It cannot be installed. uv says: {' '.join(str(error).split())}")
             continue
-        except JobError as error:
+        except WorkerError as error:
             if error.is_final or (len(releases) == 1 and not NOT_A_MISMATCH.search(error.cause)):
                 raise
             trial = Trial(environment, error.cause)
@@ -71,8 +72,8 @@ def fit(environment: Environment, needs: Needs, releases: list[str], reporter: R
     return trial.environment
 
 
-def described(environment: Environment, found: dict[str, Any]) -> Environment:
-    return replace(environment, module=found["module"], api=found["api"], verifiers=found["verifiers"])
+def described(environment: Environment, found: Description) -> Environment:
+    return replace(environment, module=found.module, api=found.api, verifiers=found.verifiers)
 
 
 def _build(environment: Environment, needs: Needs, release: str) -> None:
@@ -87,7 +88,7 @@ def _try(environment: Environment, needs: Needs) -> Trial:
         environment = described(environment, worker.description)
         try:
             return Trial(environment, **worker.probe(needs.args))
-        except JobError as error:
+        except WorkerError as error:
             if environment.api != "v1" or error.is_final:
                 raise
             # What a v1 episode needs, such as a container or a judge's key, may come only with the run's config.

@@ -15,13 +15,13 @@ FORMS = "ENV_ID is owner/name on the Hub, a bundled or installed name, a package
 
 
 @dataclass(frozen=True)
-class Source:
+class EnvSource:
     kind: Kind
     id: str
     """A bundled name, an absolute path, a URL, or `owner/name` in lower case with any `@version`."""
 
 
-def parse_source(text: str) -> Source | None:
+def parse_source(text: str) -> EnvSource | None:
     """Where `text` says to install from. None for a bare name that only the store could know."""
     text = text.strip()
     if not text or not text.isprintable() or len(text) > 2000:
@@ -34,21 +34,21 @@ def parse_source(text: str) -> Source | None:
                 f"'{text}' is both a bundled environment and a folder here. Write ./{text} for the folder, or run this "
                 "from another folder for the bundled one."
             )
-        return Source("bundled", normal_name(text))
+        return EnvSource("bundled", normal_name(text))
     if "://" in text:
         raise UserError(f"A repository's URL needs the prefix git+, as in git+https://host/owner/repo. {FORMS}")
     path = absolute(text)
     if text.endswith(".whl"):
-        return Source("wheel", str(path))
+        return EnvSource("wheel", str(path))
     if HUB_ID.fullmatch(text) and not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a very long name
         name, at, version = text.removesuffix("@latest").partition("@")
-        return Source("hub", name.lower() + at + version)
+        return EnvSource("hub", name.lower() + at + version)
     if is_project(path) or "/" in text or text.startswith((".", "~")):
-        return Source("folder", str(path))
+        return EnvSource("folder", str(path))
     return None
 
 
-def _git_source(url: str) -> Source:
+def _git_source(url: str) -> EnvSource:
     try:
         parts = urlsplit(url)
     except ValueError as error:
@@ -58,4 +58,4 @@ def _git_source(url: str) -> Source:
             "The git URL holds a user name or token, which would be copied into datasets and run folders. Leave it "
             "out, and let a git credential helper or git+ssh:// log in."
         )
-    return Source("git", url)
+    return EnvSource("git", url)

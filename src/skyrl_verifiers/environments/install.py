@@ -17,7 +17,7 @@ from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment, build_files_hash
 from skyrl_verifiers.environments.fitting import Needs, described, fit
 from skyrl_verifiers.environments.hub import Hub
-from skyrl_verifiers.environments.ids import FORMS, Source
+from skyrl_verifiers.environments.ids import FORMS, EnvSource
 from skyrl_verifiers.environments.process import inspecting
 from skyrl_verifiers.environments.releases import V1, candidates, override_for, pins, plausible_releases, wants_early_v1
 from skyrl_verifiers.environments.store import Store
@@ -89,7 +89,7 @@ def bundled(name: str) -> Environment:
     )
 
 
-def _check_exists(source: Source) -> None:
+def _check_exists(source: EnvSource) -> None:
     path = Path(source.id)
     if source.kind == "wheel" and not path.is_file():
         raise UserError(f"There is no wheel at {path}. Check the path.")
@@ -109,7 +109,7 @@ def _is_current(environment: Environment) -> bool:
     return True
 
 
-def _install_bundled(store: Store, source: Source, reporter: Reporter, verifiers: str | None) -> Environment:
+def _install_bundled(store: Store, source: EnvSource, reporter: Reporter, verifiers: str | None) -> Environment:
     environment = bundled(source.id)
     if verifiers not in (None, environment.verifiers):
         raise UserError(
@@ -123,7 +123,7 @@ def _install_bundled(store: Store, source: Source, reporter: Reporter, verifiers
 
 
 def _install_package(
-    store: Store, source: Source, reporter: Reporter, verifiers: str | None, args: dict[str, Any]
+    store: Store, source: EnvSource, reporter: Reporter, verifiers: str | None, args: dict[str, Any]
 ) -> Environment:
     with store.new_build() as build:
         with _fetching(source, reporter):
@@ -133,7 +133,12 @@ def _install_package(
 
 
 def _install_from_hub(
-    store: Store, source: Source, reporter: Reporter, verifiers: str | None, args: dict[str, Any], reuse: bool = False
+    store: Store,
+    source: EnvSource,
+    reporter: Reporter,
+    verifiers: str | None,
+    args: dict[str, Any],
+    reuse: bool = False,
 ) -> Environment:
     """With `reuse`, a file that is installed already is not built again."""
     hub = Hub()
@@ -145,15 +150,17 @@ def _install_from_hub(
                 store.add(replace(same[-1], installed_at=_now()))
                 return same[-1]
             wheel = virtualenv.build_wheel(download.path) if download.path.is_dir() else download.path
-            package = virtualenv.create(build, Source("wheel", str(wheel)))
+            package = virtualenv.create(build, EnvSource("wheel", str(wheel)))
         env_id = source.id if "@" in source.id else f"{source.id}@{package.version}"
-        unfitted = replace(_unfitted(Source("hub", env_id), package, build), revision=download.sha256, url=download.url)
+        unfitted = replace(
+            _unfitted(EnvSource("hub", env_id), package, build), revision=download.sha256, url=download.url
+        )
         package = replace(package, url_dependencies=download.url_dependencies)
         return _complete(store, unfitted, package, reporter, verifiers, args, hub.published(env_id, package.version))
 
 
 @contextmanager
-def _fetching(source: Source, reporter: Reporter) -> Iterator[None]:
+def _fetching(source: EnvSource, reporter: Reporter) -> Iterator[None]:
     try:
         with reporter.progress(f"Installing {source.id}"):
             yield
@@ -161,7 +168,7 @@ def _fetching(source: Source, reporter: Reporter) -> Iterator[None]:
         raise UserError(f"Cannot install {source.id}. uv says:\n{error}\nCheck the address and the package.") from error
 
 
-def _unfitted(source: Source, package: virtualenv.Package, build: Path) -> Environment:
+def _unfitted(source: EnvSource, package: virtualenv.Package, build: Path) -> Environment:
     """Its module, API and release are not known until it has run."""
     return Environment(source.id, source.kind, package.name, package.version, "", "", "", package.revision, build, "")
 
@@ -188,7 +195,7 @@ def _complete(
             f"{V1[0]} on. Many run there unchanged: to try, install it with --verifiers {V1[0]}."
         )
     else:
-        earlier = store.get(Source(environment.kind, environment.id))
+        earlier = store.get(EnvSource(environment.kind, environment.id))
         releases = candidates(requires, known, earlier.verifiers if earlier else None, published)
     needs = Needs([package.requirement, *package.url_dependencies], package.modules, args, override)
     fitted = fit(environment, needs, releases, reporter)

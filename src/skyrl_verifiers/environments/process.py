@@ -15,10 +15,10 @@ from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import locked
 from skyrl_verifiers.secrets import redact
-from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, encode
+from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, Description, encode
 
 
-class JobError(UserError):
+class WorkerError(UserError):
     """An environment could not do what a worker asked of it."""
 
     def __init__(self, name: str, cause: str, known: bool = False, flaw: str | None = None) -> None:
@@ -50,7 +50,7 @@ def kill_group(pid: int) -> None:
 class Inspection:
     """A worker that has imported an environment."""
 
-    description: dict[str, Any]
+    description: Description
     _input: IO[bytes]
     _answers: Iterator[dict[str, Any]]
 
@@ -93,17 +93,17 @@ def inspecting(
             process.stdin.write(encode(job))
             process.stdin.flush()
             answers = _answers(environment.name, process, command, log)
-            yield Inspection(next(answers), process.stdin, answers)
+            yield Inspection(Description.from_json(next(answers)), process.stdin, answers)
             _let_go(process)
         finally:
             kill_group(process.pid)
 
 
-def job_error(name: str, message: dict[str, Any], command: Command) -> JobError:
+def worker_error(name: str, message: dict[str, Any], command: Command) -> WorkerError:
     """The error that a worker sent, and how to grant what it lacked."""
     advice = command.advice(message["error"])
     cause = redact(f"{message['error'].rstrip('.')}. {advice}" if advice else message["error"])
-    return JobError(name, cause, message["known"], message.get("flaw"))
+    return WorkerError(name, cause, message["known"], message.get("flaw"))
 
 
 def _let_go(process: subprocess.Popen[bytes]) -> None:
@@ -123,13 +123,13 @@ def _answers(name: str, process: subprocess.Popen[bytes], command: Command, log:
         message = json.loads(line)
         if "denied" in message:
             if denial := command.denial(message):
-                raise JobError(name, denial, known=True)
+                raise WorkerError(name, denial, known=True)
             continue
         if "error" in message:
-            raise job_error(name, message, command)
+            raise worker_error(name, message, command)
         if "end" in message:
             return
         yield message
     log.seek(max(0, log.seek(0, os.SEEK_END) - 20_000))
     output = redact(log.read().decode(errors="replace"))[-500:].strip()
-    raise JobError(name, f"Its process ended with status {process.wait()}. {output}".strip())
+    raise WorkerError(name, f"Its process ended with status {process.wait()}. {output}".strip())

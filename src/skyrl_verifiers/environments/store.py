@@ -16,7 +16,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.environments.ids import FORMS, Source, parse_source
+from skyrl_verifiers.environments.ids import FORMS, EnvSource, parse_source
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.files import absolute, locked, making_folder, read_record, write_record
 from skyrl_verifiers.names import bundled_folders, normal_name
@@ -38,13 +38,13 @@ class Store:
         """Everything installed, the latest last."""
         return sorted(map(self._read, self._records.glob("*.json")), key=lambda env: env.installed_at)
 
-    def get(self, source: Source) -> Environment | None:
+    def get(self, source: EnvSource) -> Environment | None:
         if source.kind == "hub" and "@" not in source.id:  # The version installed last, so that no network is needed.
             return next((env for env in reversed(self.environments()) if env.id.startswith(f"{source.id}@")), None)
         path = self._record_path(source.id)
         return self._read(path) if path.is_file() else None
 
-    def resolve(self, env_id: str) -> Source:
+    def resolve(self, env_id: str) -> EnvSource:
         """The source that an ENV_ID stands for. An installed environment also answers to its package's name."""
         if source := parse_source(env_id):
             return self._as_installed(source, env_id) if source.kind == "hub" else source
@@ -59,13 +59,13 @@ class Store:
                 f"There is no environment '{env_id}'.{did_you_mean(env_id, names)} {FORMS} "
                 "`skyvf envs` lists the names."
             )
-        return Source(matches[0].kind, matches[0].id)
+        return EnvSource(matches[0].kind, matches[0].id)
 
-    def _as_installed(self, source: Source, env_id: str) -> Source:
+    def _as_installed(self, source: EnvSource, env_id: str) -> EnvSource:
         """A record may spell its id with capitals, and then so do the datasets and runs that name it."""
         (name, at, version), typed = source.id.partition("@"), env_id.strip().partition("@")[0]
         known = [env.id.partition("@")[0] for env in self.environments() if env.id.lower().startswith(f"{name}@")]
-        return Source("hub", (typed if typed in known else known[-1] if known else name) + at + version)
+        return EnvSource("hub", (typed if typed in known else known[-1] if known else name) + at + version)
 
     @contextmanager
     def new_build(self) -> Iterator[Path]:

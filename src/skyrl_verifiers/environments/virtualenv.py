@@ -12,7 +12,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from skyrl_verifiers.environments.environment import build_files_hash
-from skyrl_verifiers.environments.ids import Source
+from skyrl_verifiers.environments.ids import EnvSource
 from skyrl_verifiers.environments.process import kill_group
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
@@ -47,7 +47,7 @@ def create_empty(build: Path) -> None:
     _uv("venv", "--quiet", "--no-project", "--python", sys.executable, str(build / "venv"))
 
 
-def create(build: Path, source: Source) -> Package:
+def create(build: Path, source: EnvSource) -> Package:
     """Make the virtualenv with the environment alone in it, which is how we learn its name and version."""
     create_empty(build)
     if source.kind == "folder":

@@ -6,7 +6,7 @@ from dataclasses import replace
 from skyrl_verifiers.rollout.rows import last_tokens, turns_to_rows
 from skyrl_verifiers.rollout.session import Session
 from skyrl_verifiers.types import Episode, Failure, Message, Trajectory, Turn, TurnReward
-from skyrl_verifiers.worker.wire import Outcome, SeatOutcome
+from skyrl_verifiers.worker.wire import AgentOutcome, Outcome
 
 PROMPT_TOO_LONG = (
     "The opening prompt leaves no room for a reply. Raise generator.max_input_length, trainer.max_prompt_length or "
@@ -25,7 +25,7 @@ def join_all(sessions: list[Session], outcomes: list[Outcome]) -> list[list[Traj
 
 def join(session: Session, outcome: Outcome) -> list[Trajectory] | Failure:
     # A seat may never get a turn, as when the other player folds first.
-    seats = [seat for seat in outcome.seats if seat.calls]
+    seats = [seat for seat in outcome.agents if seat.calls]
     cause = session.failure or outcome.error
     if cause is None and not seats:
         cause = PROMPT_TOO_LONG if session.cutoffs else "The environment ended the episode without calling the policy."
@@ -53,7 +53,7 @@ def _transcript(session: Session) -> list[Message]:
     return session.calls[max(session.calls)].messages if session.calls else []
 
 
-def _trajectory(session: Session, seat: SeatOutcome) -> Trajectory:
+def _trajectory(session: Session, seat: AgentOutcome) -> Trajectory:
     calls = [session.calls[number] for number in seat.calls]
     last, turns = calls[-1], [call.turn for call in calls]
     earned = seat.turn_rewards

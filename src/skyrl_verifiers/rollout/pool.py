@@ -16,7 +16,7 @@ import psutil
 from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.environments.command import Command, worker_command
 from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.environments.process import JobError, in_use, job_error, kill_group
+from skyrl_verifiers.environments.process import WorkerError, in_use, kill_group, worker_error
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.secrets import remember
@@ -203,12 +203,12 @@ class Worker:
                 self._ready.set_result(process)
             elif "error" in message:
                 if not self._ready.done():
-                    self._ready.set_exception(job_error(self._name, message, command))
+                    self._ready.set_exception(worker_error(self._name, message, command))
                 return
             elif "denied" in message:
                 if denial := command.denial(message):
                     if not self._ready.done():
-                        self._ready.set_exception(JobError(self._name, denial, known=True))
+                        self._ready.set_exception(WorkerError(self._name, denial, known=True))
                         return
                     # A thread of the environment's own does not say which episode it works for.
                     numbers = self._waiting.keys() if message["id"] is None else self._waiting.keys() & {message["id"]}
@@ -242,7 +242,7 @@ class Worker:
 
     def _fail_all(self, cause: str) -> None:
         if not self._ready.done():
-            self._ready.set_exception(JobError(self._name, f"Its worker {cause}"))
+            self._ready.set_exception(WorkerError(self._name, f"Its worker {cause}"))
         self._ready.exception()  # Nobody may be waiting, and asyncio would report it as lost.
         for waiter in self._waiting.values():
             if not waiter.done():

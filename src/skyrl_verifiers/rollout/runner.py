@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.environments.install import find_installed
-from skyrl_verifiers.environments.process import JobError
+from skyrl_verifiers.environments.process import WorkerError
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
@@ -212,9 +212,9 @@ class Arena:
                 for session in sessions:
                     stack.enter_context(self._gateway.open(session))
                 outcomes = await self._outcomes(pool, task, sessions, check_early=blocked and crowded)
-        except (WorkerLost, JobError) as error:
+        except (WorkerLost, WorkerError) as error:
             # Once the environment has run, a worker that dies as it starts is only one more that is lost.
-            if isinstance(error, JobError) and (task.environment, task.env_args) not in self._have_run:
+            if isinstance(error, WorkerError) and (task.environment, task.env_args) not in self._have_run:
                 raise
             outcomes, lost = [Outcome(error=str(error))] * len(sessions), True
         finally:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.tasks import Task
+from skyrl_verifiers.worker.tasks import LoadedTask
 from skyrl_verifiers.worker.wire import Outcome
 
 SPLIT_ARGUMENTS = ("split", "dataset_split")
@@ -21,8 +21,8 @@ class NotAllowed(UserError):
 
 
 @dataclass(frozen=True)
-class Tasks:
-    tasks: Iterator[Task]
+class TaskStream:
+    tasks: Iterator[LoadedTask]
     part: str | None
     """Which dataset they are from: "train" or "eval". None if the environment has none that was asked for."""
     parts: list[str]
@@ -36,7 +36,7 @@ class Adapter(Protocol):
     def describe(self) -> dict[str, Any]:
         """The API's name and the environment's split argument, found without loading any data."""
 
-    def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
+    def tasks(self, args: dict[str, Any], wanted: list[str]) -> TaskStream:
         """The tasks of the first of the wanted datasets that exists."""
 
     def serving(

@@ -21,12 +21,12 @@ from typing import Any
 
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.worker import denials
-from skyrl_verifiers.worker.adapter import Adapter, Play, Tasks
+from skyrl_verifiers.worker.adapter import Adapter, Play, TaskStream
 from skyrl_verifiers.worker.generated import generate_datasets_anew
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import import_environment
 from skyrl_verifiers.worker.probe import probe
-from skyrl_verifiers.worker.tasks import Task, content_hash, stored_text, without_seeds
+from skyrl_verifiers.worker.tasks import LoadedTask, content_hash, stored_text, without_seeds
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, TEARDOWN_SECONDS, YOUNG_OBJECTS, Channel, Outcome
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
@@ -125,7 +125,7 @@ def _seed(seed: int | None) -> None:
     numpy.random.seed(seed)
 
 
-def _send_tasks(source: Tasks, keys: Keys, channel: Channel) -> None:
+def _send_tasks(source: TaskStream, keys: Keys, channel: Channel) -> None:
     channel.send(
         {"endless": source.infinite, "part": source.part, "parts": source.parts, "single_turn": source.single_turn}
     )
@@ -134,7 +134,7 @@ def _send_tasks(source: Tasks, keys: Keys, channel: Channel) -> None:
     channel.send({"end": True})
 
 
-def _exported(task: Task, keys: Keys) -> dict[str, Any]:
+def _exported(task: LoadedTask, keys: Keys) -> dict[str, Any]:
     payload = stored_text(task.payload)
     content = json.loads(keys.hide(json.dumps(task.content)))
     ids = {"task_id": content_hash(content), "unseeded_id": content_hash(without_seeds(content))}

@@ -86,9 +86,9 @@ def _verdict(outcomes: list[Outcome], with_tools: list[Outcome], api: str) -> Ve
     for outcome in outcomes:
         if outcome.error:  # A reward may raise on the scripted reply, and on no reply of a real model.
             return Verdict(outcome.error, tolerable=outcome.in_scoring or api == "v1")
-        if not any(seat.calls for seat in outcome.seats):
+        if not any(agent.calls for agent in outcome.agents):
             return Verdict("It kept no record of its model calls.", tolerable=api == "v1")
-        for name, error in (item for seat in outcome.seats for item in seat.reward_errors.items()):
+        for name, error in (item for agent in outcome.agents for item in agent.reward_errors.items()):
             if not OF_A_BAD_REPLY.match(error):
                 return Verdict(f"The reward function '{name}' raised {error}", tolerable=True)
     if cause := next((outcome.error for outcome in with_tools if outcome.error), None):

@@ -21,7 +21,7 @@ SEED = re.compile(r"(.*_)?seeds?(_.*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Task:
+class LoadedTask:
     prompt: list[dict[str, str]]
     payload: dict[str, Any]
     """All that is needed to play the task."""
@@ -60,7 +60,7 @@ def without_seeds(value: Any) -> Any:
     return {name: without_seeds(item) for name, item in kept.items()}
 
 
-def classic_task(row: dict[str, Any]) -> Task:
+def classic_task(row: dict[str, Any]) -> LoadedTask:
     if not isinstance(row.get("prompt"), list):
         raise UserError(NOT_A_CHAT, NOT_EXPORTED)
     prompt = [{"role": message["role"], "content": text_of(message.get("content"))} for message in row["prompt"]]
@@ -72,7 +72,7 @@ def classic_task(row: dict[str, Any]) -> Task:
     except Unstorable as error:
         raise unstorable(str(error)) from error
     content = {name: value for name, value in payload.items() if name not in CLASSIC_LABELS}
-    return Task(prompt or [{"role": "user", "content": ""}], payload, content)
+    return LoadedTask(prompt or [{"role": "user", "content": ""}], payload, content)
 
 
 def unstorable(kind: str) -> UserError:

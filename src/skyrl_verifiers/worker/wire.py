@@ -42,13 +42,36 @@ TEARDOWN_SECONDS = 60
 
 
 @dataclass(frozen=True)
+class SplitArgument:
+    """The argument with which an environment chooses its split."""
+
+    name: str
+    default: str | None
+    choices: list[str]
+
+
+@dataclass(frozen=True)
+class Description:
+    """What importing an environment shows, before any data is loaded."""
+
+    module: str
+    api: str
+    verifiers: str
+    split: SplitArgument | None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Description":
+        return cls(**{**data, "split": data["split"] and SplitArgument(**data["split"])})
+
+
+@dataclass(frozen=True)
 class Fault:
     cause: str
     traceback: str | None = None
 
 
 @dataclass(frozen=True)
-class SeatOutcome:
+class AgentOutcome:
     """One trainable agent's part in an episode."""
 
     name: str
@@ -57,7 +80,7 @@ class SeatOutcome:
     """The numbers of the model calls that the environment kept."""
     metrics: dict[str, float] = field(default_factory=dict)
     cut_short: str | None = None
-    """The stop reason, if a limit of the seat's own ended its play."""
+    """The stop reason, if a limit of the agent's own ended its play."""
     turn_rewards: list[float] = field(default_factory=list)
     """What each of `calls` earned, if the environment says."""
     reward_errors: dict[str, str] = field(default_factory=dict)
@@ -68,7 +91,7 @@ class SeatOutcome:
 class Outcome:
     """How an episode went, as the environment saw it."""
 
-    seats: list[SeatOutcome] = field(default_factory=list)
+    agents: list[AgentOutcome] = field(default_factory=list)
     error: str | None = None
     traceback: str | None = None
     fatal: bool = False
@@ -82,8 +105,11 @@ class Outcome:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
-        seats, rescored = [SeatOutcome(**seat) for seat in data["seats"]], [Fault(**one) for one in data["rescored"]]
-        return cls(**{**data, "seats": seats, "rescored": rescored})
+        agents, rescored = (
+            [AgentOutcome(**agent) for agent in data["agents"]],
+            [Fault(**one) for one in data["rescored"]],
+        )
+        return cls(**{**data, "agents": agents, "rescored": rescored})
 
 
 def encode(message: dict[str, Any]) -> bytes:

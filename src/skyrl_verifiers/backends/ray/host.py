@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from skyrl_verifiers.environments.copies import Parcel, build_copy, find_copy
+from skyrl_verifiers.environments.copies import PackedEnvironment, build_copy, find_copy
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
@@ -47,7 +47,7 @@ class Host:
         self._environment = await asyncio.to_thread(find_copy, Store(), environment, identity)
         return self._environment is not None
 
-    async def build(self, parcel: Parcel) -> str | None:
+    async def build(self, parcel: PackedEnvironment) -> str | None:
         try:
             self._environment = await asyncio.to_thread(build_copy, Store(), parcel)
         except (UserError, OSError) as error:

@@ -12,7 +12,7 @@ from skyrl_verifiers.commands.evaluate.player import Player
 from skyrl_verifiers.commands.evaluate.scores import TaskKey, by_task, reward_of, task_key
 from skyrl_verifiers.data.order import epoch_draws
 from skyrl_verifiers.data.tasks import Item
-from skyrl_verifiers.environments.process import JobError
+from skyrl_verifiers.environments.process import WorkerError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.extras import ORACLE, Extras, extras_of
 from skyrl_verifiers.runs.inputs import RunInputs
@@ -72,7 +72,7 @@ class Rehearsal:
             if evidence.broken_baselines is None:
                 try:
                     self._play_baselines({task_key(one): one.task for one in scored})
-                except JobError as error:
+                except WorkerError as error:
                     evidence.broken_baselines = error.cause
 
     def _play_baselines(self, tasks: dict[TaskKey, Task]) -> None:

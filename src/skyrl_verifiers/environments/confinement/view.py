@@ -139,5 +139,5 @@ def _python(environment: Environment) -> list[Path]:
 
 
 def _chooses_docker(args: dict[str, Any]) -> bool:
-    runtimes = [seat.get("runtime") for seat in args.values() if isinstance(seat, dict)]
+    runtimes = [agent.get("runtime") for agent in args.values() if isinstance(agent, dict)]
     return any(isinstance(runtime, dict) and runtime.get("type") == "docker" for runtime in runtimes)

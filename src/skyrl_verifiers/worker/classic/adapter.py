@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from skyrl_verifiers.errors import UserError, did_you_mean
-from skyrl_verifiers.worker.adapter import Play, Tasks, split_argument
+from skyrl_verifiers.worker.adapter import Play, TaskStream, split_argument
 from skyrl_verifiers.worker.classic.drift import check_supported, mend_rubrics
 from skyrl_verifiers.worker.classic.forms import form_for
 from skyrl_verifiers.worker.classic.groups import GroupPlayer
@@ -33,14 +33,14 @@ class ClassicAdapter:
     def describe(self) -> dict[str, Any]:
         return {"api": "classic", "split": split_argument(dict(self._parameters))}
 
-    def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
+    def tasks(self, args: dict[str, Any], wanted: list[str]) -> TaskStream:
         env = self._load(args)
         # `get_eval_dataset` would answer with the training set if there were no other.
         sources = {"train": "dataset", "eval": "eval_dataset"}
         parts = [part for part, name in sources.items() if _has(env, name) or _has(env, f"{name}_source")]
         part = next((part for part in wanted if part in parts), None)
         rows = [] if part is None else env.get_dataset() if part == "train" else env.get_eval_dataset()
-        return Tasks(map(classic_task, rows), part, parts, single_turn=is_single_turn(env))
+        return TaskStream(map(classic_task, rows), part, parts, single_turn=is_single_turn(env))
 
     @asynccontextmanager
     async def serving(

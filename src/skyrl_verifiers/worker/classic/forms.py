@@ -26,7 +26,7 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Score:
+class RubricScore:
     reward: float
     metrics: dict[str, float]
     steps: Sequence[float | None] = ()
@@ -44,7 +44,7 @@ class Rollout:
 class Form(Protocol):
     async def roll_out(self, row: Row, model: str) -> Rollout: ...
 
-    async def score(self, rollouts: list[Rollout]) -> list[Score]: ...
+    async def score(self, rollouts: list[Rollout]) -> list[RubricScore]: ...
 
 
 @asynccontextmanager
@@ -112,10 +112,10 @@ class StateForm:
         offer_dicts(state)
         return Rollout(row, state, [step["response"] for step in state["trajectory"]])
 
-    async def score(self, rollouts: list[Rollout]) -> list[Score]:
+    async def score(self, rollouts: list[Rollout]) -> list[RubricScore]:
         states = [rollout.state for rollout in rollouts]
         await _call(self._env.rubric.score_group, states=states, score_sem=nullcontext())
-        return [Score(state["reward"], state["metrics"] or {}, step_rewards(state)) for state in states]
+        return [RubricScore(state["reward"], state["metrics"] or {}, step_rewards(state)) for state in states]
 
 
 class PromptForm:
@@ -161,7 +161,7 @@ class PromptForm:
             completion, state = latest[0][len(row["prompt"]) :], latest[1]
         return Rollout(row, state, state.get("responses", []), completion)
 
-    async def score(self, rollouts: list[Rollout]) -> list[Score]:
+    async def score(self, rollouts: list[Rollout]) -> list[RubricScore]:
         rubric = self._env.rubric
         columns = _columns([rollout.row for rollout in rollouts])
         if "example_ids" not in inspect.signature(rubric.score_rollouts).parameters:
@@ -172,7 +172,7 @@ class PromptForm:
             **columns,
         )
         return [
-            Score(reward, {name: values[index] for name, values in scores.metrics.items()})
+            RubricScore(reward, {name: values[index] for name, values in scores.metrics.items()})
             for index, reward in enumerate(scores.reward)
         ]
 

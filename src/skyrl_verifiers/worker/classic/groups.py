@@ -10,12 +10,12 @@ from typing import Any
 
 from skyrl_verifiers.errors import describe
 from skyrl_verifiers.worker.classic.drift import routed
-from skyrl_verifiers.worker.classic.forms import Form, Rollout, Score
+from skyrl_verifiers.worker.classic.forms import Form, Rollout, RubricScore
 from skyrl_verifiers.worker.classic.lifecycle import LIFE, Life
 from skyrl_verifiers.worker.classic.rubrics import gives_rewards, require_finite
 from skyrl_verifiers.worker.classic.scoring import SCORING, Scorecard, Scoring
 from skyrl_verifiers.worker.values import restored
-from skyrl_verifiers.worker.wire import CALL_PREFIX, TIMED_OUT, Outcome, SeatOutcome
+from skyrl_verifiers.worker.wire import CALL_PREFIX, TIMED_OUT, AgentOutcome, Outcome
 
 
 @dataclass
@@ -68,7 +68,7 @@ class GroupPlayer:
             return
         SCORING.set(scoring := Scoring([episode.card for episode, _ in ended], self.retries))
 
-        async def score() -> list[Score]:
+        async def score() -> list[RubricScore]:
             scores = await self.form.score([rollout for _, rollout in ended])
             for card, one in zip(scoring.cards, scores, strict=True):
                 if not card.failure:
@@ -82,11 +82,11 @@ class GroupPlayer:
                 outcome = Outcome(error=card.failure.cause, traceback=card.failure.traceback, in_scoring=True)
             else:
                 assert scores is not None
-                outcome = Outcome([_seat(rollout, scores[index], card, episode.life.env or self.env)])
+                outcome = Outcome([_agent(rollout, scores[index], card, episode.life.env or self.env)])
             episode.outcome = replace(outcome, rescored=card.rescored)
 
 
-def _seat(rollout: Rollout, score: Score, card: Scorecard, env: Any) -> SeatOutcome:
+def _agent(rollout: Rollout, score: RubricScore, card: Scorecard, env: Any) -> AgentOutcome:
     ids = [str(getattr(response, "id", "")) for response in rollout.responses]
     numbers = [int(name.removeprefix(CALL_PREFIX)) if name.startswith(CALL_PREFIX) else None for name in ids]
     earned = dict.fromkeys(sorted(number for number in numbers if number is not None), 0.0)
@@ -104,7 +104,7 @@ def _seat(rollout: Rollout, score: Score, card: Scorecard, env: Any) -> SeatOutc
         for name, value in score.metrics.items()
         if isinstance(value, Real) and math.isfinite(value) and name not in card.void_metrics
     }
-    return SeatOutcome(
+    return AgentOutcome(
         name="agent",
         reward=sum(earned.values()) if by_step and not gives_rewards(env) else float(score.reward),
         calls=list(earned),

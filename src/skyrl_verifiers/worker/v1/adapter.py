@@ -9,11 +9,11 @@ from typing import Any
 
 import verifiers.v1 as vf
 
-from skyrl_verifiers.worker.adapter import Play, Tasks, split_argument
+from skyrl_verifiers.worker.adapter import Play, TaskStream, split_argument
 from skyrl_verifiers.worker.connections import http_session
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.client import route_to_gateway
-from skyrl_verifiers.worker.v1.config import env_config, with_safe_seats
+from skyrl_verifiers.worker.v1.config import env_config, with_safe_agents
 from skyrl_verifiers.worker.v1.internals import cache_factory_signatures
 from skyrl_verifiers.worker.v1.outcomes import outcome_of
 from skyrl_verifiers.worker.v1.scoring import SCORECARD, Scorecard, score_persistently
@@ -30,11 +30,13 @@ class V1Adapter:
     def describe(self) -> dict[str, Any]:
         return {"api": "v1", "split": split_argument(vf.taskset_config_type(self._module).model_fields)}
 
-    def tasks(self, args: dict[str, Any], wanted: list[str]) -> Tasks:
+    def tasks(self, args: dict[str, Any], wanted: list[str]) -> TaskStream:
         taskset = vf.load_taskset((config := env_config(self._module, args)).taskset)
         part = "train" if "train" in wanted else None
         tasks = (export_task(task, taskset) for task in taskset)
-        return Tasks(tasks, part, ["train"], infinite=taskset.INFINITE, single_turn=is_single_turn(config, taskset))
+        return TaskStream(
+            tasks, part, ["train"], infinite=taskset.INFINITE, single_turn=is_single_turn(config, taskset)
+        )
 
     @asynccontextmanager
     async def serving(
@@ -46,7 +48,7 @@ class V1Adapter:
         async with http_session() as http:
             chat_harness.install(http, allow_code)
             route_to_gateway(base_url, http)
-            env = vf.load_environment(with_safe_seats(env_config(self._module, args), args, allow_code))
+            env = vf.load_environment(with_safe_agents(env_config(self._module, args), args, allow_code))
             score_persistently(env)
             hash_any_data()
 

@@ -27,7 +27,7 @@ __all__ = ["ChatHarness"]
 REFUSED_KEY = "skyvf_command_refused"
 COMMAND_REFUSED = (
     "The environment runs commands in its runtime after the policy has replied, so they may hold the policy's code, "
-    "and the runtime is this machine. Give its seat a container (env.args.SEAT.runtime.type=docker), or set "
+    "and the runtime is this machine. Give its agent a container (env.args.AGENT.runtime.type=docker), or set "
     "rollout.allow_code_execution=true."
 )
 

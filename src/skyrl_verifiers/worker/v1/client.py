@@ -21,7 +21,7 @@ from skyrl_verifiers.worker.v1.internals import (
 
 
 def route_to_gateway(base_url: str, http: aiohttp.ClientSession) -> None:
-    """Any other endpoint, such as a frozen seat's, keeps the stock client."""
+    """Any other endpoint, such as a frozen agent's, keeps the stock client."""
 
     def client_for(config: vf.BaseClientConfig) -> Client:
         return GatewayClient(config, http) if config.base_url == base_url else resolve_client(config)

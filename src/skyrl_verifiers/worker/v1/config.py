@@ -1,6 +1,6 @@
 """Build a v1 environment's config from the user's arguments, with defaults that keep a run on this machine.
 
-Left alone, Verifiers gives a seat the `bash` harness and a sandbox in Prime's cloud.
+Left alone, Verifiers gives an agent the `bash` harness and a sandbox in Prime's cloud.
 """
 
 from collections.abc import Iterator
@@ -37,7 +37,7 @@ def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
         raise UserError(f"Its arguments are wrong ({problems}). Set them with --env-args or env.args.NAME.") from error
 
 
-def with_safe_seats(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool) -> vf.EnvConfig:
+def with_safe_agents(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool) -> vf.EnvConfig:
     for name, client in _clients(config, ""):
         if urlparse(client.base_url).hostname not in LOOPBACK and resolve_api_key(client) == "EMPTY":
             raise NotAllowed(
@@ -45,45 +45,45 @@ def with_safe_seats(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool
                 "or give it another base_url and api_key_var in the environment's arguments."
             )
     default_harness = vf.default_agent_harness(config.taskset.id)
-    seats = {
-        name: _safe_seat(name, seat, default_harness, "runtime" in (args.get(name) or {}), allow_code)
-        for name, seat in config
-        if isinstance(seat, vf.AgentConfig)
+    agents = {
+        name: _safe_agent(name, agent, default_harness, "runtime" in (args.get(name) or {}), allow_code)
+        for name, agent in config
+        if isinstance(agent, vf.AgentConfig)
     }
-    return config.model_copy(update=seats)
+    return config.model_copy(update=agents)
 
 
-def _safe_seat(
-    name: str, seat: vf.AgentConfig, default_harness: vf.HarnessConfig, user_chose_runtime: bool, allow_code: bool
+def _safe_agent(
+    name: str, agent: vf.AgentConfig, default_harness: vf.HarnessConfig, user_chose_runtime: bool, allow_code: bool
 ) -> vf.AgentConfig:
-    if seat.model is not None and seat.client is None:
+    if agent.model is not None and agent.client is None:
         raise NotAllowed(
-            f"The seat '{name}' asks for the model {seat.model} but names no endpoint. Set env.args.{name}.client."
+            f"The agent '{name}' asks for the model {agent.model} but names no endpoint. Set env.args.{name}.client."
             f"base_url and api_key_var, or set env.args.{name}.model=null to let the policy play it."
         )
-    runtime = seat.runtime if "runtime" in seat.model_fields_set else vf.SubprocessConfig()
+    runtime = agent.runtime if "runtime" in agent.model_fields_set else vf.SubprocessConfig()
     if not runtime_is_local(runtime) and not user_chose_runtime:
         raise NotAllowed(
-            f"The seat '{name}' would send its episodes to the remote runtime '{runtime.type}'. To allow that, set "
+            f"The agent '{name}' would send its episodes to the remote runtime '{runtime.type}'. To allow that, set "
             f"env.args.{name}.runtime.type={runtime.type}. To keep them here, set it to docker."
         )
     on_host = isinstance(runtime, vf.SubprocessConfig)
-    harness = seat.harness or default_harness
-    unset = seat.harness is None and default_harness.id == "bash"
+    harness = agent.harness or default_harness
+    unset = agent.harness is None and default_harness.id == "bash"
     if unset or (harness.id == "null" and on_host):
         if not on_host:  # A sandbox was asked for, and the harness is how the policy would use it.
-            return seat
+            return agent
         harness = vf.HarnessConfig(id=chat_harness.ID, tool_timeout=harness.tool_timeout)
     if on_host and vf.load_harness(harness).EXECUTES_CODE and not allow_code:
         raise NotAllowed(
-            f"The harness '{harness.id}' of the seat '{name}' would let the policy run commands on this machine. Give "
+            f"The harness '{harness.id}' of the agent '{name}' would let the policy run commands on this machine. Give "
             f"it a container with env.args.{name}.runtime.type=docker, or set rollout.allow_code_execution=true."
         )
-    return seat.model_copy(update={"harness": harness, "runtime": runtime})
+    return agent.model_copy(update={"harness": harness, "runtime": runtime})
 
 
 def _clients(value: Any, path: str) -> Iterator[tuple[str, vf.BaseClientConfig]]:
-    """The endpoints that judges and seats name, anywhere in a config."""
+    """The endpoints that judges and agents name, anywhere in a config."""
     if isinstance(value, vf.BaseClientConfig):
         yield path.strip(".").removeprefix("taskset."), value
     elif isinstance(value, BaseModel | list):

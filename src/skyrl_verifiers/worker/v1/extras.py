@@ -7,7 +7,7 @@ from typing import Any
 import verifiers.v1 as vf
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.tasks import Task
+from skyrl_verifiers.worker.tasks import LoadedTask
 from skyrl_verifiers.worker.v1.config import env_config
 from skyrl_verifiers.worker.v1.tasks import export_task, rebuild_task
 
@@ -34,6 +34,6 @@ class V1Extras:
                 "dict of `role` and `content`, a `reward`, and any `metrics`."
             ) from error
 
-    def mutate(self, payload: str, rng: Random) -> Task | None:
+    def mutate(self, payload: str, rng: Random) -> LoadedTask | None:
         task = self._taskset.mutate(rebuild_task(json.loads(payload), self._taskset), rng)
         return None if task is None else export_task(task, self._taskset)

@@ -10,7 +10,7 @@ import verifiers.v1 as vf
 from pydantic import ValidationError
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.tasks import NOT_EXPORTED, V1_LABELS, Task, content_hash, text_of, unstorable
+from skyrl_verifiers.worker.tasks import NOT_EXPORTED, V1_LABELS, LoadedTask, content_hash, text_of, unstorable
 from skyrl_verifiers.worker.values import Unstorable, decode, encode, is_plain
 
 # Present only if a task's class or config is not the one that its taskset declares.
@@ -22,7 +22,7 @@ STATE_KEY = "__state__"
 VALUES_KEY = "__values__"
 
 
-def export_task(task: vf.Task, taskset: vf.Taskset) -> Task:
+def export_task(task: vf.Task, taskset: vf.Taskset) -> LoadedTask:
     payload = _dumped(task.data)
     task_class = type(task)
     if task_class is not taskset.task_type():
@@ -38,7 +38,7 @@ def export_task(task: vf.Task, taskset: vf.Taskset) -> Task:
         rebuilt = rebuild_task(json.loads(json.dumps(payload)), taskset)
     _add_lost_state(payload, task, rebuilt)
     content = {key: value for key, value in payload.items() if key not in V1_LABELS}
-    return Task(_opening_messages(task.data), payload, content)
+    return LoadedTask(_opening_messages(task.data), payload, content)
 
 
 def rebuild_task(payload: dict[str, Any], taskset: vf.Taskset) -> vf.Task:
