@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tomllib
 from importlib.metadata import requires
+from urllib.parse import unquote
 
 import pytest
 from packaging.requirements import Requirement
@@ -57,7 +58,7 @@ def test_an_installed_copy_resolves_to_the_lock_and_then_needs_no_index(installe
     folder = runtime._project("pypi")
     lock = [find_uv_bin(), "lock", "--python", sys.executable]
     run(*lock, "--upgrade-package=einops==0.8.1", cwd=folder)
-    assert "--upgrade-package=vllm==0.30.0" in runtime.pinning(folder)
+    assert "--upgrade-package=vllm==0.33.0" in runtime.pinning(folder)
     run(*lock, *runtime.pinning(folder), cwd=folder)
     assert runtime.pinning(folder) == []
     run(*lock, "--check", "--offline", cwd=folder)
@@ -77,7 +78,7 @@ def test_each_wheel_source_is_used_and_fits_skyrls_pin(name):
     for package, source in uv["sources"].items():
         assert package in direct
         if "url" in source:
-            assert source["url"].rpartition("/")[2].split("-")[1].partition("%2B")[0] in pins[package]
+            assert unquote(source["url"]).rpartition("/")[2].split("-")[1] in pins[package]
         if "index" in source:
             assert source["index"] in [index["name"] for index in uv["index"]]
             assert uv["exclude-newer-package"][package] is False

@@ -80,12 +80,12 @@ def test_the_recipe_passes_skyrls_checks_and_reaches_vllm(results):
     plain = {
         "tensor_parallel_size": 1,
         "gpu_memory_utilization": 0.8,
-        "logprobs_mode": "raw_logprobs",
+        "logprobs_mode": "processed_logprobs",
         "enable_lora": False,
         "enable_sleep_mode": True,
     }
     tuned = {"tensor_parallel_size": 2, "gpu_memory_utilization": 0.6, "enable_lora": True}
-    assert arguments.pop("tuned") == plain | tuned | {"logprobs_mode": "processed_logprobs"}
+    assert arguments.pop("tuned") == plain | tuned
     assert arguments.pop("asynchronous") == plain | {"enable_sleep_mode": False}
     assert arguments == dict.fromkeys(arguments, plain)
 

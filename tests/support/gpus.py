@@ -18,7 +18,7 @@ from support.packages import ROOT, run
 
 # As much of vLLM as its request classes, its web app and SkyRL's arguments import. The whole is 7 GB.
 LIGHT_VLLM = (
-    *("vllm==0.30.0", "vllm-router", "apache-tvm-ffi==0.1.11", "cachetools", "cbor2", "einops", "fastapi<0.137"),
+    *("vllm==0.33.0", "vllm-router", "apache-tvm-ffi==0.1.11", "cachetools", "cbor2", "einops", "fastapi<0.137"),
     *("llguidance<1.8", "msgspec", "partial-json-parser", "prometheus-client", "py-cpuinfo", "setproctitle", "uvloop"),
     *("xgrammar", "jmespath", "model-hosting-container-standards<1", "prometheus-fastapi-instrumentator", "watchfiles"),
 )

@@ -16,7 +16,8 @@ from skyrl_verifiers.backends.ray import runtime
 from support.packages import ROOT, run
 
 LOCKED = ("fsdp", "pypi")
-NOT_ON_PYPI = ("flash-attn", "causal-conv1d", "flashinfer-cubin", "flashinfer-jit-cache")
+KERNELS = [f"flashinfer-jit-cache-sm{card}" for card in ("80", "89", "90a", "100a", "103a", "120f")]
+NOT_ON_PYPI = ("flash-attn", "causal-conv1d", "flashinfer-cubin", "flashinfer-jit-cache", *KERNELS)
 
 
 def resolved(name):
@@ -37,7 +38,7 @@ def resolved(name):
 
 def _from_pypi_alone(text):
     text = re.sub(r"(?m)^[\w-]+ = \{ (url|index) = .*\n", "", text.partition("[[tool.uv.index]]")[0])
-    text = re.sub(rf'(?m)^(  "({"|".join(NOT_ON_PYPI)})[=;]|exclude-newer-package).*\n', "", text)
+    text = re.sub(rf'(?m)^(  "({"|".join(NOT_ON_PYPI)})[=;].*|[\w-]+ = false)\n', "", text)
     absent = "".join(f"\"{name}; sys_platform == 'never'\", " for name in NOT_ON_PYPI)
     return text.replace("override-dependencies = [", f"override-dependencies = [{absent}")
 

@@ -11,7 +11,7 @@ import torch
 from aiohttp import web
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest, GenerateResponse
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest, GenerateTokensResponse
 from vllm.sampling_params import SamplingParams
 
 from skyrl_verifiers.backends.local.engine import EngineSettings, LocalEngine
@@ -99,11 +99,11 @@ class VllmServer:
             validate(body)
         except Exception as error:
             return refusal(400, f"vLLM refuses the request: {error!r}")
+        if self.asleep:
+            return refusal(500, "The engine is asleep.")
         await self.unpaused.wait()
         if body["model"] not in self.engines:
             return refusal(404, f"The model `{body['model']}` does not exist.")
-        if self.asleep:
-            return refusal(500, "The engine is asleep.")
         with (self.folder / "requests.jsonl").open("a") as file:
             file.write(json.dumps({**body, "syncs": self.syncs}) + "\n")
         engine, params = self.engines[body["model"]], body["sampling_params"]
@@ -115,9 +115,9 @@ class VllmServer:
         finally:
             await engine.finish_session(session)  # So that a reply follows from the request and the weights alone.
         ids, logprobs = output["response_ids"][0], output["response_logprobs"]
-        content = logprobs and [{"token": f"token_id:{i}", "logprob": p} for i, p in zip(ids, logprobs[0], strict=True)]
+        content = logprobs and [{"token_id": i, "logprob": p} for i, p in zip(ids, logprobs[0], strict=True)]
         choice = {"index": 0, "token_ids": ids, "finish_reason": output["stop_reasons"][0]}
-        reply = GenerateResponse(choices=[{**choice, "logprobs": content and {"content": content}}])
+        reply = GenerateTokensResponse(choices=[{**choice, "logprobs": content and {"content": content}}])
         return web.json_response(reply.model_dump(mode="json"))
 
     async def take_weights(self, request):
@@ -150,6 +150,8 @@ class VllmServer:
 
     async def wake_up(self, request):
         self.asleep -= set(request.query.getall("tags", self.asleep))
+        if not self.asleep:  # SkyRL pauses an engine before its sleep, and counts on this.
+            self.unpaused.set()
         self.note_memory()
         return web.json_response({})
 
@@ -165,7 +167,7 @@ class VllmServer:
         return web.json_response({})
 
     async def reset_prefix_cache(self, request):
-        return web.json_response({})
+        return web.json_response({"success": True})
 
     async def list_models(self, request):
         return web.json_response({"data": [{"id": self.name, "max_model_len": self.window}]})
