@@ -1,8 +1,10 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from support.bytecode import SharedBytecode
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCENARIOS = Path(__file__).parent / "envs" / "scenarios"
@@ -17,6 +19,17 @@ for name in ("ENV_ID", "DATA_DIR", "NUM_GPUS", "LOGGER", "RAY_ADDRESS", "SKYVF_R
     os.environ.pop(name, None)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Torch and SkyRL make a million objects that never die. The garbage collector need not visit them."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the processes that share them out finish together."""
     items.sort(key=lambda item: item.path.name not in ("test_quick_start.py", "test_train.py"))
@@ -26,6 +39,30 @@ def pytest_collection_modifyitems(items):
 def shared_store(tmp_path_factory):
     """No test touches the user's own store."""
     os.environ["SKYVF_HOME"] = str(tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_bytecode(tmp_path_factory):
+    """It is kept beside pytest's numbered folders, so it serves every process and the next session too."""
+    from skyrl_verifiers.environments import virtualenv
+
+    own = tmp_path_factory.getbasetemp()
+    root = next((folder for folder in own.parents if folder.name.startswith("pytest-of-")), own)
+    bytecode, sync = SharedBytecode(root / "skyvf-bytecode"), virtualenv.sync
+
+    def sync_and_lend(build):
+        sync(build)
+        bytecode.lend(build)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(virtualenv, "sync", sync_and_lend)
+        yield bytecode
+
+
+@pytest.fixture(autouse=True)
+def keep_bytecode(shared_bytecode):
+    yield
+    shared_bytecode.take_back()
 
 
 @pytest.fixture
