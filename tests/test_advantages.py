@@ -63,7 +63,7 @@ def rewards_of(scores, by_turn=False, **options):
     """Three tasks of two samples, of which the last is another environment's. Each first turn earned 1."""
     output = {
         "trajectory_ids": [TrajectoryID(group, sample) for group in "abc" for sample in (0, 1)],
-        "seats": ["player"] * 6,
+        "agents": ["player"] * 6,
         "response_ids": [[0, 0, 0]] * 6,
         "turn_rewards": [[(0, 1.0), (2, score - 1.0)] for score in scores],
     }
@@ -120,7 +120,7 @@ def test_a_batch_of_equal_rewards_leaves_top_p_nothing_and_a_share_is_not_rounde
 
 def test_a_spread_leaves_out_failures_and_does_not_compare_seats():
     def episode(group, **rewards):
-        seats = [Trajectory(seat, reward, [], "stop", 1, {}, []) for seat, reward in rewards.items()]
+        seats = [Trajectory(seat, reward, [], "stop", 1, 0, {}, []) for seat, reward in rewards.items()]
         return Episode(None, "x", group, 0, seats, None if seats else Failure("broke", None, []), 0)
 
     episodes = [episode("a", p=0), episode("a", p=2), episode("a", p=4), episode("a"), episode("b", p=1), episode("b")]

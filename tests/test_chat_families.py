@@ -10,6 +10,7 @@ from huggingface_hub import constants
 from support.chat_families import FAMILIES, template_named
 from support.engine import Say, ScriptedEngine, sampled_tokens, trained_tokens
 from support.packages import assert_refused
+from support.rollouts import engine_policy
 from support.runs import quick
 from transformers import AutoTokenizer
 
@@ -18,10 +19,9 @@ from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.format import chat_format
-from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.protocol import parse_request
 from skyrl_verifiers.rollout.rows import turns_to_rows
-from skyrl_verifiers.rollout.session import Limits, Policy, Session
+from skyrl_verifiers.rollout.session import Session
 
 PROPERTIES = {
     "page": {"type": "string", "description": "Its name."},
@@ -114,11 +114,10 @@ async def play(tokenizer, script, results):
     engine, chat = ScriptedEngine(tokenizer, 4096), chat_format(tokenizer, None, {})
     engine.play({"a_0": [Say(tokenizer.encode(text)) for text in texts]})
     async with engine.client() as client:
-        policy = Policy(Engine(client, "base", False, 60), chat, Limits(None, 4096, None), append_only=True)
-        session = Session(policy, policy.engine.sampling({"max_tokens": 500}), "a_0", classic=False)
+        session = Session(await engine_policy(client, chat, {"max_tokens": 500}), "a_0", classic=False)
         messages, replies = list(OPENING), []
         for result in [*results, None]:
-            call = await session.complete(parse_request({"messages": messages, "tools": TOOLS}), "chat")
+            call, _ = await session.complete(parse_request({"messages": messages, "tools": TOOLS}), "chat")
             replies.append(reply := call.messages[-1])
             messages += [reply]
             messages += [
@@ -188,10 +187,10 @@ async def test_a_template_may_drop_the_policys_thought_and_never_an_examples(tok
     engine.play({"a_0": [Say(tokenizer.encode(f"{text}<|im_end|>"))] * 2})
     messages = [OPENING[1], {"role": "assistant", "content": example}, OPENING[1]]
     async with engine.client() as client:
-        policy = Policy(Engine(client, "base", False, 60), chat, Limits(None, 4096, None), append_only)
-        session = Session(policy, policy.engine.sampling({"max_tokens": 500}), "a_0", classic=True)
+        policy = await engine_policy(client, chat, {"max_tokens": 500}, append_only=append_only)
+        session = Session(policy, "a_0", classic=True)
         for _ in range(2):
-            call = await session.complete(parse_request({"messages": messages}), "chat")
+            call, _ = await session.complete(parse_request({"messages": messages}), "chat")
             assert call.reply == {"role": "assistant", "content": text}
             messages = [*messages, call.reply, OPENING[1]]
     prompt = tokenizer.decode(engine.calls[1].prompt)

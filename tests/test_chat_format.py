@@ -47,7 +47,7 @@ class Model:
 
     def turn(self, text, messages=(HELLO,), tools=None):
         ids = self.tokenizer.encode(text) if isinstance(text, str) else text
-        return Turn(self.chat.render(list(messages), tools), ids, [-1.0] * len(ids), "stop")
+        return Turn.of(self.chat.render(list(messages), tools), ids, [-1.0] * len(ids), "stop")
 
     def read(self, text, tools=None, messages=(HELLO,)):
         return self.chat.parse(self.turn(text, messages, tools), tools)
@@ -230,7 +230,7 @@ def test_a_prefill_is_continued(model, family):
         assert model.tokenizer.decode(ids).endswith("The answer is ")
         sampled = [*model.tokenizer.encode("\n7."), model.chat.stop_ids[0]]
         for tools in (None, TOOLS):
-            assert model.chat.parse(Turn(ids, sampled, [0.0] * len(sampled), "stop"), tools) == Reply("\n7.")
+            assert model.chat.parse(Turn.of(ids, sampled, [0.0] * len(sampled), "stop"), tools) == Reply("\n7.")
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "glm5"])
@@ -445,7 +445,7 @@ def test_a_turn_is_opened_under_a_template_that_closes_only_the_last_reply(token
         "{{ '<|im_start|>assistant:' if add_generation_prompt else '<|im_end|>' }}"
     )
     chat, ids = chat_format(tokenizer, template, {}), tokenizer.encode("Hi<|im_end|>")
-    extended = chat.extend(Turn([], ids, [0.0] * len(ids), "stop"), [HELLO, says("assistant", "Hi")], [NEXT], None)
+    extended = chat.extend(Turn.of([], ids, [0.0] * len(ids), "stop"), [HELLO, says("assistant", "Hi")], [NEXT], None)
     assert tokenizer.decode(extended) == "Hi<|im_end|><|im_start|>user:Next<|im_start|>assistant:"
 
 

@@ -16,7 +16,7 @@ from skyrl_verifiers.types import Trajectory
 def outcome(rewards, successes=None):
     metrics = [{"success": success} for success in successes] if successes else [{}] * len(rewards)
     return {
-        "p": [Trajectory("p", reward, [], "stop", 1, own, []) for reward, own in zip(rewards, metrics, strict=True)]
+        "p": [Trajectory("p", reward, [], "stop", 1, 0, own, []) for reward, own in zip(rewards, metrics, strict=True)]
     }
 
 

@@ -25,7 +25,7 @@ from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.errors import RunError, UserError
 from skyrl_verifiers.rollout.episodes import join_all
 from skyrl_verifiers.rollout.gateway import Gateway
-from skyrl_verifiers.rollout.isolation import Attempt, Quarantine
+from skyrl_verifiers.rollout.isolation import Attempt, CrashIsolator
 from skyrl_verifiers.rollout.protocol import BadRequest, parse_request
 from skyrl_verifiers.trainer.budget import FailureBudget
 from skyrl_verifiers.trainer.selection import trainable_rows
@@ -133,7 +133,7 @@ async def test_by_default_a_whole_batch_is_in_play_at_once(tokenizer, scenarios)
         # SkyRL's client has a limit of its own, so the episodes are counted at the gateway.
         batch = asyncio.create_task(rig.generator.generate(rig.batch(tasks)))
         async with asyncio.timeout(120):
-            while not (arena := rig.generator._arena) or len(arena._gateway._sessions) < len(tasks):
+            while not (runner := rig.generator._runner) or len(runner._gateway._sessions) < len(tasks):
                 await asyncio.sleep(0.05)
         assert not batch.done()
         batch.cancel()
@@ -182,7 +182,7 @@ class Crowd:
 
     def __init__(self, deadly):
         self.deadly, self.playing, self.deaths = deadly, set(), 0
-        self.quarantine = Quarantine(lambda: self)
+        self.isolator = CrashIsolator(lambda: self)
 
     def judge(self, number):
         async def play(pool, crowded):
@@ -196,7 +196,7 @@ class Crowd:
             finally:
                 self.playing.discard(number)
 
-        return self.quarantine.play(number // 16, number, play)
+        return self.isolator.play(number // 16, number, play)
 
 
 @pytest.mark.parametrize("own_loop", [False, True])
@@ -239,7 +239,7 @@ async def test_halving_singles_out_the_deadly_and_gives_up_when_all_are():
 
 
 def test_an_error_that_the_environment_swallowed_fails_the_whole_of_a_compared_group():
-    sessions = [SimpleNamespace(failure=cause, calls={}) for cause in ("The engine failed.", "Another cause.")]
+    sessions = [SimpleNamespace(failure=Failure(cause), calls={}) for cause in ("The engine failed.", "Another cause.")]
     for relative, causes in ((True, 1), (False, 2)):
         assert len({failure.cause for failure in join_all(sessions, [Outcome(relative=relative)] * 2)}) == causes
 

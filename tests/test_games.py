@@ -18,8 +18,8 @@ from skyrl_verifiers import VerifiersGenerator
 from skyrl_verifiers.cli.main import main
 from skyrl_verifiers.config.keys import flatten
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.episodes import place_rewards
 from skyrl_verifiers.rollout.extras import extras_of
+from skyrl_verifiers.rollout.rows import place_rewards
 from skyrl_verifiers.types import Task, Turn, TurnReward
 
 
@@ -129,7 +129,7 @@ async def test_a_mutant_is_a_task_like_any_other(boards, tokenizer):
 
 def test_turn_rewards_follow_their_turns_into_forks_and_past_empty_replies():
     calls = [([1], [2]), ([1, 2, 3], []), ([1, 2, 3, 4], [5, 6]), ([1], [2])]
-    turns = [Turn(prompt, ids, [0.0] * len(ids), "stop") for prompt, ids in calls]
+    turns = [Turn.of(prompt, ids, [0.0] * len(ids), "stop") for prompt, ids in calls]
     placed = place_rewards(turns, [1, 2, 4, 8])
     assert placed == [TurnReward(0, 0, 1), TurnReward(0, 4, 6), TurnReward(1, 0, 8)]
 

@@ -18,7 +18,7 @@ from skyrl_verifiers.environments.virtualenv import build_wheel
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.gateway import Gateway
-from skyrl_verifiers.rollout.pool import Site
+from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.runs.folder import RunFolder
 
 
@@ -57,7 +57,7 @@ def test_a_folder_travels_without_its_hidden_files_and_a_bundled_environment_mus
 
 
 async def test_the_gateway_listens_on_the_address_that_it_is_given_and_no_other():
-    gateway = Gateway(None, "127.0.0.2")
+    gateway = Gateway("127.0.0.2")
     async with gateway.serving(), aiohttp.ClientSession() as http:
         assert (await http.get(f"{gateway.base_url}/models")).status == 401
         with pytest.raises(aiohttp.ClientConnectionError):
@@ -70,4 +70,4 @@ def test_an_environment_that_cannot_play_is_found_by_the_scripted_rollout(scenar
     with run.created(), (home / "log").open("w") as log:
         plan = new_run_inputs(compose_settings("scenarios", None, None, [], overrides), run, Reporter())
         with pytest.raises(UserError, match=r"failed on this machine.*the scorer broke\n.*gpu\.scripted_rollout=false"):
-            preflight.play_scripted(plan, log, Site())
+            preflight.play_scripted(plan, log, WorkerPlacement())

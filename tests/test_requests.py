@@ -11,10 +11,8 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from support.chat_server import chat_server, said
 from support.engine import Say, ScriptedEngine
 from support.packages import ROOT, write_package
-from support.rollouts import rig_for
+from support.rollouts import engine_policy, rig_for
 
-from skyrl_verifiers.commands.evaluate.served import ServedModel, served_policy
-from skyrl_verifiers.commands.evaluate.server import Address, connected
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.environments.install import install
 from skyrl_verifiers.environments.store import Store
@@ -22,11 +20,12 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout import fields
 from skyrl_verifiers.rollout.chat.format import chat_format
-from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.episodes import join
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.rows import turns_to_rows
-from skyrl_verifiers.rollout.session import Limits, Policy, Session
+from skyrl_verifiers.rollout.server import ServerPolicy
+from skyrl_verifiers.rollout.server_client import Address, connected
+from skyrl_verifiers.rollout.session import Session
 from skyrl_verifiers.types import Failure
 from skyrl_verifiers.worker.wire import AgentOutcome, Outcome
 
@@ -65,10 +64,10 @@ class Line:
 
 
 @asynccontextmanager
-async def line_for(policy, sampling, classic=False):
+async def line_for(policy, classic=False):
     warnings = []
-    gateway = Gateway(policy.limits.window, warn=warnings.append)
-    session = Session(policy, sampling, "a_0", classic)
+    gateway = Gateway(warn=warnings.append)
+    session = Session(policy, "a_0", classic)
     async with gateway.serving(), aiohttp.ClientSession(headers={"Authorization": f"Bearer {gateway.secret}"}) as http:
         with gateway.open(session):
             yield Line(gateway, session, http, warnings)
@@ -76,7 +75,7 @@ async def line_for(policy, sampling, classic=False):
 
 @pytest.fixture(scope="module")
 def form(tokenizer):
-    return chat_format(tokenizer, None, {})
+    return chat_format(tokenizer, None, {"enable_thinking": False})
 
 
 @pytest.fixture
@@ -86,9 +85,8 @@ def playing(tokenizer, form):
         scripted = ScriptedEngine(tokenizer, 1000)
         scripted.play({"a_0": script})
         async with scripted.client() as client:
-            engine = Engine(client, "base", False, 60)
-            policy = Policy(engine, form, Limits(500, 1000, None), True, {"enable_thinking": False}, tokenizer)
-            async with line_for(policy, engine.sampling(RUN | params), classic) as line:
+            policy = await engine_policy(client, form, RUN | params, max_input=500)
+            async with line_for(policy, classic) as line:
                 line.calls = scripted.calls
                 line.prompt = lambda: tokenizer.decode(scripted.calls[-1].prompt)
                 yield line
@@ -275,6 +273,18 @@ async def test_names_and_every_shape_of_text_reach_the_model(playing):
     assert re.search(r"user\nAnn: one\ntwo<.*assistant\nNo\.<.*user\n0<", line.prompt(), re.DOTALL)
 
 
+async def test_a_long_episode_holds_each_id_once(playing):
+    messages = [HELLO]
+    async with playing() as line:
+        for _ in range(20):
+            messages += [await line.message(*messages), HELLO]
+    turns, (row,) = [call.turn for call in line.session.calls.values()], line.rows()
+    assert [turn.prompt_ids for turn in turns] == [call.prompt for call in line.calls]
+    assert [
+        token for turn in turns for token in turn.added.token_ids + turn.token_ids
+    ] == row.prompt_ids + row.response_ids
+
+
 async def test_the_listed_limit_is_the_one_that_holds(playing):
     async with playing() as line, line.http.get(f"{line.gateway.base_url}/models") as response:
         assert [model["max_model_len"] for model in (await response.json())["data"]] == [500]
@@ -309,7 +319,7 @@ async def test_a_call_that_cannot_be_read_fails_its_own_episode(playing, monkeyp
     monkeypatch.setattr("skyrl_verifiers.rollout.gateway.LARGEST_REQUEST", 1000)
     async with playing() as line:
         await line.ask()
-        with line.gateway.open(other := Session(line.session.policy, None, "b_0", False)):
+        with line.gateway.open(other := Session(line.session.policy, "b_0", False)):
             body = b'{"messages": [{"role": "user", "content": %b}], "model": "%b"}' % (text, id_of(line))
             assert (await line.post(data=body, chunked=chunked or None))[0] == status
     assert isinstance(line.scored(), Failure)
@@ -321,8 +331,8 @@ async def test_a_call_that_cannot_be_read_fails_its_own_episode(playing, monkeyp
 async def served_line(answer, classic=False):
     with chat_server(answer) as (url, seen):
         async with connected(Address(url, None)) as server:
-            model = ServedModel(server, {"model": "served", "temperature": 0.0}, cfg := RunConfig())
-            async with line_for(*served_policy(model, cfg), classic) as line:
+            policy = ServerPolicy(server, {"model": "served", "temperature": 0.0}, RunConfig())
+            async with line_for(policy, classic) as line:
                 line.sent = lambda: seen[-1][1]
                 yield line
 

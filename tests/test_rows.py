@@ -15,14 +15,16 @@ tokens = st.lists(st.integers(0, 2), max_size=4)
 def episodes(draw, forks):
     turns = []
     for number in range(draw(st.integers(1, 8))):
-        history = [9]
+        history, parent = [9], None
         if turns:
             parent = draw(st.sampled_from(turns)) if forks else turns[-1]
             history = parent.prompt_ids + parent.token_ids
             history = history[: draw(st.integers(1, len(history)))] if forks and draw(st.booleans()) else history
         sampled = draw(tokens)
         logprobs = [-(number + 1 + index / 8) for index in range(len(sampled))]
-        turns.append(Turn(history + draw(tokens), sampled, logprobs, "stop"))
+        prompt = history + draw(tokens)
+        turns.append(Turn.of(prompt, sampled, logprobs, "stop", after=parent))
+        assert turns[-1].prompt_ids == prompt
     return turns
 
 
@@ -57,9 +59,9 @@ def test_a_history_that_only_grows_is_one_row(turns):
 
 def test_a_fork_starts_a_row():
     turns = [
-        Turn([1, 2], [3], [-1.0], "stop"),
-        Turn([1, 2, 3, 4], [5], [-2.0], "stop"),
-        Turn([1, 2, 7], [6], [-3.0], "stop"),
+        Turn.of([1, 2], [3], [-1.0], "stop"),
+        Turn.of([1, 2, 3, 4], [5], [-2.0], "stop"),
+        Turn.of([1, 2, 7], [6], [-3.0], "stop"),
     ]
     assert turns_to_rows(turns) == [
         Row([1, 2], [3, 4, 5], [1, 0, 1], [-1.0, 0.0, -2.0]),
@@ -69,4 +71,4 @@ def test_a_fork_starts_a_row():
 
 def test_a_turn_needs_a_logprob_for_each_token():
     with pytest.raises(ValueError, match="2 sampled tokens came with 1 logprobs"):
-        Turn([1], [2, 3], [-1.0], "stop")
+        Turn.of([1], [2, 3], [-1.0], "stop")

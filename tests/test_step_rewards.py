@@ -7,6 +7,7 @@ import pytest
 from skyrl_verifiers.algorithms.advantages import token_rewards
 from skyrl_verifiers.config.methods import AdvantageOptions
 from skyrl_verifiers.rollout.episodes import join
+from skyrl_verifiers.rollout.history import AnsweredCall
 from skyrl_verifiers.rollout.output import generator_output
 from skyrl_verifiers.types import Episode, Task, Turn
 from skyrl_verifiers.worker.wire import AgentOutcome, Outcome
@@ -14,8 +15,11 @@ from skyrl_verifiers.worker.wire import AgentOutcome, Outcome
 
 def trained(*played, classic=True, by_turn=True, replies=([1], [1], [1]), **options):
     """The token rewards of one group, given each episode's step rewards and its own."""
-    turns = [Turn([1] * (number + 1), ids, [0.0] * len(ids), "stop") for number, ids in enumerate(replies)]
-    calls = {number: SimpleNamespace(turn=turn, conversation=0, messages=[]) for number, turn in enumerate(turns)}
+    turns = [Turn.of([1] * (number + 1), ids, [0.0] * len(ids), "stop") for number, ids in enumerate(replies)]
+    calls = {
+        number: AnsweredCall(number, "", None, [], {}, None, "stop", len(turn.token_ids), turn)
+        for number, turn in enumerate(turns)
+    }
     session = SimpleNamespace(calls=calls, classic=classic, failure=None, cutoffs={})
     seats = [AgentOutcome("agent", reward, list(calls), turn_rewards=steps) for steps, reward in played]
     episodes = [

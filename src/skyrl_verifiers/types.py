@@ -1,9 +1,11 @@
-"""The values that pass between the parts of a rollout."""
+"""The records that a task passes through on its way to a gradient."""
 
 from dataclasses import dataclass, field
+from enum import StrEnum, auto
 from typing import Any
 
 Message = dict[str, Any]
+"""A chat message, as in OpenAI's chat completions."""
 
 
 @dataclass(frozen=True)
@@ -17,10 +19,36 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Turn:
-    """One call to the engine: exactly what it was given, and exactly what it sampled."""
+class EpisodeRequest:
+    """One episode to play. The samples of a group play the same task, and their rewards are compared."""
 
-    prompt_ids: list[int]
+    task: Task
+    data_source: str
+    group: str
+    sample: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.group}_{self.sample}"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What a model is shown."""
+
+    token_ids: list[int]
+    images: tuple[bytes, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One reply: exactly what the model was shown, and exactly what it sampled.
+
+    The prompt is the parent's prompt, the parent's reply, and then `added`. So a long episode holds each id once.
+    """
+
+    parent: "Turn | None" = field(repr=False)
+    added: Prompt
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: str
@@ -29,10 +57,36 @@ class Turn:
         if len(self.token_ids) != len(self.logprobs):
             raise ValueError(f"{len(self.token_ids)} sampled tokens came with {len(self.logprobs)} logprobs")
 
+    @classmethod
+    def of(
+        cls,
+        prompt_ids: list[int],
+        token_ids: list[int],
+        logprobs: list[float],
+        reason: str,
+        after: "Turn | None" = None,
+    ) -> "Turn":
+        """From its whole prompt. `after` becomes its parent if the prompt goes on from that turn, token for token."""
+        known = after.prompt_ids + after.token_ids if after else []
+        if prompt_ids[: len(known)] != known:
+            after, known = None, []
+        return cls(after, Prompt(prompt_ids[len(known) :]), token_ids, logprobs, reason)
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        parts, turn = [self.added.token_ids], self.parent
+        while turn:
+            parts += turn.token_ids, turn.added.token_ids
+            turn = turn.parent
+        ids: list[int] = []
+        for part in reversed(parts):
+            ids += part
+        return ids
+
 
 @dataclass(frozen=True)
 class Row:
-    """One sequence to train on. The last three fields have one length."""
+    """One sequence to train on: a path through the turns. The last three fields have one length."""
 
     prompt_ids: list[int]
     response_ids: list[int]
@@ -51,13 +105,15 @@ class TurnReward:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One trainable seat's part in an episode. It has one row, unless its history forked."""
+    """One trainable agent's part in an episode. It has one row, unless its history forked."""
 
-    seat: str
+    agent: str
     reward: float
     rows: list[Row]
+    """Empty if a chat server played, as that gives no token ids."""
     stop_reason: str
     num_turns: int
+    num_tokens: int
     metrics: dict[str, float]
     messages: list[Message]
     turn_rewards: list[TurnReward] = field(default_factory=list)
@@ -65,9 +121,18 @@ class Trajectory:
     reward_errors: dict[str, str] = field(default_factory=dict)
     """The classic reward functions that raised on its replies, and so scored 0, each with its error."""
 
-    @property
-    def num_tokens(self) -> int:
-        return sum(sum(row.loss_mask) for row in self.rows)
+
+class FailureKind(StrEnum):
+    ENVIRONMENT = auto()
+    """The environment raised, or was silent for too long."""
+    SCORER = auto()
+    """Only the scoring failed. Such an episode is scored again, and never played again."""
+    MODEL_CALL = auto()
+    """A model call of the environment's could not be read or rendered."""
+    POLICY = auto()
+    """The engine or the server gave no usable reply."""
+    WORKER_LOST = auto()
+    WORKER_BLOCKED = auto()
 
 
 @dataclass(frozen=True)
@@ -75,10 +140,9 @@ class Failure:
     """A fault of the machinery. It is never a reward."""
 
     cause: str
-    traceback: str | None
-    messages: list[Message]
-    in_scoring: bool = False
-    """Whether only the scorer failed. Such an episode is scored again, and never played again."""
+    traceback: str | None = None
+    messages: list[Message] = field(default_factory=list)
+    kind: FailureKind = FailureKind.ENVIRONMENT
 
 
 @dataclass(frozen=True)
@@ -94,3 +158,5 @@ class Episode:
     seconds: float
     retried: list[Failure] = field(default_factory=list)
     """The failures after which it was played or scored again."""
+    turns: list[Turn] = field(default_factory=list)
+    """Every reply of its last attempt, in order, also those of agents that are not trained."""

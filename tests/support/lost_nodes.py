@@ -11,7 +11,7 @@ import ray
 from ray.cluster_utils import Cluster
 from transformers import AutoTokenizer
 
-from skyrl_verifiers.backends.ray.workers import worker_site
+from skyrl_verifiers.backends.ray.workers import worker_placement
 from skyrl_verifiers.config.schema import GpuConfig
 from skyrl_verifiers.environments.store import Store
 from support.rollouts import rig_for
@@ -47,7 +47,7 @@ async def main(cluster):
     first, second = add_node(cluster), add_node(cluster)
     ray.init(address=cluster.address)
     async with rig_for(AutoTokenizer.from_pretrained(sys.argv[1]), Store().resolve("scenarios"), num_workers=1) as rig:
-        rig.generator._site = worker_site(GpuConfig(worker_nodes="envs"))
+        rig.generator._placement = worker_placement(GpuConfig(worker_nodes="envs"))
         await play(rig, cluster)  # So that both nodes have a worker.
         batches = {"one lost": await play(rig, cluster, first), "all lost": await play(rig, cluster, second)}
         batches["none left"] = await play(rig, cluster)

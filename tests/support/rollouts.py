@@ -9,6 +9,7 @@ from skyrl.train.generators.base import BatchMetadata, TrajectoryID
 from skyrl.train.utils.trainer_utils import validate_generator_output
 
 from skyrl_verifiers import RolloutOptions, VerifiersGenerator
+from skyrl_verifiers.rollout.engine import Engine
 from support.engine import ScriptedEngine, sampled_tokens, trained_tokens
 from support.packages import running
 
@@ -18,6 +19,11 @@ WINDOW = 400
 def workers():
     children = running(psutil.Process().children(recursive=True))
     return [child for child in children if "launch.py" in " ".join(child.cmdline()[:3])]
+
+
+async def engine_policy(client, chat, params, max_input=None, **options):
+    cfg = GeneratorConfig(max_input_length=max_input or 10**6)
+    return await Engine(client, "base", chat, cfg, RolloutOptions(**options)).policy(overrides=params)
 
 
 class Rig:

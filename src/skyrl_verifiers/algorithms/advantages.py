@@ -36,7 +36,7 @@ def token_rewards(
     # A seat's part in an episode counts once, however many rows it has.
     parts = [(name.instance_id, name.repetition_id) for name in output["trajectory_ids"]]
     groups: dict[Hashable, dict[tuple[str, int], float]] = defaultdict(dict)
-    for part, seat, score in zip(parts, output["seats"], scores, strict=True):
+    for part, seat, score in zip(parts, output["agents"], scores, strict=True):
         peers = {"task": (part[0], seat), "environment": (sources[part[0]], seat), "batch": None}[options.grouping]
         groups[peers][part] = score
     results: dict[tuple[str, int], tuple[float, float]] = {}

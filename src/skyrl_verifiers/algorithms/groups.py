@@ -29,7 +29,7 @@ def comparable(episodes: Iterable[Episode]) -> dict[str, Seats]:
     groups: dict[str, Seats] = defaultdict(lambda: defaultdict(list))
     for episode in episodes:
         for trajectory in episode.trajectories:
-            groups[episode.group][trajectory.seat].append(trajectory)
+            groups[episode.group][trajectory.agent].append(trajectory)
     return {
         group: enough
         for group, seats in groups.items()

@@ -9,8 +9,8 @@ from loguru import logger
 from skyrl.train.utils.trajectory_logging import TrajectoryLogger
 
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.generator import RunGenerator
-from skyrl_verifiers.rollout.pool import Site
+from skyrl_verifiers.rollout.generator import VerifiersGenerator
+from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.runs.checkpoints import Progress
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
@@ -29,15 +29,18 @@ class Job:
     worker_log: IO[str]
 
     def generator(
-        self, engine: Any, model_name: str, site: Site, kind: type[RunGenerator] = RunGenerator
-    ) -> RunGenerator:
+        self,
+        engine: Any,
+        model_name: str,
+        placement: WorkerPlacement,
+        kind: type[VerifiersGenerator] = VerifiersGenerator,
+    ) -> VerifiersGenerator:
         cfg = self.plan.cfg
-        generator = kind(cfg.generator, engine, self.plan.tokenizer, model_name, cfg.rollout)
-        generator.attach(self.reporter, self.worker_log, site)
-        return generator
+        arguments = cfg.generator, engine, self.plan.tokenizer, model_name, cfg.rollout
+        return kind(*arguments, reporter=self.reporter, worker_log=self.worker_log, placement=placement)
 
     def trainer(
-        self, kind: type[ResumableTrainer], engine: Any, generator: RunGenerator, colocate_pg: Any = None
+        self, kind: type[ResumableTrainer], engine: Any, generator: VerifiersGenerator, colocate_pg: Any = None
     ) -> ResumableTrainer:
         """A trainer that has no models yet."""
         plan = self.plan

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards
 from skyrl_verifiers.cli.settings import loading_skyrl, require_counts, show_only, silenced, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.commands.evaluate.server import address_of
 from skyrl_verifiers.errors import RunError, UserError
 from skyrl_verifiers.files import absolute
+from skyrl_verifiers.rollout.server_client import address_of
 
 if TYPE_CHECKING:
     from skyrl_verifiers.commands.evaluate.evaluate import Result

@@ -23,7 +23,7 @@ from skyrl_verifiers.files import write_text
 from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.report.live import LiveReport
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.pool import Site
+from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
@@ -101,7 +101,7 @@ def _backend(job: Job) -> AbstractContextManager[tuple[ResumableTrainer, str]]:
 def _on_one_device(job: Job) -> Iterator[tuple[ResumableTrainer, str]]:
     with job.reporter.progress("Loading the model"):
         backend = LocalBackend(job.plan.cfg, job.plan.tokenizer)
-        generator = job.generator(backend.engine, backend.engine.model_name, Site())
+        generator = job.generator(backend.engine, backend.engine.model_name, WorkerPlacement())
         trainer = job.trainer(ResumableTrainer, backend.engine, generator)
         backend.attach(trainer)
     yield trainer, str(backend.device)

@@ -1,19 +1,31 @@
-"""Sample one turn through SkyRL's `InferenceEngineInterface`, and refuse a reply that cannot be trained on."""
+"""The policy that is trained: an engine behind SkyRL's `InferenceEngineInterface`."""
 
 import asyncio
 import math
+import zlib
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
 
 import aiohttp
+from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface, InferenceEngineOutput
+from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import SKYRL_LORA_ADAPTER_NAME
+from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.utils import build_vllm_cache_salt
 
-from skyrl_verifiers.config.rollout import check_sampling_keys
+from skyrl_verifiers.config.rollout import RolloutOptions, check_sampling_keys
 from skyrl_verifiers.errors import describe
-from skyrl_verifiers.rollout.protocol import ChatRequest
-from skyrl_verifiers.types import Turn
+from skyrl_verifiers.rollout.chat.format import ChatFormat
+from skyrl_verifiers.rollout.policy import (
+    ContextFull,
+    ModelCall,
+    PolicyError,
+    PromptRules,
+    Sample,
+    SamplingSettings,
+    TokenPolicy,
+    least,
+)
+from skyrl_verifiers.types import Prompt
 
 # What vLLM writes for a logprob of minus infinity.
 LOGPROB_FLOOR = -9999.0
@@ -21,91 +33,107 @@ LOGPROB_FLOOR = -9999.0
 LARGEST_REAL_WINDOW = 10**8
 
 
-class EngineError(Exception):
-    """The engine failed. The episode that was using it has failed too."""
-
-
-class ContextFull(Exception):
-    """The prompt leaves no room for a reply."""
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """One batch's settings."""
-
-    params: dict[str, Any]
-    cache_salt: str | None
-    weight_version: int | None = None
-
-
 class Engine:
-    def __init__(self, client: Any, model_name: str, use_cache_salt: bool, timeout: float) -> None:
-        self._client, self._use_cache_salt, self._timeout = client, use_cache_salt, timeout
+    """Makes the policy of each batch, from the config and the weights as they are then."""
+
+    def __init__(
+        self,
+        client: InferenceEngineInterface,
+        model_name: str,
+        chat: ChatFormat,
+        cfg: GeneratorConfig,
+        options: RolloutOptions,
+    ) -> None:
+        self.client, self.chat, self.cfg, self.options = client, chat, cfg, options
         # Under LoRA the base model's name would sample the untrained weights, with no error.
         wants_adapter = getattr(client, "uses_lora_weight_sync", False) and model_name == client.model_name
-        self._model = SKYRL_LORA_ADAPTER_NAME if wants_adapter else model_name
+        self.model_name = SKYRL_LORA_ADAPTER_NAME if wants_adapter else model_name
+        self._window: int | None = None
 
-    def sampling(self, params: dict[str, Any]) -> Sampling:
-        given = {key: value for key, value in params.items() if value is not None}
-        check_sampling_keys(given)
-        # SkyRL's min_tokens=1 bars EOS from coming first, which the trainer's logprobs know nothing of.
-        given["min_tokens"] = 0
-        given.setdefault("logprobs", 0)
-        version = getattr(self._client, "weight_version", None)
-        salted = self._use_cache_salt and version is not None
-        return Sampling(given, build_vllm_cache_salt(version, self._model) if salted else None, version)
-
-    def params_for(self, request: ChatRequest) -> dict[str, Any]:
-        """What it must be told of a request. An engine that takes token ids has it all in the prompt."""
-        return {}
-
-    async def sample(self, prompt_ids: list[int], params: dict[str, Any], session: str, salt: str | None) -> Turn:
-        request = {
-            "prompt_token_ids": [prompt_ids],
-            "sampling_params": params,
-            "session_ids": [session],
-            "cache_salt": salt,
-        }
-        try:
-            async with asyncio.timeout(self._timeout):
-                output = await self._client.generate(request, model=self._model)
-        except TimeoutError as error:
-            raise EngineError(f"The engine gave no reply in {self._timeout:g} s (rollout.engine_timeout).") from error
-        except Exception as error:
-            if "maximum model length" in str(error) or "maximum context length" in str(error):
-                raise ContextFull from error
-            raise EngineError(f"The engine failed: {describe(error)}") from error
-        return _checked_turn(prompt_ids, output)
-
-    async def finish(self, session: str) -> None:
-        with suppress(Exception):  # It only frees a router's memory. An engine that is down fails the turn itself.
-            await self._client.finish_session(session)
-
-    async def context_window(self, configured: int | None, tokenizer: Any) -> int | None:
-        """The interface does not tell it, so ask whoever knows, the best informed first."""
-        window = getattr(self._client, "max_model_len", None) or await self._served_window() or configured
-        if isinstance(window, int) and window > 0:
-            return window
-        return tokenizer.model_max_length if tokenizer.model_max_length < LARGEST_REAL_WINDOW else None
+    async def policy(self, evaluating: bool = False, overrides: SamplingSettings | None = None) -> "EnginePolicy":
+        """`overrides` go over the config's sampling settings for training or for evaluation."""
+        if self._window is None:  # The interface does not tell it, so ask whoever may know.
+            self._window = getattr(self.client, "max_model_len", None) or await self._served_window() or 0
+        rules = prompt_rules(self.chat, self.cfg, self.options, self._window)
+        return EnginePolicy(self, rules, sampling_settings(self.cfg, evaluating, overrides))
 
     async def _served_window(self) -> int | None:
         try:
-            url = f"{self._client.get_endpoint_url()}/v1/models"
+            url = f"{self.client.get_endpoint_url()}/v1/models"
             async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(10)) as http, http.get(url) as response:
                 return (await response.json())["data"][0]["max_model_len"]
         except Exception:  # A client need not have a server, nor a server this route.
             return None
 
 
-def _checked_turn(prompt_ids: list[int], output: dict[str, Any]) -> Turn:
+class EnginePolicy(TokenPolicy):
+    def __init__(self, engine: Engine, rules: PromptRules, params: SamplingSettings) -> None:
+        super().__init__(rules, params)
+        self._engine = engine
+        self._weight_version = version = getattr(engine.client, "weight_version", None)
+        salted = engine.cfg.use_cache_salt and version is not None
+        self._cache_salt = build_vllm_cache_salt(version, engine.model_name) if salted else None
+
+    async def sample(self, prompt: Prompt, params: SamplingSettings, call: ModelCall) -> Sample:
+        # One seed for all would make a group's episodes the same. And an engine that seeds a call by its prompt and
+        # session would answer a retry with the very samples that failed.
+        if "seed" in params or call.attempt:
+            names = params.get("seed"), self._weight_version, call.episode, call.attempt, call.number
+            params = params | {"seed": zlib.crc32(repr(names).encode())}
+        request = {
+            "prompt_token_ids": [prompt.token_ids],
+            "sampling_params": params,
+            "session_ids": [call.episode],
+            "cache_salt": self._cache_salt,
+        }
+        engine, seconds = self._engine, self._engine.options.engine_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                output = await engine.client.generate(request, model=engine.model_name)
+        except TimeoutError as error:
+            raise PolicyError(f"The engine gave no reply in {seconds:g} s (rollout.engine_timeout).") from error
+        except Exception as error:  # SkyRL's client passes on only vLLM's words.
+            if "maximum model length" in str(error) or "maximum context length" in str(error):
+                raise ContextFull from error
+            raise PolicyError(f"The engine failed: {describe(error)}") from error
+        return _trainable(output)
+
+    async def finish(self, episode: str) -> None:
+        with suppress(Exception):  # It only frees a router's memory. An engine that is down fails the turn itself.
+            await self._engine.client.finish_session(episode)
+
+
+def prompt_rules(
+    chat: ChatFormat, cfg: GeneratorConfig, options: RolloutOptions, served_window: int = 0
+) -> PromptRules:
+    window = served_window or cfg.inference_engine.engine_init_kwargs.get("max_model_len")
+    if not (isinstance(window, int) and window > 0):
+        window = chat.tokenizer.model_max_length if chat.tokenizer.model_max_length < LARGEST_REAL_WINDOW else None
+    return PromptRules(chat, options.append_only, cfg.max_input_length, least(window, options.max_episode_tokens))
+
+
+def sampling_settings(
+    cfg: GeneratorConfig, evaluating: bool = False, overrides: SamplingSettings | None = None
+) -> SamplingSettings:
+    config = cfg.eval_sampling_params if evaluating else cfg.sampling_params
+    params = get_sampling_params_for_backend("vllm", config)
+    if config.repetition_penalty != 1:  # SkyRL leaves this one out.
+        params["repetition_penalty"] = config.repetition_penalty
+    given = {key: value for key, value in (params | (overrides or {})).items() if value is not None}
+    check_sampling_keys(given)
+    # SkyRL's min_tokens=1 bars EOS from coming first, which the trainer's logprobs know nothing of.
+    return {"logprobs": 0, **given, "min_tokens": 0}
+
+
+def _trainable(output: InferenceEngineOutput) -> Sample:
     token_ids, reason = output["response_ids"][0], output["stop_reasons"][0]
     if reason not in ("stop", "length"):
-        raise EngineError(f"The engine ended a reply with the reason '{reason}'.")
+        raise PolicyError(f"The engine ended a reply with the reason '{reason}'.")
     if token_ids is None:
-        raise EngineError("The engine's reply has no token ids.")
+        raise PolicyError("The engine's reply has no token ids.")
     logprobs = (output.get("response_logprobs") or [None])[0] or []
     if len(logprobs) != len(token_ids):
-        raise EngineError(f"The engine gave {len(logprobs)} logprobs for {len(token_ids)} tokens.")
+        raise PolicyError(f"The engine gave {len(logprobs)} logprobs for {len(token_ids)} tokens.")
     if not all(value is not None and math.isfinite(value) and value > LOGPROB_FLOOR for value in logprobs):
-        raise EngineError("The engine gave a logprob that is not finite.")
-    return Turn(prompt_ids, list(token_ids), list(logprobs), reason)
+        raise PolicyError("The engine gave a logprob that is not finite.")
+    return list(token_ids), list(logprobs), reason

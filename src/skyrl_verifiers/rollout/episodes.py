@@ -3,9 +3,9 @@
 from collections import Counter
 from dataclasses import replace
 
-from skyrl_verifiers.rollout.rows import last_tokens, turns_to_rows
+from skyrl_verifiers.rollout.rows import place_rewards, turns_to_rows
 from skyrl_verifiers.rollout.session import Session
-from skyrl_verifiers.types import Episode, Failure, Message, Trajectory, Turn, TurnReward
+from skyrl_verifiers.types import Episode, Failure, FailureKind, Message, Trajectory
 from skyrl_verifiers.worker.wire import AgentOutcome, Outcome
 
 PROMPT_TOO_LONG = (
@@ -18,26 +18,35 @@ def join_all(sessions: list[Session], outcomes: list[Outcome]) -> list[list[Traj
     """Of episodes that were scored together."""
     results = list(map(join, sessions, outcomes))
     failures = [result for result in results if isinstance(result, Failure)]
-    failure = min(failures, key=lambda failure: failure.in_scoring, default=None)  # One that playing again may cure.
+    # One that playing again may cure, if there is any.
+    failure = min(failures, key=lambda failure: failure.kind == FailureKind.SCORER, default=None)
     # The others' rewards would be relative to a group that is not the one trained on.
     return [failure] * len(results) if failure and any(outcome.relative for outcome in outcomes) else results
 
 
 def join(session: Session, outcome: Outcome) -> list[Trajectory] | Failure:
-    # A seat may never get a turn, as when the other player folds first.
-    seats = [seat for seat in outcome.agents if seat.calls]
-    cause = session.failure or outcome.error
-    if cause is None and not seats:
+    # An agent may never get a turn, as when the other player folds first.
+    agents = [agent for agent in outcome.agents if agent.calls]
+    if session.failure:
+        return replace(session.failure, traceback=outcome.traceback, messages=_transcript(session))
+    cause = outcome.error
+    if cause is None and not agents:
         cause = PROMPT_TOO_LONG if session.cutoffs else "The environment ended the episode without calling the policy."
-    if cause is None and any(number not in session.calls for seat in seats for number in seat.calls):
+    if cause is None and any(number not in session.calls for agent in agents for number in agent.calls):
         cause = "The environment reported a model call that the gateway did not serve."
     if cause is not None:
-        return Failure(cause, outcome.traceback, _transcript(session), outcome.in_scoring and not session.failure)
-    return [_trajectory(session, seat) for seat in seats]
+        kind = FailureKind.SCORER if outcome.in_scoring else FailureKind.ENVIRONMENT
+        return Failure(cause, outcome.traceback, _transcript(session), kind)
+    return [_trajectory(session, agent) for agent in agents]
 
 
 def rescorings(session: Session, outcome: Outcome) -> list[Failure]:
-    return [Failure(one.cause, one.traceback, _transcript(session), in_scoring=True) for one in outcome.rescored]
+    return [Failure(one.cause, one.traceback, _transcript(session), FailureKind.SCORER) for one in outcome.rescored]
+
+
+def zero_truncated(episode: Episode) -> Episode:
+    zeroed = [item if item.stop_reason == "stop" else replace(item, reward=0.0) for item in episode.trajectories]
+    return replace(episode, trajectories=zeroed)
 
 
 def reward_errors(episodes: list[Episode]) -> dict[str, Counter[str]]:
@@ -53,35 +62,21 @@ def _transcript(session: Session) -> list[Message]:
     return session.calls[max(session.calls)].messages if session.calls else []
 
 
-def _trajectory(session: Session, seat: AgentOutcome) -> Trajectory:
-    calls = [session.calls[number] for number in seat.calls]
-    last, turns = calls[-1], [call.turn for call in calls]
-    earned = seat.turn_rewards
+def _trajectory(session: Session, agent: AgentOutcome) -> Trajectory:
+    calls = [session.calls[number] for number in agent.calls]
+    last, turns = calls[-1], [call.turn for call in calls if call.turn]
+    earned = agent.turn_rewards
     if earned and not session.classic:  # In v1 they are shares of the reward. Classic steps stand apart from it.
-        earned = [*earned[:-1], seat.reward - sum(earned[:-1])]
+        earned = [*earned[:-1], agent.reward - sum(earned[:-1])]
     return Trajectory(
-        seat=seat.name,
-        reward=seat.reward,
+        agent=agent.name,
+        reward=agent.reward,
         rows=turns_to_rows(turns),
-        stop_reason=session.cutoffs.get(last.conversation) or seat.cut_short or last.turn.finish_reason,
+        stop_reason=session.cutoffs.get(last.conversation) or agent.cut_short or last.finish_reason,
         num_turns=len(calls),
-        metrics=seat.metrics,
+        num_tokens=sum(call.reply_tokens for call in calls),
+        metrics=agent.metrics,
         messages=last.messages,
-        turn_rewards=place_rewards(turns, earned) if earned else [],
-        reward_errors=seat.reward_errors,
+        turn_rewards=place_rewards(turns, earned) if turns and earned else [],
+        reward_errors=agent.reward_errors,
     )
-
-
-def place_rewards(turns: list[Turn], rewards: list[float]) -> list[TurnReward]:
-    """Each reward on the last token that its turn sampled. A turn that sampled none passes its reward on."""
-    ends = last_tokens(turns)
-    placed: list[TurnReward] = []
-    owed = 0.0
-    for number, (_, reward) in enumerate(zip(turns, rewards, strict=True)):
-        owed += reward
-        if number in ends:
-            placed.append(TurnReward(*ends[number], owed))
-            owed = 0.0
-    if placed:  # No later turn is left to take it.
-        placed[-1] = replace(placed[-1], reward=placed[-1].reward + owed)
-    return placed

@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-import orjson
 from aiohttp import web
 
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.reporter import logger
 from skyrl_verifiers.rollout import protocol
 from skyrl_verifiers.rollout.chat.format import UnfitChat
-from skyrl_verifiers.rollout.engine import EngineError
-from skyrl_verifiers.rollout.fields import refusal
+from skyrl_verifiers.rollout.fields import overruled, refusal
+from skyrl_verifiers.rollout.policy import PolicyError
 from skyrl_verifiers.rollout.session import OutOfBudget, Session
+from skyrl_verifiers.types import Failure, FailureKind
 from skyrl_verifiers.worker import replies
 from skyrl_verifiers.worker.limits import LARGEST_REQUEST
 
@@ -30,12 +30,10 @@ LONGEST_MODEL_FIELD = 100
 class Gateway:
     """An environment may swallow an error and score the episode anyway, so each error is also kept on its session."""
 
-    def __init__(
-        self, window: int | None, host: str = "127.0.0.1", warn: Callable[[str], None] = logger.warning
-    ) -> None:
+    def __init__(self, host: str = "127.0.0.1", warn: Callable[[str], None] = logger.warning) -> None:
         self.secret = secrets.token_urlsafe(24)
         self.base_url = ""
-        self._window, self._host, self._warn = window, host, warn
+        self._host, self._warn = host, warn
         self._sessions: dict[str, tuple[Session, set[asyncio.Task]]] = {}
         self._warned_of: set[str] = set()
 
@@ -75,7 +73,8 @@ class Gateway:
         return await handler(request)
 
     async def _models(self, request: web.Request) -> web.Response:
-        models = [{"id": name, "object": "model", "max_model_len": self._window} for name in self._sessions]
+        sessions = (session for session, _ in self._sessions.values())
+        models = [{"id": one.id, "object": "model", "max_model_len": one.policy.window} for one in sessions]
         return web.json_response({"object": "list", "data": models})
 
     async def _other_route(self, request: web.Request) -> web.Response:
@@ -88,9 +87,8 @@ class Gateway:
             return _error(413, self._fail(await _sender(raw, request), cause), "request_too_large")
         try:
             body = protocol.decode(raw)
-        except orjson.JSONDecodeError as error:
-            cause = f"A model call is not valid JSON: {error}"
-            return _error(400, self._fail(await _sender(raw, request), cause), "invalid_json")
+        except protocol.BadRequest as error:
+            return _error(400, self._fail(await _sender(raw, request), str(error)), "invalid_json")
         model = body.get("model") if isinstance(body, dict) else None
         if not isinstance(model, str) or not SESSION_ID.fullmatch(model):
             advice = "Give the name that Verifiers passed in. For another model, such as a judge, use another client."
@@ -104,18 +102,17 @@ class Gateway:
         try:
             reply = await self._complete(session, body, request.headers.get(CONVERSATION_HEADER, ""))
         except OutOfBudget:
-            return web.json_response(replies.out_of_tokens(self._window), status=400)
+            return web.json_response(replies.out_of_tokens(session.policy.window), status=400)
         except Exception as error:
             if isinstance(error, UserError) and not isinstance(error, UnfitChat):
                 session.refusal = error
-            known = isinstance(error, EngineError | protocol.BadRequest | UserError)
-            session.failure = str(error) if known else f"A model call could not be rendered: {describe(error)}"
-            return _error(502 if isinstance(error, EngineError) else 400, session.failure, "call_failed")
+            session.failure = failure = _failure(error)
+            return _error(502 if failure.kind == FailureKind.POLICY else 400, failure.cause, "call_failed")
         finally:
             handlers.discard(handler)
         if body.get("stream"):
             return web.Response(text=replies.as_event_stream(reply), content_type="text/event-stream")
-        return web.Response(body=orjson.dumps(reply), content_type="application/json")
+        return web.json_response(reply)
 
     async def _complete(self, session: Session, body: dict[str, Any], conversation: str) -> dict[str, Any]:
         request = protocol.parse_request(body)
@@ -123,20 +120,29 @@ class Gateway:
             f"message.{name}": f"The environment's messages have the field '{name}', which the model is not shown."
             for name in request.unseen
         }
-        for name, warning in (session.overruled(request) | unseen).items():
+        for name, warning in (dict(overruled(request.sampling, session.policy.params)) | unseen).items():
             if name not in self._warned_of:
                 self._warned_of.add(name)
                 self._warn(warning)
-        call = await session.complete(request, conversation)
-        tokens = len(call.turn.prompt_ids), len(call.turn.token_ids)
-        reply = replies.completion(session.id, call.number, call.reply, call.turn.finish_reason, tokens)
-        return protocol.with_tokens(reply, request, call.turn, session.policy.tokenizer)
+        call, completion = await session.complete(request, conversation)
+        tokens = completion.prompt_tokens, completion.reply_tokens
+        reply = replies.completion(session.id, call.number, call.reply, call.finish_reason, tokens)
+        (choice,) = reply["choices"]  # What follows goes where vLLM puts it.
+        if request.logprobs:
+            content = [
+                {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}
+                for text, logprob in completion.logprobs
+            ]
+            choice["logprobs"] = {"content": content}
+        if request.token_ids and call.turn:
+            choice["token_ids"], reply["prompt_token_ids"] = call.turn.token_ids, call.turn.prompt_ids
+        return reply
 
     def _fail(self, sender: str | None, cause: str) -> str:
         """If a call does not say whose it is, any episode in play may have lost it."""
         for session, _ in self._sessions.values():
             if sender in (None, session.id):
-                session.failure = cause
+                session.failure = Failure(cause, kind=FailureKind.MODEL_CALL)
         return cause
 
     def _refuse_all(self, what: str, advice: str, code: str) -> web.Response:
@@ -144,6 +150,14 @@ class Gateway:
         for session, _ in self._sessions.values():
             session.refusal = error
         return _error(404, self._fail(None, str(error)), code)
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, PolicyError):
+        return Failure(str(error), kind=FailureKind.POLICY)
+    known = isinstance(error, protocol.BadRequest | UserError)
+    cause = str(error) if known else f"A model call could not be rendered: {describe(error)}"
+    return Failure(cause, kind=FailureKind.MODEL_CALL)
 
 
 async def _read(request: web.Request) -> bytes:

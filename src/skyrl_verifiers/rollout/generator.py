@@ -1,35 +1,38 @@
 """`VerifiersGenerator`: a Verifiers environment as the source of SkyRL's rollouts and rewards."""
 
-import asyncio
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from dataclasses import fields, replace
-from typing import IO, Any
+from dataclasses import fields
+from typing import IO
 
-from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
+from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
+from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.base import GeneratorInput, GeneratorInterface, GeneratorOutput
 from skyrl.train.generators.utils import get_custom_chat_template
+from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.config.rollout import RolloutOptions, check_engine_features
 from skyrl_verifiers.data.original import OriginalRows, is_original
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.chat.format import chat_format
+from skyrl_verifiers.rollout.chat.format import ChatFormat, chat_format
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.output import commonest_failure, generator_output
-from skyrl_verifiers.rollout.pool import Site
-from skyrl_verifiers.rollout.runner import Arena, Entry
-from skyrl_verifiers.rollout.session import Limits, Policy
-from skyrl_verifiers.types import Episode, Task
+from skyrl_verifiers.rollout.pool import WorkerPlacement
+from skyrl_verifiers.rollout.runner import Runner
+from skyrl_verifiers.types import Episode, EpisodeRequest, Task
 
 
-def custom_chat_template(generator_cfg: Any) -> str | None:
+def custom_chat_template(generator_cfg: GeneratorConfig) -> str | None:
     try:
         template = get_custom_chat_template(generator_cfg.chat_template)
     except ValueError as error:
         raise UserError(f"generator.chat_template is wrong: {error}. For a file, set its source to 'file'.") from error
     return template and template.removeprefix("\ufeff")
+
+
+def configured_format(tokenizer: PreTrainedTokenizerBase, cfg: GeneratorConfig, options: RolloutOptions) -> ChatFormat:
+    return chat_format(tokenizer, custom_chat_template(cfg), cfg.chat_template_kwargs, options.renderer)
 
 
 class VerifiersGenerator(GeneratorInterface):
@@ -41,103 +44,76 @@ class VerifiersGenerator(GeneratorInterface):
 
     def __init__(
         self,
-        generator_cfg: Any,
-        inference_engine_client: Any,
-        tokenizer: Any,
+        generator_cfg: GeneratorConfig,
+        inference_engine_client: InferenceEngineInterface,
+        tokenizer: PreTrainedTokenizerBase,
         model_name: str,
         options: RolloutOptions | None = None,
+        *,
+        reporter: Reporter | None = None,
+        worker_log: IO[str] | None = None,
+        placement: WorkerPlacement | None = None,
     ) -> None:
         check_engine_features(generator_cfg)
         self.generator_cfg, self.tokenizer = generator_cfg, tokenizer
-        self._options = options or RolloutOptions()
-        self._format = chat_format(
-            tokenizer, custom_chat_template(generator_cfg), generator_cfg.chat_template_kwargs, self._options.renderer
-        )
-        self._engine = Engine(
-            inference_engine_client, model_name, generator_cfg.use_cache_salt, self._options.engine_timeout
-        )
-        self._arena: Arena | None = None
-        self._reporter = Reporter()
-        self._worker_log: IO[str] | None = None
-        self._site = Site()
+        options = options or RolloutOptions()
+        chat = configured_format(tokenizer, generator_cfg, options)
+        self._engine = Engine(inference_engine_client, model_name, chat, generator_cfg, options)
+        self._reporter, self._worker_log, self._placement = reporter or Reporter(), worker_log, placement
+        self._runner: Runner | None = None
         self._observer: Callable[[list[Episode]], None] = lambda episodes: None
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
-        entries = _entries(input_batch)
-        metadata = input_batch.get("batch_metadata")
-        evaluating = metadata is not None and metadata.training_phase == "eval"
-        sampling = self._engine.sampling(self._sampling_params(input_batch, evaluating))
-        arena = await self._running_arena()
-        with self._progress(evaluating, len(entries)) as advance:
-            episodes = await arena.play(entries, sampling, advance)
-        if self._switch("zero_reward_on_non_stop", "zero_truncated_completions"):
-            episodes = [zero_truncated(episode) for episode in episodes]
+        episodes = await self.play(input_batch, "Evaluating" if is_evaluation(input_batch) else "Rollouts")
+        self._observer(episodes)
+        return self.output(episodes)
+
+    async def play(self, input_batch: GeneratorInput, label: str | None) -> list[Episode]:
+        requests = _requests(input_batch)
+        policy = await self._engine.policy(is_evaluation(input_batch), input_batch.get("sampling_params"))
+        zero_cut_off = self._switch("zero_reward_on_non_stop", "zero_truncated_completions")
+        episodes = await self._running().play(requests, policy, label, zero_cut_off)
         if cause := commonest_failure(episodes):
-            count = sum(episode.failure is not None for episode in episodes)
-            self._reporter.warn(f"{count} of {len(episodes)} episodes failed and are not trained on. {cause}")
-        self._played(evaluating, episodes)
+            failed = sum(episode.failure is not None for episode in episodes)
+            self._reporter.warn(f"{failed} of {len(episodes)} episodes failed and are not trained on. {cause}")
+        return episodes
+
+    def output(self, episodes: list[Episode]) -> GeneratorOutput:
         return generator_output(
             episodes,
-            filler_id=self._format.stop_ids[0],
+            filler_id=self._engine.chat.stop_ids[0],
             step_wise=self.generator_cfg.step_wise_trajectories,
             mask_truncated=self._switch("apply_overlong_filtering", "mask_truncated_completions"),
         )
 
+    def observe(self, observer: Callable[[list[Episode]], None]) -> None:
+        """`observer` is given the episodes of every batch from now on."""
+        self._observer = observer
+
+    async def start(self, tasks: Iterable[Task]) -> None:
+        await self._running().start(tasks)
+
     async def aclose(self) -> None:
         """Stop the workers and the gateway. A later batch starts them again."""
-        arena, self._arena = self._arena, None
-        if arena is not None and not arena.life.done():
-            await arena.close()
+        runner, self._runner = self._runner, None
+        if runner is not None and not runner.life.done():
+            await runner.close()
 
-    def _progress(self, evaluating: bool, count: int) -> AbstractContextManager[Callable[[], None]]:
-        return self._reporter.progress("Evaluating" if evaluating else "Rollouts", count)
-
-    def _played(self, evaluating: bool, episodes: list[Episode]) -> None:
-        self._observer(episodes)
+    def _running(self) -> Runner:
+        if self._runner is None or self._runner.life.done():
+            self._runner = Runner(self._engine.options, self._reporter, self._worker_log, self._placement)
+        return self._runner
 
     def _switch(self, name: str, alias: str) -> bool:
         return bool(getattr(self.generator_cfg, name) or getattr(self.generator_cfg, alias, False))
 
-    def _sampling_params(self, input_batch: GeneratorInput, evaluating: bool) -> dict[str, Any]:
-        """The batch's settings, over those of the config for the same phase."""
-        config = self.generator_cfg.eval_sampling_params if evaluating else self.generator_cfg.sampling_params
-        params = get_sampling_params_for_backend("vllm", config)
-        if config.repetition_penalty != 1:  # SkyRL leaves this one out.
-            params["repetition_penalty"] = config.repetition_penalty
-        return {**params, **(input_batch.get("sampling_params") or {})}
 
-    async def _running_arena(self) -> Arena:
-        if self._arena is None or self._arena.life.done():
-            configured = self.generator_cfg.inference_engine.engine_init_kwargs.get("max_model_len")
-            window = await self._engine.context_window(configured, self.tokenizer)
-            max_total = min(filter(None, (window, self._options.max_episode_tokens)), default=None)
-            limits = Limits(self.generator_cfg.max_input_length, max_total, self._options.max_turns)
-            if self._arena is None or self._arena.life.done():  # An overlapping batch may have made one meanwhile.
-                arguments = self.generator_cfg.chat_template_kwargs
-                policy = Policy(
-                    self._engine, self._format, limits, self._options.append_only, arguments, self.tokenizer
-                )
-                self._arena = Arena(policy, self._options, self._reporter, self._worker_log, self._site)
-        return self._arena
+def is_evaluation(input_batch: GeneratorInput) -> bool:
+    metadata = input_batch.get("batch_metadata")
+    return metadata is not None and metadata.training_phase == "eval"
 
 
-class RunGenerator(VerifiersGenerator):
-    """The generator with what our own trainer needs besides. It is not public."""
-
-    def attach(self, reporter: Reporter, worker_log: IO[str], site: Site) -> None:
-        self._reporter, self._worker_log, self._site = reporter, worker_log, site
-
-    def observe(self, observer: Callable[[list[Episode]], None]) -> None:
-        self._observer = observer
-
-    async def start(self, tasks: Iterable[Task]) -> None:
-        """Start the workers now, so that an environment that cannot run is found before training."""
-        arena = await self._running_arena()
-        pools = [await arena.pool(task) for task in tasks]
-        await asyncio.gather(*(pool.started() for pool in pools))
-
-
-def _entries(input_batch: GeneratorInput) -> list[Entry]:
+def _requests(input_batch: GeneratorInput) -> list[EpisodeRequest]:
     count = len(input_batch["prompts"])
     extras = input_batch.get("env_extras") or [{}] * count
     ids = input_batch.get("trajectory_ids") or [None] * count
@@ -145,7 +121,7 @@ def _entries(input_batch: GeneratorInput) -> list[Entry]:
         raise ValueError(
             f"A batch of {count} prompts came with {len(extras)} env_extras and {len(ids)} trajectory_ids."
         )
-    entries, original = [], OriginalRows(Store())
+    requests, original = [], OriginalRows(Store())
     for index, (extra, trajectory) in enumerate(zip(extras, ids, strict=True)):
         try:
             if is_original(extra["verifiers"]):
@@ -156,10 +132,5 @@ def _entries(input_batch: GeneratorInput) -> list[Entry]:
                 f"Row {index} of the batch is not a Verifiers task. Use data from `skyvf prepare`."
             ) from error
         group, sample = (trajectory.instance_id, trajectory.repetition_id) if trajectory else (str(index), 0)
-        entries.append(Entry(task, extra.get("data_source") or task.environment, group, sample))
-    return entries
-
-
-def zero_truncated(episode: Episode) -> Episode:
-    zeroed = [item if item.stop_reason == "stop" else replace(item, reward=0.0) for item in episode.trajectories]
-    return replace(episode, trajectories=zeroed)
+        requests.append(EpisodeRequest(task, extra.get("data_source") or task.environment, group, sample))
+    return requests

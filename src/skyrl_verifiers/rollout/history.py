@@ -9,7 +9,7 @@ from skyrl_verifiers.types import Message, Turn
 
 
 @dataclass(frozen=True)
-class Call:
+class AnsweredCall:
     number: int
     conversation: str
     tools: Tools
@@ -19,10 +19,12 @@ class Call:
     """As the environment got it."""
     prefill: Message | None
     """The message that the reply continued."""
-    turn: Turn
+    finish_reason: str
+    reply_tokens: int
+    turn: Turn | None
 
 
-def previous_call(messages: list[Message], tools: Tools, earlier: list[Call]) -> Call | None:
+def previous_call(messages: list[Message], tools: Tools, earlier: list[AnsweredCall]) -> AnsweredCall | None:
     """The newest call whose conversation the messages hold unchanged."""
     for call in reversed(earlier):
         holds = call.tools == tools and len(call.messages) <= len(messages)
@@ -31,7 +33,7 @@ def previous_call(messages: list[Message], tools: Tools, earlier: list[Call]) ->
     return None
 
 
-def with_prefills_joined(messages: list[Message], earlier: list[Call]) -> list[Message]:
+def with_prefills_joined(messages: list[Message], earlier: list[AnsweredCall]) -> list[Message]:
     """Verifiers keeps a prefill and the reply that continued it as two messages. The model wrote them as one turn."""
     for call in earlier:
         place = len(call.messages) - 1

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.rollout.pool import Pool
-from skyrl_verifiers.types import Failure, Trajectory
+from skyrl_verifiers.types import Failure, Trajectory, Turn
 
 # Each death costs a new process. So a task is given up once so many of its episodes have proved deadly, and all are
 # given up once so many tasks have, unless an episode ends well in between.
@@ -21,6 +21,7 @@ class Attempt:
     worker_lost: bool = False
     rescored: Sequence[list[Failure]] = ()
     """For each episode, the failures after which it was scored again."""
+    turns: Sequence[list[Turn]] = ()
 
 
 # The second argument says that other suspects share the worker.
@@ -35,7 +36,7 @@ class Suspect:
     verdict: asyncio.Future[Attempt | None]
 
 
-class Quarantine:
+class CrashIsolator:
     """Suspects are played again, away from the rest. If that worker dies too, each half of them is tried alone."""
 
     def __init__(self, new_pool: Callable[[], Pool]) -> None:
@@ -73,7 +74,7 @@ class Quarantine:
                 suspects, self._waiting = self._waiting, []
                 self._pool = self._pool or self._new_pool()
                 await self._sift(self._pool, suspects)
-        except Exception as error:  # It is the callers', as it would be outside the quarantine.
+        except Exception as error:  # It is the callers', as it would be with any other worker.
             for suspect in (*suspects, *self._waiting):
                 if not suspect.verdict.done():
                     suspect.verdict.set_exception(error)

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from statistics import fmean, mean
 from typing import Any
 
-from skyrl.train.generators.base import TrajectoryID
+from skyrl.train.generators.base import GeneratorOutput, TrajectoryID
 from skyrl.train.generators.utils import get_rollout_metrics
 
 from skyrl_verifiers.errors import UserError
@@ -17,8 +17,8 @@ SUCCESS = "success"
 """The metric by which an environment says that a task was solved."""
 
 
-def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool) -> dict[str, Any]:
-    """Rows in the order of the episodes. `seats` is ours, and names each row's seat. So are `turn_rewards`, and
+def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool) -> GeneratorOutput:
+    """Rows in the order of the episodes. `agents` is ours, and names each row's agent. So are `turn_rewards`, and
     `step_extras`, by which those exceed the row's reward.
 
     SkyRL needs a row for every episode. A failed one gets a masked token and its group's mean reward, which leaves
@@ -31,8 +31,8 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
     output: dict[str, Any] = defaultdict(list)
     for episode in episodes:
         if not step_wise:
-            _require_one_row(episode)
-        failed = Trajectory("", stand_ins[episode.group], [], FAILED, 0, {}, [])
+            require_one_row(episode)
+        failed = Trajectory("", stand_ins[episode.group], [], FAILED, 0, 0, {}, [])
         for index, trajectory in enumerate(episode.trajectories or [failed]):
             rows = trajectory.rows or [filler]
             masked = mask_truncated and trajectory.stop_reason != "stop"
@@ -47,7 +47,7 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
                 output["stop_reasons"].append(trajectory.stop_reason)
                 output["trajectory_ids"].append(TrajectoryID(episode.group, episode.sample + index * stride))
                 output["is_last_step"].append(row is rows[-1])
-                output["seats"].append(trajectory.seat)
+                output["agents"].append(trajectory.agent)
                 output["turn_rewards"].append(turn_rewards)
                 output["step_extras"].append(extra)
     return {
@@ -93,7 +93,7 @@ def _pass_at_k(episodes: list[Episode]) -> dict[str, float]:
     for episode in episodes:
         for trajectory in episode.trajectories:
             if SUCCESS in trajectory.metrics:
-                passed[episode.group, trajectory.seat] |= trajectory.metrics[SUCCESS] >= 1
+                passed[episode.group, trajectory.agent] |= trajectory.metrics[SUCCESS] >= 1
     attempts = max(episode.sample for episode in episodes) + 1
     return {f"environment/{SUCCESS}/pass_at_{attempts}/mean": fmean(passed.values())} if passed else {}
 
@@ -149,9 +149,9 @@ def _stand_in_rewards(episodes: list[Episode]) -> dict[str, float]:
     return {group: mean(values) if values else overall for group, values in rewards.items()}
 
 
-def _require_one_row(episode: Episode) -> None:
+def require_one_row(episode: Episode) -> None:
     if len(episode.trajectories) > 1:
-        cause = f"has several trainable seats ({', '.join(trajectory.seat for trajectory in episode.trajectories)})"
+        cause = f"has several trainable agents ({', '.join(trajectory.agent for trajectory in episode.trajectories)})"
     elif episode.trajectories and len(episode.trajectories[0].rows) > 1:
         cause = "does not only add to its history, since the environment or the chat template rewrote or forked it"
     else:

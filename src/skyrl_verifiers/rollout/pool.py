@@ -20,6 +20,7 @@ from skyrl_verifiers.environments.process import WorkerError, in_use, kill_group
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.secrets import remember
+from skyrl_verifiers.types import FailureKind
 from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, Outcome, encode
 
 LONGEST_LINE = 1 << 30
@@ -35,6 +36,10 @@ BLOCKED = "was ended, as something had blocked its event loop for too long (roll
 
 class WorkerLost(Exception):
     """The process ended with work in hand."""
+
+    def __init__(self, message: str, kind: FailureKind = FailureKind.WORKER_LOST) -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 def default_size() -> int:
@@ -67,15 +72,15 @@ class Pool(Protocol):
 
 
 @dataclass(frozen=True)
-class Site:
+class WorkerPlacement:
     """Where workers run. This one is the trainer's own machine."""
 
     host: str = "127.0.0.1"
     """The address at which they reach the gateway."""
     name: str = "this machine"
 
-    def places(self) -> list["Site"]:
-        """Each of its machines as a site of its own."""
+    def places(self) -> list["WorkerPlacement"]:
+        """One for each of its machines."""
         return [self]
 
     def pool(self, environment: Environment, job: dict[str, Any], options: RolloutOptions, log: IO[str] | None) -> Pool:
@@ -244,9 +249,10 @@ class Worker:
         if not self._ready.done():
             self._ready.set_exception(WorkerError(self._name, f"Its worker {cause}"))
         self._ready.exception()  # Nobody may be waiting, and asyncio would report it as lost.
+        kind = FailureKind.WORKER_BLOCKED if cause == BLOCKED else FailureKind.WORKER_LOST
         for waiter in self._waiting.values():
             if not waiter.done():
-                waiter.set_exception(WorkerLost(f"The worker of '{self._name}' {cause}."))
+                waiter.set_exception(WorkerLost(f"The worker of '{self._name}' {cause}.", kind))
 
 
 def _advised(outcome: Outcome, command: Command) -> Outcome:

@@ -1,23 +1,18 @@
 """OpenAI's chat completions, as far as the gateway speaks them."""
 
 import json
-import re
 from dataclasses import dataclass
-from typing import Any
-
-import orjson
+from typing import Any, NoReturn
 
 from skyrl_verifiers.rollout.chat.format import Reply, Tools
 from skyrl_verifiers.rollout.fields import NOT_OFFERED, THE_RUNS, check_fields, refuse, shown
-from skyrl_verifiers.types import Message, Turn
+from skyrl_verifiers.types import Message
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, is_nested_too_deeply
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 MESSAGE_FIELDS = frozenset(
     {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "reasoning", "refusal"}
 )
-# An escaped backslash and a whole pair are matched only so that they are passed over.
-SURROGATE = re.compile(rb"\\\\|\\ud[89ab][\da-f]{2}\\ud[c-f][\da-f]{2}|(\\ud[89a-f][\da-f]{2})", re.IGNORECASE)
 
 
 class BadRequest(Exception):
@@ -46,12 +41,13 @@ class ChatRequest:
 
 
 def decode(raw: bytes) -> Any:
-    """Bytes that are not UTF-8, and half of a surrogate pair, become replacement characters."""
+    def refuse_constant(name: str) -> NoReturn:
+        raise ValueError(f"{name} is no number")
+
     try:
-        return orjson.loads(raw)
-    except orjson.JSONDecodeError:
-        mended = SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], raw)
-        return orjson.loads(mended.decode(errors="replace"))
+        return json.loads(raw.decode(errors="replace"), parse_constant=refuse_constant)
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"A model call is not valid JSON: {error}") from error
 
 
 def parse_request(body: dict[str, Any]) -> ChatRequest:
@@ -175,21 +171,3 @@ def assistant_message(reply: Reply, number: int) -> Message:
             for index, call in enumerate(reply.tool_calls)
         ]
     return message
-
-
-def with_tokens(completion: dict[str, Any], request: ChatRequest, turn: Turn, tokenizer: Any) -> dict[str, Any]:
-    """A completion with the logprobs and the token ids that were asked for, where vLLM puts them."""
-    (choice,) = completion["choices"]
-    if request.logprobs:
-        texts = [
-            f"token_id:{token}" if request.tokens_as_ids else tokenizer.decode([token]) for token in turn.token_ids
-        ]
-        content = [
-            {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}
-            for text, logprob in zip(texts, turn.logprobs, strict=True)
-        ]
-        choice = {**choice, "logprobs": {"content": content}}
-    if request.token_ids:
-        choice = {**choice, "token_ids": turn.token_ids}
-        completion = {**completion, "prompt_token_ids": turn.prompt_ids}
-    return {**completion, "choices": [choice]}

@@ -1,8 +1,9 @@
 """Turns to rows: the one place that decides which tokens are trained."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from skyrl_verifiers.types import Row, Turn
+from skyrl_verifiers.types import Row, Turn, TurnReward
 
 
 def turns_to_rows(turns: Sequence[Turn]) -> list[Row]:
@@ -11,46 +12,49 @@ def turns_to_rows(turns: Sequence[Turn]) -> list[Row]:
     So every sampled token is trained once, after the very tokens that it was sampled after. With capitals for
     sampled tokens, the turns `ab→C`, `abCd→E` and `abx→F` give the rows `ab|CdE` and `abx|F`.
     """
-    return [_row([turns[number] for number in chain]) for chain in _chains(turns)]
+    return _rows_and_ends(turns)[0]
 
 
-def last_tokens(turns: Sequence[Turn]) -> dict[int, tuple[int, int]]:
-    """For each turn that sampled any, the row that holds its last token and that token's place in the response."""
-    return {
-        number: (row, _end(turns[number]) - len(turns[chain[0]].prompt_ids) - 1)
-        for row, chain in enumerate(_chains(turns))
-        for number in chain
-    }
+def place_rewards(turns: Sequence[Turn], rewards: list[float]) -> list[TurnReward]:
+    """Each reward on the last token that its turn sampled. A turn that sampled none passes its reward on."""
+    placed: list[TurnReward] = []
+    owed = 0.0
+    for end, reward in zip(_rows_and_ends(turns)[1], rewards, strict=True):
+        owed += reward
+        if end:
+            placed.append(TurnReward(*end, owed))
+            owed = 0.0
+    if placed:  # No later turn is left to take it.
+        placed[-1] = replace(placed[-1], reward=placed[-1].reward + owed)
+    return placed
 
 
-def _chains(turns: Sequence[Turn]) -> list[list[int]]:
-    chains: list[list[int]] = []
-    for number, turn in enumerate(turns):
+def _rows_and_ends(turns: Sequence[Turn]) -> tuple[list[Row], list[tuple[int, int] | None]]:
+    """The rows, and for each turn that sampled any token, its row and the place of its last in the response."""
+    rows: list[Row] = []
+    ends: list[tuple[int, int] | None] = []
+    for turn in turns:
         if not turn.token_ids:
+            ends.append(None)
             continue
-        extended = [chain for chain in chains if _extends(turn, turns[chain[-1]])]
-        if extended:
-            max(extended, key=lambda chain: _end(turns[chain[-1]])).append(number)
-        else:
-            chains.append([number])
-    return chains
+        prompt = turn.prompt_ids
+        extended = [number for number, row in enumerate(rows) if _begins_with(prompt, row)]
+        number = max(extended, key=lambda number: _length(rows[number]), default=len(rows))
+        if not extended:
+            rows.append(Row(prompt, [], [], []))
+        row = rows[number]
+        shown = prompt[_length(row) :]
+        row.response_ids.extend(shown + turn.token_ids)
+        row.loss_mask.extend([0] * len(shown) + [1] * len(turn.token_ids))
+        row.logprobs.extend([0.0] * len(shown) + turn.logprobs)
+        ends.append((number, len(row.response_ids) - 1))
+    return rows, ends
 
 
-def _end(turn: Turn) -> int:
-    return len(turn.prompt_ids) + len(turn.token_ids)
+def _length(row: Row) -> int:
+    return len(row.prompt_ids) + len(row.response_ids)
 
 
-def _extends(turn: Turn, earlier: Turn) -> bool:
-    start = len(earlier.prompt_ids)
-    return turn.prompt_ids[start : _end(earlier)] == earlier.token_ids and turn.prompt_ids[:start] == earlier.prompt_ids
-
-
-def _row(chain: list[Turn]) -> Row:
-    start = len(chain[0].prompt_ids)
-    response = chain[-1].prompt_ids[start:] + chain[-1].token_ids
-    mask, logprobs = [0] * len(response), [0.0] * len(response)
-    for turn in chain:
-        sampled = slice(len(turn.prompt_ids) - start, _end(turn) - start)
-        mask[sampled] = [1] * len(turn.token_ids)
-        logprobs[sampled] = turn.logprobs
-    return Row(chain[0].prompt_ids, response, mask, logprobs)
+def _begins_with(prompt: list[int], row: Row) -> bool:
+    start = len(row.prompt_ids)
+    return prompt[start : _length(row)] == row.response_ids and prompt[:start] == row.prompt_ids

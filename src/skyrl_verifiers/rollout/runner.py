@@ -1,29 +1,30 @@
-"""Where episodes are played: the gateway and each environment's workers, on one event loop."""
+"""`Runner.play`: the one way from tasks to episodes, for training, `check`, `eval` and every other command."""
 
 import asyncio
 import gc
 import json
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, Self
 
 from skyrl_verifiers.config.rollout import RolloutOptions
+from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.environments.install import find_installed
 from skyrl_verifiers.environments.process import WorkerError
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.engine import Sampling
-from skyrl_verifiers.rollout.episodes import join_all, rescorings, reward_errors
+from skyrl_verifiers.rollout.episodes import join_all, rescorings, reward_errors, zero_truncated
 from skyrl_verifiers.rollout.gateway import Gateway
-from skyrl_verifiers.rollout.isolation import Attempt, Quarantine
-from skyrl_verifiers.rollout.pool import BLOCKED, Pool, Site, WorkerLost, allow_open_files
-from skyrl_verifiers.rollout.session import Policy, Session
-from skyrl_verifiers.types import Episode, Failure, Task, Trajectory
+from skyrl_verifiers.rollout.isolation import Attempt, CrashIsolator
+from skyrl_verifiers.rollout.policy import Policy
+from skyrl_verifiers.rollout.pool import Pool, WorkerLost, WorkerPlacement, allow_open_files
+from skyrl_verifiers.rollout.session import Session
+from skyrl_verifiers.types import Episode, EpisodeRequest, Failure, FailureKind, Task, Trajectory, Turn
 from skyrl_verifiers.worker.wire import YOUNG_OBJECTS, Outcome
 
 # For the news of a worker's end to arrive, also from another node.
@@ -34,14 +35,13 @@ CROWDED_SECONDS = 10.0
 MOST_EPISODES = 16_000
 
 
-@dataclass(frozen=True)
-class Entry:
-    """One episode to play."""
-
-    task: Task
-    data_source: str
-    group: str
-    sample: int
+def episode_requests(items: Iterable[Item], samples: int) -> list[EpisodeRequest]:
+    """A group of so many samples for each of a dataset's items."""
+    return [
+        EpisodeRequest(Task(**item["env_extras"]["verifiers"]), item["env_extras"]["data_source"], item["uid"], sample)
+        for item in items
+        for sample in range(samples)
+    ]
 
 
 @contextmanager
@@ -58,16 +58,19 @@ def _rare_collections() -> Iterator[None]:
         gc.set_threshold(before)
 
 
-class Arena:
-    """It lasts as long as the task `life`, so an event loop that ends takes the workers with it."""
+class Runner:
+    """The gateway and each environment's workers, on one event loop.
+
+    They last as long as the task `life`, so an event loop that ends takes the workers with it.
+    """
 
     def __init__(
-        self, policy: Policy, options: RolloutOptions, reporter: Reporter, log: IO[str] | None, site: Site
+        self, options: RolloutOptions, reporter: Reporter, log: IO[str] | None, placement: WorkerPlacement | None = None
     ) -> None:
-        self._policy, self._reporter, self._log, self._site = policy, reporter, log, site
-        self._gateway = Gateway(policy.limits.window, site.host, reporter.warn)
+        self._reporter, self._log, self._placement = reporter, log, placement or WorkerPlacement()
+        self._gateway = Gateway(self._placement.host, reporter.warn)
         self._pools: dict[tuple[str, str], Pool] = {}
-        self._quarantines: dict[Pool, Quarantine] = {}
+        self._isolators: dict[Pool, CrashIsolator] = {}
         self._have_run: set[tuple[str, str]] = set()
         # Workers inherit the limit on open files, so it is raised before the size of any batch is known.
         self._most_allowed = options.max_concurrent or MOST_EPISODES
@@ -89,13 +92,36 @@ class Arena:
             try:
                 await asyncio.Future()
             finally:
-                await asyncio.gather(*(part.close() for pair in self._quarantines.items() for part in pair))
+                await asyncio.gather(*(part.close() for pair in self._isolators.items() for part in pair))
 
     async def close(self) -> None:
         self.life.cancel()
         await asyncio.gather(self.life, return_exceptions=True)
 
-    async def pool(self, task: Task) -> Pool:
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self.close()
+
+    async def start(self, tasks: Iterable[Task]) -> None:
+        """Start the workers now, so that an environment that cannot run is found before anything else is spent."""
+        pools = [await self._pool(task) for task in tasks]
+        await asyncio.gather(*(pool.started() for pool in pools))
+
+    async def play(
+        self, requests: list[EpisodeRequest], policy: Policy, label: str | None = None, zero_cut_off: bool = False
+    ) -> list[Episode]:
+        """The episodes, in the order of the requests. Progress is shown under `label`, if there is one.
+
+        With `zero_cut_off`, an episode that a limit ended has the reward 0.
+        """
+        with self._reporter.progress(label, len(requests)) if label else nullcontext(lambda: None) as advance:
+            episodes = await self._play_groups(requests, policy, advance)
+        self._warn_of_reward_errors(episodes)
+        return list(map(zero_truncated, episodes)) if zero_cut_off else episodes
+
+    async def _pool(self, task: Task) -> Pool:
         """The workers for a task's environment and arguments, started if need be."""
         await self._serving.wait()
         if self.life.done():
@@ -111,43 +137,42 @@ class Arena:
                 "memory_gb": self._options.max_worker_memory_gb,
             }
             environment = find_installed(Store(), task.environment, self._reporter, job["args"])
-            pool = self._pools[key] = self._site.pool(environment, job, self._options, self._log)
+            pool = self._pools[key] = self._placement.pool(environment, job, self._options, self._log)
             alone = replace(self._options, num_workers=1)
-            self._quarantines[pool] = Quarantine(partial(self._site.pool, environment, job, alone, self._log))
+            self._isolators[pool] = CrashIsolator(partial(self._placement.pool, environment, job, alone, self._log))
         return self._pools[key]
 
-    async def play(self, entries: list[Entry], sampling: Sampling, advance: Callable[[], None]) -> list[Episode]:
-        """The episodes, in the order of the entries."""
-
+    async def _play_groups(
+        self, requests: list[EpisodeRequest], policy: Policy, advance: Callable[[], None]
+    ) -> list[Episode]:
         # A classic rubric scores a group together. A v1 episode stands alone.
         groups: dict[object, list[int]] = defaultdict(list)
-        for index, entry in enumerate(entries):
-            together = (await self.pool(entry.task)).classic
-            groups[(entry.group, entry.task) if together else index].append(index)
+        for index, request in enumerate(requests):
+            together = (await self._pool(request.task)).classic
+            groups[(request.group, request.task) if together else index].append(index)
         episodes: dict[int, Episode] = {}
-        for quarantine in self._quarantines.values():
-            quarantine.forgive()
+        for isolator in self._isolators.values():
+            isolator.forgive()
 
         async def play_group(indices: list[int]) -> None:
             async with AsyncExitStack() as slots:
                 async with self._admitting:  # Two groups that each held half of their slots would wait for ever.
                     for _ in indices[: self._most_at_once]:
                         await slots.enter_async_context(self._slots)
-                played = await self._play_together([entries[index] for index in indices], sampling)
+                played = await self._play_together([requests[index] for index in indices], policy)
             for index, episode in zip(indices, played, strict=True):
                 episodes[index] = episode
                 advance()
 
         running = [asyncio.create_task(play_group(indices)) for indices in groups.values()]
-        self._asked_for += len(entries)
+        self._asked_for += len(requests)
         try:
             self._note_too_few_files()
             with _rare_collections():
                 await asyncio.gather(*running)
-            self._warn_of_reward_errors(list(episodes.values()))
-            return [episodes[index] for index in range(len(entries))]
+            return [episodes[index] for index in range(len(requests))]
         finally:
-            self._asked_for -= len(entries)
+            self._asked_for -= len(requests)
             for task in running:
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
@@ -168,23 +193,25 @@ class Arena:
             self._most_allowed = room = self._most_at_once
             self._reporter.note(f"The limit on open files allows {room} episodes at once. Raise `ulimit -Hn`.")
 
-    async def _play_together(self, entries: list[Entry], sampling: Sampling) -> list[Episode]:
+    async def _play_together(self, requests: list[EpisodeRequest], policy: Policy) -> list[Episode]:
         """Those that fail are played again. If a rubric compares episodes, they all fail, and so stay together."""
-        task, start = entries[0].task, time.monotonic()
-        pool = await self.pool(task)
-        quarantine, name = self._quarantines[pool], (entries[0].group, entries[0].sample)
+        task, start = requests[0].task, time.monotonic()
+        pool = await self._pool(task)
+        isolator, name = self._isolators[pool], (requests[0].group, requests[0].sample)
         played: dict[int, list[Trajectory]] = {}
-        failures: list[list[Failure]] = [[] for _ in entries]
+        failures: list[list[Failure]] = [[] for _ in requests]
+        turns: dict[int, list[Turn]] = {}
         tries, suspected = 0, False
-        places = list(range(len(entries)))
+        places = list(range(len(requests)))
         while places and tries <= self._options.max_retries:
-            blocked = suspected and BLOCKED in failures[places[0]][-1].cause
-            play = partial(self._attempt, [entries[place] for place in places], sampling, tries, blocked)
-            if (attempt := await (quarantine.play(task, name, play) if suspected else play(pool, False))) is None:
+            blocked = suspected and failures[places[0]][-1].kind == FailureKind.WORKER_BLOCKED
+            play = partial(self._attempt, [requests[place] for place in places], policy, tries, blocked)
+            if (attempt := await (isolator.play(task, name, play) if suspected else play(pool, False))) is None:
                 break
             tries += suspected or not attempt.worker_lost  # A shared worker's loss may be another's doing.
             if not (suspected := attempt.worker_lost):
-                quarantine.forgive(task)
+                isolator.forgive(task)
+            turns |= zip(places, attempt.turns, strict=True)
             for place, result, rescored in zip(places, attempt.results, attempt.rescored, strict=True):
                 failures[place] += rescored
                 if isinstance(result, Failure):
@@ -192,21 +219,24 @@ class Arena:
                 else:
                     played[place] = result
             # Where a scorer failed, its worker has already tried the same transcript again.
-            places = [place for place in places if place not in played and not failures[place][-1].in_scoring]
+            places = [
+                place for place in places if place not in played and failures[place][-1].kind != FailureKind.SCORER
+            ]
 
-        def episode(place: int, entry: Entry) -> Episode:
+        seconds = time.monotonic() - start
+
+        def episode(place: int, request: EpisodeRequest) -> Episode:
             failure = None if place in played else failures[place].pop()
-            names = task, entry.data_source, entry.group, entry.sample
-            return Episode(*names, played.get(place, []), failure, time.monotonic() - start, failures[place])
+            names = task, request.data_source, request.group, request.sample
+            return Episode(*names, played.get(place, []), failure, seconds, failures[place], turns[place])
 
-        return [episode(place, entry) for place, entry in enumerate(entries)]
+        return [episode(place, request) for place, request in enumerate(requests)]
 
     async def _attempt(
-        self, entries: list[Entry], sampling: Sampling, tries: int, blocked: bool, pool: Pool, crowded: bool
+        self, requests: list[EpisodeRequest], policy: Policy, tries: int, blocked: bool, pool: Pool, crowded: bool
     ) -> Attempt:
-        names = [f"{entry.group}_{entry.sample}" for entry in entries]
-        sessions = [Session(self._policy, sampling, name, pool.classic, tries) for name in names]
-        task, lost = entries[0].task, False
+        sessions = [Session(policy, request.name, pool.classic, self._options.max_turns, tries) for request in requests]
+        task, lost = requests[0].task, False
         try:
             with ExitStack() as stack:
                 for session in sessions:
@@ -216,9 +246,12 @@ class Arena:
             # Once the environment has run, a worker that dies as it starts is only one more that is lost.
             if isinstance(error, WorkerError) and (task.environment, task.env_args) not in self._have_run:
                 raise
-            outcomes, lost = [Outcome(error=str(error))] * len(sessions), True
+            kind = error.kind if isinstance(error, WorkerLost) else FailureKind.WORKER_LOST
+            for session in sessions:
+                session.failure = session.failure or Failure(str(error), kind=kind)
+            outcomes, lost = [Outcome()] * len(sessions), True
         finally:
-            await asyncio.gather(*(self._policy.engine.finish(session.engine_session) for session in sessions))
+            await asyncio.gather(*(policy.finish(session.episode) for session in sessions))
         if self.life.cancelling() or self.life.done():
             raise RuntimeError("The generator was closed while a batch was in play.")
         self._have_run.add((task.environment, task.env_args))
@@ -228,7 +261,8 @@ class Arena:
         for outcome in outcomes:
             if outcome.fatal:
                 raise UserError(outcome.error)
-        return Attempt(join_all(sessions, outcomes), lost, list(map(rescorings, sessions, outcomes)))
+        turns = [[call.turn for call in session.calls.values() if call.turn] for session in sessions]
+        return Attempt(join_all(sessions, outcomes), lost, list(map(rescorings, sessions, outcomes)), turns)
 
     async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session], check_early: bool) -> list[Outcome]:
         """Only the environment's own time counts against it: not a worker's start or queue, nor the engine's."""

@@ -129,7 +129,7 @@ def _rows(episode: Episode, redactor: Redactor) -> Iterator[dict[str, Any]]:
         }
     for trajectory in episode.trajectories:
         yield shared | {
-            "seat": trajectory.seat,
+            "seat": trajectory.agent,
             "reward": trajectory.reward,
             "stop_reason": trajectory.stop_reason,
             "num_turns": trajectory.num_turns,

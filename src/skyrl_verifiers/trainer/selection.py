@@ -15,7 +15,7 @@ def scored_rows(output: dict[str, Any]) -> list[int]:
 
 def baselines(output: dict[str, Any], uids: list[str]) -> list[str]:
     """For each row, the name of the rows that it is compared with: those of the same task and seat."""
-    return [f"{uid}/{seat}" for uid, seat in zip(uids, output["seats"], strict=True)]
+    return [f"{uid}/{seat}" for uid, seat in zip(uids, output["agents"], strict=True)]
 
 
 def trainable_rows(output: dict[str, Any], uids: list[str], needs_peers: bool) -> list[int]:

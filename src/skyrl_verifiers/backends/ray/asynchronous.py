@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
@@ -10,22 +9,22 @@ from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
 from skyrl_verifiers.backends.ray.trainer import GpuTrainer
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.errors import RunError
-from skyrl_verifiers.rollout.generator import RunGenerator
+from skyrl_verifiers.rollout.generator import VerifiersGenerator, is_evaluation
 from skyrl_verifiers.types import Episode
 
 
-class GroupGenerator(RunGenerator):
+class GroupGenerator(VerifiersGenerator):
     """Plays the groups that hundreds of SkyRL's tasks ask for, one each, beside any evaluation."""
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.played: dict[str, list[Episode]] = {}
         """By group, until the group is trained on."""
         self.on_error: Callable[[Exception], None] = lambda error: None
         self._callers: set[asyncio.Task[Any]] = set()
 
     async def generate(self, input_batch: Any) -> Any:
-        if input_batch["batch_metadata"].training_phase == "eval":
+        if is_evaluation(input_batch):
             return await super().generate(input_batch)
         caller = asyncio.current_task()
         assert caller is not None
@@ -33,7 +32,9 @@ class GroupGenerator(RunGenerator):
             self._callers.add(caller)
             caller.add_done_callback(self._callers.discard)
         try:
-            return await super().generate(input_batch)
+            episodes = await self.play(input_batch, label=None)
+            self.played[episodes[0].group] = episodes
+            return self.output(episodes)
         except Exception as error:  # SkyRL's task would end the whole process on the spot.
             self.on_error(error)
             raise asyncio.CancelledError from error
@@ -44,15 +45,6 @@ class GroupGenerator(RunGenerator):
             caller.cancel()
         await asyncio.gather(*self._callers, return_exceptions=True)
         await super().aclose()
-
-    def _progress(self, evaluating: bool, count: int) -> AbstractContextManager[Callable[[], None]]:
-        return super()._progress(evaluating, count) if evaluating else nullcontext(lambda: None)
-
-    def _played(self, evaluating: bool, episodes: list[Episode]) -> None:
-        if evaluating:
-            super()._played(evaluating, episodes)
-        else:
-            self.played[episodes[0].group] = episodes
 
 
 class SingleTasks:

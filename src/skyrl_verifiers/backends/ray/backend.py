@@ -24,12 +24,12 @@ from skyrl_verifiers.backends.ray.internals import (
     set_up_trainer,
     stop_router,
 )
-from skyrl_verifiers.backends.ray.workers import worker_site
+from skyrl_verifiers.backends.ray.workers import worker_placement
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import RunError, describe
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.pool import Site
+from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.secrets import redact
@@ -58,14 +58,14 @@ def on_gpus(job: Job) -> Iterator[tuple[ResumableTrainer, str]]:
     job.log_to_file()
     mute_unfinished_sessions()
     engine.router_init_kwargs = doors.router_arguments(engine.router_init_kwargs)
-    with _checked(job.plan, job.run, reporter, job.worker_log) as site, ExitStack() as stack:
+    with _checked(job.plan, job.run, reporter, job.worker_log) as workers, ExitStack() as stack:
         if not job_secrets.uses_token():
             reporter.warn(NO_TOKEN)
         with reporter.progress("Starting vLLM and SkyRL's workers"):
             scrape_only_if_served(cfg)
             sync_registries()
             try:
-                experiment = VerifiersExperiment(job, site)
+                experiment = VerifiersExperiment(job, workers)
                 stack.callback(stop_router, experiment)
                 trainer = set_up_trainer(experiment)
             except RuntimeError as error:  # SkyRL's, when GPUs do not come in time or the router exits.
@@ -76,7 +76,7 @@ def on_gpus(job: Job) -> Iterator[tuple[ResumableTrainer, str]]:
 
 
 @contextmanager
-def _checked(plan: RunInputs, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> Iterator[Site]:
+def _checked(plan: RunInputs, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> Iterator[WorkerPlacement]:
     """A Ray that can take the run, and where environments run on it. No GPU is claimed yet."""
     cfg = plan.cfg
     try:
@@ -88,9 +88,9 @@ def _checked(plan: RunInputs, run: RunFolder, reporter: Reporter, worker_log: IO
                 stack.enter_context(cluster.connected(cfg))
             with reporter.progress("Checking the nodes and the environment"):
                 preflight.check_nodes(cfg, run)
-                site = worker_site(cfg.gpu)
-                preflight.play_scripted(plan, worker_log, site)
-            yield site
+                workers = worker_placement(cfg.gpu)
+                preflight.play_scripted(plan, worker_log, workers)
+            yield workers
     except (RayError, aiohttp.ClientError) as error:
         logger.exception("A worker or an engine failed.")
         raise RunError(_explain(error, cfg, run, reporter)) from error

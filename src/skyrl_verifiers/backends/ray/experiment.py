@@ -10,8 +10,8 @@ from skyrl_verifiers.backends.ray.asynchronous import AsynchronousTrainer, Group
 from skyrl_verifiers.backends.ray.seeded import SeededClient
 from skyrl_verifiers.backends.ray.trainer import GpuTrainer
 from skyrl_verifiers.data.tasks import TaskDataset
-from skyrl_verifiers.rollout.generator import RunGenerator
-from skyrl_verifiers.rollout.pool import Site
+from skyrl_verifiers.rollout.generator import VerifiersGenerator
+from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.trainer.loggers import Loggers
 from skyrl_verifiers.trainer.resumable import ResumableTrainer
 
@@ -19,8 +19,8 @@ from skyrl_verifiers.trainer.resumable import ResumableTrainer
 class VerifiersExperiment(BasePPOExp):
     """Making one claims the GPUs of a colocated run."""
 
-    def __init__(self, job: Job, site: Site) -> None:
-        self._job, self._site = job, site
+    def __init__(self, job: Job, placement: WorkerPlacement) -> None:
+        self._job, self._placement = job, placement
         self._asynchronous = job.plan.cfg.trainer.fully_async.enabled
         super().__init__(job.plan.cfg)
         self.tokenizer = job.plan.tokenizer  # It has the run's chat template.
@@ -34,13 +34,13 @@ class VerifiersExperiment(BasePPOExp):
     def get_tracker(self) -> Loggers:
         return self._job.loggers
 
-    def get_generator(self, cfg: Any, tokenizer: Any, inference_engine_client: Any) -> RunGenerator:
-        kind = GroupGenerator if self._asynchronous else RunGenerator
+    def get_generator(self, cfg: Any, tokenizer: Any, inference_engine_client: Any) -> VerifiersGenerator:
+        kind = GroupGenerator if self._asynchronous else VerifiersGenerator
         client = SeededClient(inference_engine_client, cfg.trainer.seed)
-        return self._job.generator(client, resolve_policy_model_name(cfg), self._site, kind)
+        return self._job.generator(client, resolve_policy_model_name(cfg), self._placement, kind)
 
     def get_trainer(
-        self, *, inference_engine_client: Any, generator: RunGenerator, colocate_pg: Any, **known: Any
+        self, *, inference_engine_client: Any, generator: VerifiersGenerator, colocate_pg: Any, **known: Any
     ) -> ResumableTrainer:
         kind = AsynchronousTrainer if self._asynchronous else GpuTrainer
         return self._job.trainer(kind, inference_engine_client, generator, colocate_pg)

@@ -80,11 +80,13 @@ class Host:
         self._plays[ticket].add_done_callback(lambda task: begun.set())
         await begun.wait()
 
-    async def outcomes(self, ticket: int) -> list[Outcome] | str:
+    async def outcomes(self, ticket: int) -> list[Outcome] | WorkerLost:
         try:
             outcomes = await self._plays[ticket]
-        except (WorkerLost, UserError) as error:
-            return redact(str(error))
+        except WorkerLost as error:
+            return WorkerLost(redact(str(error)), error.kind)
+        except UserError as error:
+            return WorkerLost(redact(str(error)))
         finally:
             self._plays.pop(ticket, None)
         hide = Redactor()

@@ -11,7 +11,6 @@ from typing import IO, Any
 import ray
 from ray.exceptions import RayError
 from skyrl.backends.skyrl_train.inference_servers.utils import build_vllm_cli_args
-from skyrl.train.generators.base import TrajectoryID
 from transformers import AutoConfig
 
 from skyrl_verifiers.backends.ray import cluster, fitness, host
@@ -22,12 +21,16 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, describe, did_you_mean
 from skyrl_verifiers.files import making_folder
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.generator import RunGenerator
-from skyrl_verifiers.rollout.output import commonest_failure
-from skyrl_verifiers.rollout.pool import Site
+from skyrl_verifiers.rollout.engine import prompt_rules, sampling_settings
+from skyrl_verifiers.rollout.generator import configured_format
+from skyrl_verifiers.rollout.output import commonest_failure, require_one_row
+from skyrl_verifiers.rollout.pool import WorkerPlacement
+from skyrl_verifiers.rollout.runner import Runner
+from skyrl_verifiers.rollout.script import ScriptPolicy
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
-from skyrl_verifiers.types import Episode, Task
+from skyrl_verifiers.types import Episode, EpisodeRequest, Task
+from skyrl_verifiers.worker.limits import MOST_CALLS_AN_EPISODE
 
 SCRIPTED_TURNS = 3
 # One for each sample, since an environment may fail on a single odd reply and still be fit to train on.
@@ -108,24 +111,7 @@ def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
                 )
 
 
-class ScriptedEngine:
-    """As much of SkyRL's inference client as the generator uses."""
-
-    model_name = "scripted"
-
-    def __init__(self, tokenizer: Any) -> None:
-        ending = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._replies = [tokenizer.encode(text, add_special_tokens=False) + ending for text in SCRIPTED_REPLIES]
-
-    async def generate(self, request: dict[str, Any], model: str) -> dict[str, Any]:
-        ids = self._replies[int(request["session_ids"][0].rpartition("_")[2])]
-        return {"response_ids": [ids], "stop_reasons": ["stop"], "response_logprobs": [[-1.0] * len(ids)]}
-
-    async def finish_session(self, session_id: str) -> None:
-        return None
-
-
-def play_scripted(plan: RunInputs, worker_log: IO[str], site: Site) -> None:
+def play_scripted(plan: RunInputs, worker_log: IO[str], workers: WorkerPlacement) -> None:
     """Play a task of each environment, through the real gateway, at each place where workers will run."""
     if not plan.cfg.gpu.scripted_rollout:
         return
@@ -136,35 +122,34 @@ def play_scripted(plan: RunInputs, worker_log: IO[str], site: Site) -> None:
     async def play_everywhere() -> list[list[Episode]]:
         return await asyncio.gather(*(_play(plan, worker_log, place, tasks) for place in places))
 
-    places = site.places()
+    places = workers.places()
     for place, episodes in zip(places, asyncio.run(play_everywhere()), strict=True):
         for task in tasks:
             _judge([episode for episode in episodes if episode.task == task], place)
 
 
-async def _play(plan: RunInputs, worker_log: IO[str], place: Site, tasks: list[Task]) -> list[Episode]:
+async def _play(plan: RunInputs, worker_log: IO[str], place: WorkerPlacement, tasks: list[Task]) -> list[Episode]:
     cfg, tokenizer = plan.cfg, plan.tokenizer
     turns = min(cfg.rollout.max_turns or SCRIPTED_TURNS, SCRIPTED_TURNS)
     options = dataclasses.replace(cfg.rollout, max_turns=turns, num_workers=1, max_retries=0)
-    generator = RunGenerator(cfg.generator, ScriptedEngine(tokenizer), tokenizer, ScriptedEngine.model_name, options)
-    generator.attach(Reporter(), worker_log, place)
-    episodes: list[Episode] = []
-    generator.observe(episodes.extend)
-    rows = [(number, task, sample) for number, task in enumerate(tasks) for sample in range(len(SCRIPTED_REPLIES))]
-    batch = {
-        "prompts": [[] for _ in rows],
-        "env_extras": [{"verifiers": dataclasses.asdict(task)} for _, task, _ in rows],
-        "trajectory_ids": [TrajectoryID(str(number), sample) for number, _, sample in rows],
-    }
-    try:
-        await generator.start(tasks)
-        await generator.generate(batch)
-    finally:
-        await generator.aclose()
+    requests = [
+        EpisodeRequest(task, task.environment, str(number), sample)
+        for number, task in enumerate(tasks)
+        for sample in range(len(SCRIPTED_REPLIES))
+    ]
+    replies = [tokenizer.encode(text, add_special_tokens=False) for text in SCRIPTED_REPLIES]
+    scripts = {request.name: [replies[request.sample]] * MOST_CALLS_AN_EPISODE for request in requests}
+    rules = prompt_rules(configured_format(tokenizer, cfg.generator, options), cfg.generator, options)
+    async with Runner(options, Reporter(), worker_log, place) as runner:
+        await runner.start(tasks)
+        episodes = await runner.play(requests, ScriptPolicy(rules, sampling_settings(cfg.generator), scripts))
+    if not cfg.generator.step_wise_trajectories:
+        for episode in episodes:
+            require_one_row(episode)
     return episodes
 
 
-def _judge(episodes: list[Episode], place: Site) -> None:
+def _judge(episodes: list[Episode], place: WorkerPlacement) -> None:
     if all(episode.failure for episode in episodes):
         raise UserError(
             f"A scripted rollout of {episodes[0].task.environment} failed on {place.name}. "

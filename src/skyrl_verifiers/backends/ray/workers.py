@@ -22,7 +22,7 @@ from skyrl_verifiers.environments.confinement.sandboxes import CONFINE
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.variables import ALLOW_VARIABLES, granted_variables
 from skyrl_verifiers.errors import UserError, describe
-from skyrl_verifiers.rollout.pool import GRACE_SECONDS, Pool, Site, WorkerLost
+from skyrl_verifiers.rollout.pool import GRACE_SECONDS, Pool, WorkerLost, WorkerPlacement
 from skyrl_verifiers.worker.keys import key_variables
 from skyrl_verifiers.worker.wire import Outcome
 
@@ -32,23 +32,23 @@ REFRESH_SECONDS = 30.0
 MOST_CALLS = 100_000
 
 
-def worker_site(config: GpuConfig) -> Site:
+def worker_placement(config: GpuConfig) -> WorkerPlacement:
     if config.worker_nodes == "trainer":
-        return Site()
+        return WorkerPlacement()
     for name in config.forward_variables:
         if name not in os.environ:
             raise UserError(f"gpu.forward_variables names {name}, which is not set. Export it, or take it out.")
-    site = ClusterSite(ray.util.get_node_ip_address(), "the cluster", config)
-    if not site.nodes():
+    placement = ClusterPlacement(ray.util.get_node_ip_address(), "the cluster", config)
+    if not placement.nodes():
         raise UserError(
             f"No node of the cluster fits gpu.worker_nodes={config.worker_nodes}. Give trainer, all, cpu, or the name "
             "of a resource that nodes were started with, as in `ray start --resources '{\"envs\": 1}'`."
         )
-    return site
+    return placement
 
 
 @dataclass(frozen=True)
-class ClusterSite(Site):
+class ClusterPlacement(WorkerPlacement):
     config: GpuConfig | None = None
     only: str | None = None
     """The id of the one node to use."""
@@ -63,7 +63,7 @@ class ClusterSite(Site):
             and (wanted == "all" or (not node.gpus if wanted == "cpu" else wanted in node.resources))
         ]
 
-    def places(self) -> list[Site]:
+    def places(self) -> list[WorkerPlacement]:
         return [replace(self, name=f"the node {node.address}", only=node.id) for node in self.nodes()]
 
     def pool(self, environment: Environment, job: dict[str, Any], options: RolloutOptions, log: IO[str] | None) -> Pool:
@@ -141,8 +141,8 @@ class NodeWorkers:
         finally:
             self.load -= 1
             self.episode_ids.difference_update(episode_ids)
-        if isinstance(outcomes, str):
-            raise WorkerLost(outcomes)
+        if isinstance(outcomes, WorkerLost):
+            raise outcomes
         return outcomes
 
     async def check(self, episode_id: str) -> None:

@@ -1,4 +1,4 @@
-"""Plan a run as training does, play a few of its groups with no update, and give a verdict."""
+"""RunInputs a run as training does, play a few of its groups with no update, and give a verdict."""
 
 import asyncio
 import itertools
@@ -15,15 +15,17 @@ from skyrl_verifiers.commands.check.budget import Budget, budget_of
 from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
 from skyrl_verifiers.commands.check.findings import ENOUGH_GROUPS, judge, needs_more_groups
 from skyrl_verifiers.commands.check.rehearsal import Rehearsal, Stage
-from skyrl_verifiers.commands.check.scripts import ScriptableEngine
 from skyrl_verifiers.commands.check.splits import Splits, split_findings, splits_of
-from skyrl_verifiers.commands.evaluate.player import Player, require_local_sampling
+from skyrl_verifiers.commands.evaluate.models import require_local_sampling
 from skyrl_verifiers.commands.evaluate.scores import Scores, reward_of, score, seats, source_name
+from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.resolve import resolve, warnings_about
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.engine import Engine
+from skyrl_verifiers.rollout.runner import Runner
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.types import Episode
@@ -128,13 +130,17 @@ def _check(settings: Settings, groups: int, reporter: Reporter) -> Outcome:
 
 async def _rehearse(plan: RunInputs, groups: int, reporter: Reporter, log: IO[str]) -> dict[str, Evidence]:
     with reporter.progress("Loading the model"):
-        engine = ScriptableEngine(LocalBackend(plan.cfg, plan.tokenizer).engine, plan.tokenizer)
-    data, seen = plan.data, {}
-    async with Player(plan.cfg, engine, plan.tokenizer, reporter, log).running() as player:
+        client = LocalBackend(plan.cfg, plan.tokenizer).engine
+    cfg, data, seen = plan.cfg, plan.data, {}
+    engine = Engine(client, client.model_name, format_of(plan.tokenizer, cfg), cfg.generator, cfg.rollout)
+    async with Runner(cfg.rollout, reporter, log) as runner:
         with ExitStack() as workers:
-            stage = Stage(plan, player, engine, reporter, workers)
+            stage = Stage(plan, runner, engine, reporter, workers)
             try:
-                await player.start([*data.train.one_of_each_environment(), *data.validation.one_of_each_environment()])
+                with reporter.progress("Starting the environment"):
+                    await runner.start(
+                        [*data.train.one_of_each_environment(), *data.validation.one_of_each_environment()]
+                    )
                 for source in data.train.table["data_source"].unique().to_pylist():
                     rehearsal = Rehearsal(stage, source)
                     await rehearsal.play_up_to(groups)

@@ -6,15 +6,18 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from skyrl_verifiers.commands.check.evidence import Attempt, Evidence
-from skyrl_verifiers.commands.check.scripts import PLAYERS, REPLAY, ScriptableEngine, session_of
-from skyrl_verifiers.commands.evaluate.player import Player
+from skyrl_verifiers.commands.check.evidence import Attempt, Call, Evidence
+from skyrl_verifiers.commands.check.scripts import PLAYERS, trivial_scripts
 from skyrl_verifiers.commands.evaluate.scores import TaskKey, by_task, reward_of, task_key
 from skyrl_verifiers.data.order import epoch_draws
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.environments.process import WorkerError
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.extras import ORACLE, Extras, extras_of
+from skyrl_verifiers.rollout.policy import Policy
+from skyrl_verifiers.rollout.runner import Runner, episode_requests
+from skyrl_verifiers.rollout.script import Script, ScriptPolicy
 from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.types import Episode, Message, Task
 
@@ -29,8 +32,8 @@ class Stage:
     """What the rehearsals of a run's environments share."""
 
     plan: RunInputs
-    player: Player
-    engine: ScriptableEngine
+    runner: Runner
+    engine: Engine
     reporter: Reporter
     workers: ExitStack
     _extras: dict[tuple[str, str], Extras] = field(default_factory=dict)
@@ -47,7 +50,7 @@ class Rehearsal:
 
     def __init__(self, stage: Stage, source: str) -> None:
         plan = stage.plan
-        self._stage, self._plan, self._player, self._engine = stage, plan, stage.player, stage.engine
+        self._stage, self._plan, self._engine = stage, plan, stage.engine
         self._draws = _draws(plan, source)
         self._limit = plan.cfg.generator.sampling_params.max_generate_length
         self._fixed: list[int] | None = None
@@ -58,9 +61,11 @@ class Rehearsal:
         evidence, items = self.evidence, list(itertools.islice(self._draws, groups - self.groups))
         label = "Playing more groups, to be sure" if self.groups else "Playing"
         self.groups = groups
-        episodes = await self._player.play(label, items, self._plan.cfg.generator.n_samples_per_prompt, "train")
+        episodes = await self._play(
+            items, self._plan.cfg.generator.n_samples_per_prompt, await self._engine.policy(), label
+        )
         evidence.episodes += episodes
-        evidence.calls += [call for episode in episodes for call in self._engine.calls_of(episode)]
+        evidence.calls += _calls(episodes)
         if all(episode.failure for episode in episodes):
             return
         if evidence.roomy_limit is None and fmean(call.cut for call in evidence.calls) >= OFTEN_CUT:
@@ -74,6 +79,10 @@ class Rehearsal:
                     self._play_baselines({task_key(one): one.task for one in scored})
                 except WorkerError as error:
                     evidence.broken_baselines = error.cause
+
+    async def _play(self, items: list[Item], samples: int, policy: Policy, label: str) -> list[Episode]:
+        zero_cut_off = self._plan.cfg.generator.zero_reward_on_non_stop
+        return await self._stage.runner.play(episode_requests(items, samples), policy, label, zero_cut_off)
 
     def _play_baselines(self, tasks: dict[TaskKey, Task]) -> None:
         evidence, tokenizer = self.evidence, self._plan.tokenizer
@@ -95,26 +104,35 @@ class Rehearsal:
         renamed = [item | {"uid": f"roomy.{item['uid']}"} for item in items]
         label = f"Playing with replies of up to {limit} tokens"
         evidence.roomy_limit = limit
-        evidence.roomy_episodes = await self._player.play(label, renamed, ROOMY_SAMPLES, "train", {"max_tokens": limit})
-        evidence.roomy_calls = [call for episode in evidence.roomy_episodes for call in self._engine.calls_of(episode)]
+        policy = await self._engine.policy(overrides={"max_tokens": limit})
+        evidence.roomy_episodes = await self._play(renamed, ROOMY_SAMPLES, policy, label)
+        evidence.roomy_calls = _calls(evidence.roomy_episodes)
 
     async def _play_scripts(self, items: list[Item], scored: list[Episode]) -> None:
-        engine, evidence = self._engine, self.evidence
+        evidence = self.evidence
         best = {key: max(played, key=reward_of) for key, played in by_task(scored, lambda episode: episode).items()}
         if self._fixed is None:  # The model's own, so that it has any format that the reward asks for.
-            self._fixed = engine.calls_of(max(scored, key=reward_of))[-1].ids
+            self._fixed = max(scored, key=reward_of).turns[-1].token_ids
         length = max(1, min(self._limit - 1, 2 * max(len(call.ids) for call in evidence.calls)))
         audited: list[Item] = []
+        scripts: list[Script] = []
         for item in items:
             extras = item["env_extras"]
             if (own := best.pop((extras["data_source"], extras["verifiers"]["task_id"]), None)) is None:
                 continue
             audited.append(item | {"uid": f"audit.{item['uid']}"})
-            scripts = engine.trivial_scripts(item["prompt"], self._fixed, length)
-            scripts[REPLAY] = [call.ids for call in engine.calls_of(own)]
-            engine.scripts |= {session_of(audited[-1]["uid"], n): scripts[name] for n, name in enumerate(PLAYERS)}
-        for episode in await self._player.play("Auditing the reward", audited, len(PLAYERS), "train"):
+            trivial = trivial_scripts(self._plan.tokenizer, item["prompt"], self._fixed, length)
+            scripts += [*trivial.values(), [turn.token_ids for turn in own.turns]]
+        names = [request.name for request in episode_requests(audited, len(PLAYERS))]
+        model = await self._engine.policy()
+        policy = ScriptPolicy(model.rules, model.params, dict(zip(names, scripts, strict=True)))
+        for episode in await self._play(audited, len(PLAYERS), policy, "Auditing the reward"):
             evidence.scripted[PLAYERS[episode.sample]].append(episode)
+
+
+def _calls(episodes: list[Episode]) -> list[Call]:
+    turns = (turn for episode in episodes for turn in episode.turns)
+    return [Call(len(turn.prompt_ids), turn.token_ids, turn.finish_reason != "stop") for turn in turns]
 
 
 def replies_in(messages: list[Message]) -> list[str]:

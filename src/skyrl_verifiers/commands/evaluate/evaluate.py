@@ -12,20 +12,23 @@ from pathlib import Path
 from typing import IO, Any
 
 from skyrl_verifiers.backends.local.backend import LocalBackend
-from skyrl_verifiers.commands.evaluate.models import load_tokenizer_of, load_weights
-from skyrl_verifiers.commands.evaluate.player import Player, require_local_sampling
+from skyrl_verifiers.commands.evaluate.models import load_tokenizer_of, load_weights, require_local_sampling
 from skyrl_verifiers.commands.evaluate.request import Request
 from skyrl_verifiers.commands.evaluate.scores import Scores, by_source, score, source_name
-from skyrl_verifiers.commands.evaluate.served import ServedModel, play_served, request_settings
-from skyrl_verifiers.commands.evaluate.server import Address, connected
 from skyrl_verifiers.commands.evaluate.tasks import chosen_items, validation_tasks, with_validation_files
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, locked, making_folder, write_record
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.engine import Engine
+from skyrl_verifiers.rollout.policy import Policy
+from skyrl_verifiers.rollout.runner import Runner, episode_requests
+from skyrl_verifiers.rollout.server import ServerPolicy, request_settings
+from skyrl_verifiers.rollout.server_client import Address, connected
 from skyrl_verifiers.runs.rollouts import write_rollouts
 from skyrl_verifiers.types import Episode
 
@@ -67,8 +70,10 @@ class Evaluation:
                 engine = LocalBackend(cfg, tokenizer, load_weights(weights, cfg)).engine
 
             async def play() -> list[Episode]:
-                async with Player(cfg, engine, tokenizer, reporter, log).running() as player:
-                    return await player.play("Evaluating", items, cfg.generator.eval_n_samples_per_prompt, "eval")
+                policy = await Engine(engine, engine.model_name, chat, cfg.generator, cfg.rollout).policy(
+                    evaluating=True
+                )
+                return await self._play(items, policy, cfg, log)
 
             run = str(request.run.path) if request.run else None
             model = {"kind": weights.kind, "name": weights.path, "base": weights.base, "run": run}
@@ -87,11 +92,16 @@ class Evaluation:
                     await server.try_out(settings := request_settings(name, cfg), listed, reporter)
                 cfg = with_validation_files(request, scratch, reporter)
                 items = chosen_items(validation_tasks(request, cfg, None, reporter), self.tasks)
-                episodes = await play_served(ServedModel(server, settings, cfg), cfg, items, reporter, log)
+                episodes = await self._play(items, ServerPolicy(server, settings, cfg), cfg, log)
             return _saved({"kind": "server", "name": name, "base_url": address.url}, cfg, episodes, folder, log)
 
         with self._folders(output_dir) as places:
             return asyncio.run(play(*places))
+
+    async def _play(self, items: list[Item], policy: Policy, cfg: RunConfig, log: IO[str]) -> list[Episode]:
+        requests = episode_requests(items, cfg.generator.eval_n_samples_per_prompt)
+        async with Runner(cfg.rollout, self.reporter, log) as runner:
+            return await runner.play(requests, policy, "Evaluating", cfg.generator.zero_reward_on_non_stop)
 
     @contextmanager
     def _folders(self, output_dir: str | None) -> Iterator[tuple[Path, Path, IO[str]]]:

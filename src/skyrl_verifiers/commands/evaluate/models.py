@@ -1,5 +1,6 @@
 """What `--model` stands for: a model, an adapter, a run or a part of one. And how each is loaded."""
 
+import copy
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +13,7 @@ from skyrl_verifiers.backends.local.backend import load_policy
 from skyrl_verifiers.backends.local.learner import STATE_FILE, Learner
 from skyrl_verifiers.backends.local.network import LanguageModel
 from skyrl_verifiers.commands.inputs.models import tokenizer_at
+from skyrl_verifiers.config import local
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.files import absolute
@@ -116,3 +118,11 @@ def _with_adapter(policy: LanguageModel, weights: Weights) -> LanguageModel:
             f"The adapter {weights.path} cannot be put on {weights.base}. {reason}\nSet trainer.policy.model.path to "
             "the model that it was trained on."
         ) from error
+
+
+def require_local_sampling(cfg: RunConfig) -> None:
+    """A config for GPUs may hold sampling settings that only vLLM has."""
+    view = copy.copy(cfg)
+    view.trainer = copy.copy(cfg.trainer)
+    view.trainer.fully_async = replace(cfg.trainer.fully_async, enabled=False)
+    local.check(view)

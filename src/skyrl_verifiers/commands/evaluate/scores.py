@@ -1,6 +1,5 @@
 """The figures of some episodes, with intervals. Failed episodes are only counted."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,10 +7,7 @@ from statistics import fmean, pstdev
 
 from skyrl_verifiers.rollout.output import SUCCESS
 from skyrl_verifiers.runs.statistics import Estimate, mean_of, pass_at_k, share_of
-from skyrl_verifiers.types import Episode, Trajectory
-
-# How Verifiers and our workers word a reward function's failure.
-IN_SCORING = re.compile(r"\bscoring\b|^The reward\b")
+from skyrl_verifiers.types import Episode, FailureKind, Trajectory
 
 THRESHOLD_KEY = "curriculum.success_threshold"
 
@@ -156,6 +152,8 @@ def figure(values: list[float]) -> Figure | None:
 def causes(episodes: Iterable[Episode]) -> list[Cause]:
     """The commonest first."""
     failures = [episode.failure for episode in episodes if episode.failure]
-    tracebacks = {failure.cause: failure.traceback for failure in failures}
-    counts = Counter(failure.cause for failure in failures).most_common()
-    return [Cause(cause, count, bool(IN_SCORING.search(cause)), tracebacks[cause]) for cause, count in counts]
+    by_cause = {failure.cause: failure for failure in failures}
+    return [
+        Cause(cause, count, by_cause[cause].kind == FailureKind.SCORER, by_cause[cause].traceback)
+        for cause, count in Counter(failure.cause for failure in failures).most_common()
+    ]

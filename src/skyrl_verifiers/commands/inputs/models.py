@@ -10,7 +10,7 @@ from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
-from skyrl_verifiers.rollout.chat.format import TemplateFormat, chat_format
+from skyrl_verifiers.rollout.chat.format import ChatFormat, chat_format
 from skyrl_verifiers.rollout.chat.model_files import model_file, model_json
 from skyrl_verifiers.rollout.generator import custom_chat_template
 
@@ -68,7 +68,7 @@ def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> Any:
     return tokenizer
 
 
-def format_of(tokenizer: Any, cfg: RunConfig) -> TemplateFormat:
+def format_of(tokenizer: Any, cfg: RunConfig) -> ChatFormat:
     template, arguments = custom_chat_template(cfg.generator), cfg.generator.chat_template_kwargs
     return chat_format(tokenizer, template, arguments, cfg.rollout.renderer)
 

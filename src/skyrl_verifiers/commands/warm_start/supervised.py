@@ -10,7 +10,7 @@ from transformers import get_scheduler
 from skyrl_verifiers.backends.local.network import LanguageModel
 from skyrl_verifiers.config.warm_start import WarmStartOptions
 from skyrl_verifiers.errors import RunError
-from skyrl_verifiers.rollout.chat.format import TemplateFormat
+from skyrl_verifiers.rollout.chat.format import ChatFormat
 from skyrl_verifiers.rollout.rows import turns_to_rows
 from skyrl_verifiers.types import Message, Row, Turn
 
@@ -22,7 +22,7 @@ MOST_PADDING = 1.5
 class ChatEncoder:
     """Gives a chat the rows that it would get if the policy had sampled its replies through the gateway."""
 
-    def __init__(self, chat: TemplateFormat, append_only: bool) -> None:
+    def __init__(self, chat: ChatFormat, append_only: bool) -> None:
         self._chat, self._append_only = chat, append_only
 
     def rows(self, messages: list[Message], max_turns: int | None = None) -> list[Row]:
@@ -34,7 +34,7 @@ class ChatEncoder:
             if turns and self._append_only:
                 prompt = self._chat.extend(turns[-1], messages[:known], messages[known:index], None)
             ids = self._chat.reply_ids(message["content"])
-            turns.append(Turn(prompt or self._chat.render(messages[:index], None), ids, [0.0] * len(ids), "stop"))
+            turns.append(Turn.of(prompt or self._chat.render(messages[:index], None), ids, [0.0] * len(ids), "stop"))
             known = index + 1
         return turns_to_rows(turns)
 

@@ -52,6 +52,7 @@ class ControlTokens:
 
     def encode(self, text: str) -> list[int]:
         """Control tokens become their ids, and placeholders the ordinary tokens that spell what was quoted."""
+        text = well_formed(text)
         if SHIELD not in text:
             return self._encode(text)
         if not self._tokenizer.is_fast:  # Its added tokens cannot be switched off, so each quotation is cut in two.
@@ -99,6 +100,11 @@ class ControlTokens:
                 # The vocabulary itself holds it, and some kinds of tokenizer would find it there.
                 meant[number] = [piece.id for letter in token.content for piece in speller.model.tokenize(letter)]
         return speller, meant
+
+
+def well_formed(text: str) -> str:
+    """JSON can carry half of a surrogate pair, and no tokenizer takes one."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _alias(number: int) -> str:

@@ -1,7 +1,9 @@
 """Messages to token ids, and sampled ids to a reply. Sampled text is never tokenised again."""
 
 import re
-from typing import Any, Protocol
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.choice import AUTO, closing_id, end_ids, syntax_name
@@ -12,7 +14,7 @@ from skyrl_verifiers.rollout.chat.template import MARK, PREFILLED, REPLIED, Temp
 from skyrl_verifiers.rollout.chat.tool_calls import ToolCall, Tools, as_plain_chat, with_parsed_arguments
 from skyrl_verifiers.types import Message, Turn
 
-__all__ = ["OWN_REPLY", "ChatFormat", "Reply", "TemplateFormat", "Tools", "UnfitChat", "chat_format"]
+__all__ = ["OWN_REPLY", "ChatFormat", "Reply", "Tools", "UnfitChat", "chat_format"]
 
 RESULT_TAGS = ("<tool_response>", "</tool_response>")
 # A system message may tell the model which tags to write, as templates do, and an example reply may use them.
@@ -24,22 +26,9 @@ OPENS, CLOSES = f"{MARK}opens", f"{MARK}closes"
 NO_THOUGHT = re.compile(rf"(?:<think>\s*|(?<=\|>))</think>\s*(?={OPENS})")
 
 
-class ChatFormat(Protocol):
-    stop_ids: list[int]
-
-    def render(self, messages: list[Message], tools: Tools) -> list[int]:
-        """The prompt for the assistant's next turn. If the last message is the assistant's, it is to be continued."""
-
-    def extend(self, turn: Turn, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
-        """The same, but starting with the ids of `turn`, whose reply ends `history`. None if that cannot be done."""
-
-    def parse(self, turn: Turn, tools: Tools) -> Reply:
-        """What was sampled. Without tools, nothing in it is a call."""
-
-
 def chat_format(
-    tokenizer: Any, template: str | None, template_kwargs: dict[str, Any], renderer: str = AUTO
-) -> "TemplateFormat":
+    tokenizer: PreTrainedTokenizerBase, template: str | None, template_kwargs: dict[str, Any], renderer: str = AUTO
+) -> "ChatFormat":
     """`template` takes the place of the tokenizer's own, and `renderer` is the value of `rollout.renderer`."""
     if template is None and not tokenizer.chat_template:
         raise UserError(
@@ -47,16 +36,16 @@ def chat_format(
             "generator.chat_template.source=file and generator.chat_template.name_or_path=FILE."
         )
     try:
-        return TemplateFormat(tokenizer, Template(tokenizer, template, template_kwargs), renderer)
+        return ChatFormat(tokenizer, Template(tokenizer, template, template_kwargs), renderer)
     except UnfitChat as error:
         raise UserError(f"{error} That was a plain chat. Fix generator.chat_template.") from error
 
 
-class TemplateFormat:
+class ChatFormat:
     """The model's own template writes every prompt, and the syntax that fits the template reads every reply."""
 
-    def __init__(self, tokenizer: Any, template: Template, renderer: str) -> None:
-        self._template = template
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Template, renderer: str) -> None:
+        self.tokenizer, self.arguments, self._template = tokenizer, template.arguments, template
         self._control = control = ControlTokens(tokenizer, template.source, (*TAGS, *RESULT_TAGS))
         self.name = syntax_name(template, renderer)
         self._syntax = syntax = SYNTAXES[self.name]
@@ -75,9 +64,11 @@ class TemplateFormat:
         self._has_developer = template.has_developer_role()
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
+        """The prompt for the assistant's next turn. If the last message is the assistant's, it is to be continued."""
         return self._control.encode(self._prompt(messages, tools, 0))
 
     def extend(self, turn: Turn, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
+        """The same, but starting with the ids of `turn`, whose reply ends `history`. None if that cannot be done."""
         follows = new[0]["role"] if new else None
         if follows == "assistant":
             return None
@@ -99,8 +90,8 @@ class TemplateFormat:
         return turn.prompt_ids + turn.token_ids + joint
 
     def parse(self, turn: Turn, tools: Tools) -> Reply:
-        ids = turn.token_ids[:-1] if turn.token_ids and turn.token_ids[-1] in self.stop_ids else turn.token_ids
-        ids = [token for token in ids if token not in self._hidden]
+        """What was sampled. Without tools, nothing in it is a call."""
+        ids = [token for token in self.without_end(turn.token_ids) if token not in self._hidden]
         if not (tools or self._syntax.thinks):
             return Reply(self._control.decode(ids))
         if not self._syntax.markup:
@@ -109,6 +100,9 @@ class TemplateFormat:
         unshield = self._control.unshield
         calls = [ToolCall(unshield(call.name), unshield(call.arguments)) for call in reply.tool_calls]
         return Reply(unshield(reply.content), calls, unshield(reply.reasoning))
+
+    def without_end(self, ids: list[int]) -> list[int]:
+        return ids[:-1] if ids and ids[-1] in self.stop_ids else ids
 
     def reply_ids(self, text: str) -> list[int]:
         """What the policy would sample to give this text, with no thought before it."""

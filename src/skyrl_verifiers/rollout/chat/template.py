@@ -41,7 +41,7 @@ def call_of(word: str, number: int = 0) -> Message:
 
 class Template:
     def __init__(self, tokenizer: Any, custom: str | None, arguments: dict[str, Any]) -> None:
-        self._tokenizer, self._custom, self._arguments = tokenizer, custom, arguments
+        self._tokenizer, self._custom, self.arguments = tokenizer, custom, arguments
         source = custom or tokenizer.chat_template
         self.source: str = "\n".join(source.values()) if isinstance(source, dict) else source
         self._steps = lru_cache(4096)(self._find_steps)
@@ -107,7 +107,7 @@ class Template:
                 chat_template=self._custom,
                 add_generation_prompt=prompt,
                 tokenize=False,
-                **self._arguments,
+                **self.arguments,
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise UnfitChat(f"The chat template fails on the messages or the tools ({error}).") from error
