@@ -110,7 +110,7 @@ class TokenPolicy(ABC):
         turn = Turn.of(prompt_ids, *sampled, after=call.previous.turn if call.previous else None)
         reply = chat.parse(turn, None if request.most_tool_calls == 0 else request.tools)
         texts = [
-            f"token_id:{token}" if request.tokens_as_ids else chat.tokenizer.decode([token])
+            f"token_id:{token}" if request.tokens_as_ids else str(chat.tokenizer.decode([token]))
             for token in (turn.token_ids if request.logprobs else ())
         ]
         logprobs = list(zip(texts, turn.logprobs, strict=False))

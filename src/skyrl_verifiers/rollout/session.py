@@ -89,7 +89,7 @@ class Session:
             self._cut_off(conversation, "length")
         params = policy.params | {"max_tokens": least(policy.params.get("max_tokens"), request.max_tokens)}
         if request.stop:
-            params["stop"] = [*params.get("stop", ()), *request.stop]
+            params["stop"] = [*policy.params.get("stop", ()), *request.stop]
         call = ModelCall(request, params, self.episode, self._attempt, self._started, earlier, previous, prefill)
         if call.speaks_again and not call.adds_nothing:
             refuse_another_turn()
