@@ -46,8 +46,6 @@ def chosen(home):
         CLEAN,
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r"),
-        CLEAN.encode("utf-16"),
-        CLEAN.replace("  ", "\t"),
         CLEAN.replace("0.000001", "1e-6").replace("false", "False").replace("null", "None"),
         CLEAN.replace("0.000001", "'1e-6'").replace("false", '"false"').replace("10", '"10"'),
         CLEAN.replace("topr", "TOPR").replace("10", "010").replace("null", "~"),
@@ -65,10 +63,21 @@ def test_so_do_overrides(chosen):
     assert chosen("", *words) == MEANT
 
 
-@pytest.mark.parametrize("name", ["1.10", "2026_01_02", "1e-6", "007", "12:30"])
+@pytest.mark.parametrize("name", ["1.10", "2026-01-02", "2026_01_02", "1e-6", "007", "12:30"])
 def test_a_name_that_looks_like_a_number_stays_as_written(chosen, name):
     assert chosen(f"trainer: {{run_name: {name}}}") == {"trainer.run_name": name}
     assert chosen("", f"run_dir={name}") == {"run_dir": name}
+
+
+def test_an_override_in_curly_quotes_is_refused(chosen):
+    with pytest.raises(UserError, match=r'env\.args\.prompt cannot be read: curly quotes.*Write "Go"'):
+        chosen("", "env.args.prompt=\u201cGo\u201d")
+
+
+def test_an_argument_of_the_environment_is_a_number_only_if_it_looks_like_one(chosen):
+    text = "env.args: {rate: 1e-6, size: 010, at: 12:30, day: 2026-01-02, id: '010', base: &b {a: 1}, own: {<<: *b}}"
+    meant = {"rate": 1e-6, "size": 10, "at": "12:30", "day": "2026-01-02", "id": "010"}
+    assert chosen(text) == {"env.args": meant | {"base": {"a": 1}, "own": {"a": 1}}}
 
 
 def test_text_keeps_its_hashes_and_tabs(chosen):
@@ -99,13 +108,12 @@ def test_paths_may_hold_a_tilde_and_spaces(skyvf, home):
         (CLEAN.replace("train: false", "train:false"), 5, "space after the colon"),
         (CLEAN.replace("train: false", "train=false"), 5, "`key: value`"),
         (CLEAN.replace("train: false", "train:\xa0false"), 5, "no-break space"),
+        (CLEAN.encode("utf-16"), 1, "Save the file as UTF-8"),
+        (b"\xef\xbb\xbf\r\n\r\n\xe9", 3, "not UTF-8"),
+        (CLEAN.replace("  ", "\t"), 3, "indented with a tab"),
         (CLEAN.replace("  eval", "\teval"), 5, "indented with a tab"),
         (CLEAN.replace("  seed", "\tseed"), 3, "indented with a tab"),
-        (
-            "env:\n  args:\n    size: 3\n\tid: sokoban\n",
-            4,
-            "indented with a tab",
-        ),  # As 4 spaces, it would be an argument.
+        ("env:\n  args:\n    size: 3\n\tid: sokoban\n", 4, "indented with a tab"),
         (CLEAN.replace("seed: ", "seed:\t"), 3, "'\\t'"),
         (CLEAN.replace("10", "10\0"), 3, "Delete that character"),
         (CLEAN.replace("10", "é").encode("latin-1"), 3, "not UTF-8"),
@@ -132,8 +140,7 @@ def test_a_file_is_not_blamed_for_what_overrides_it(chosen):
     "text",
     [
         '\ufeff{\r\n\t"rate": 0.000001,\r\n\t"on": true,\r\n\t"say": ["True, ]", null]\r\n}\r\n',
-        '{"rate": 1e-6, "on": True, "say": ["True, ]", None]}',
-        "{'rate': 1E-06, 'on': True, 'say': ['True, ]', None,],}",
+        '{"rate": 1E-06, "on": true, "say": ["True, ]", null]}',
     ],
 )
 def test_env_args_as_people_write_them(text):
@@ -144,7 +151,10 @@ def test_env_args_as_people_write_them(text):
     ("text", "cause"),
     [
         ("\n{\u201ca\u201d: 1}", "found '\u201c' (line 2, column 2)"),
-        ("{'a': ['b' 'c']}", "Expecting ',' delimiter"),
+        ('{"a": ["b" "c"]}', "Expecting ',' delimiter"),
+        ("{'a': 1}", "enclosed in double quotes"),
+        ('{"on": True}', "found 'T' (line 1, column 8)"),
+        ('{"a": [1,]}', "found ']' (line 1, column 10)"),
         ('{"a": "\\alpha"}', "Invalid \\escape (line 1, column 8)"),
     ],
 )

@@ -100,7 +100,7 @@ def test_a_run_finds_its_tasks_after_any_number_of_exports(load, home, recorded)
 def test_files_with_a_leak_lose_it_in_a_new_run_and_keep_it_in_one_that_began_on_them(load, home):
     export_to(home, range(20), [20, 21], distinct=10)
     assert (len(load().train), load().overlap.same_prompt) == (16, 0)
-    whole = [TaskDataset.read([str(home / name)], None).fingerprint() for name in NAMES[:2]]
+    whole = [TaskDataset.read([str(home / name)]).fingerprint() for name in NAMES[:2]]
     start = {"data": dict(zip(("training", "validation"), whole, strict=True))}
     resumed = load(start)
     assert (resumed.fingerprints(), resumed.overlap.trained_on) == (start["data"], 2)
@@ -127,7 +127,7 @@ def test_files_of_a_single_turn_environment_lose_a_leak_that_looks_like_a_game(l
         manifest.pop("single_turn", None)
         write(home / "manifest.json", json.dumps(manifest | ({} if recorded is None else {"single_turn": recorded})))
         assert len(load().train) == kept
-    whole = [TaskDataset.read([str(home / name)], None).fingerprint() for name in NAMES[:2]]
+    whole = [TaskDataset.read([str(home / name)]).fingerprint() for name in NAMES[:2]]
     start = {"data": dict(zip(("training", "validation"), whole, strict=True))}
     resumed = load(start)
     assert (resumed.fingerprints(), resumed.overlap.trained_on) == (start["data"], 1)
@@ -276,7 +276,7 @@ def test_tickets_from_a_csv_are_split_by_prompt_follow_an_edit_and_resume(skyvf,
         return {row[-1]["content"] for row in pq.read_table(home / "data/tickets" / name)["prompt"].to_pylist()}
 
     write_tickets(home / "tickets.csv", "Old")
-    assert "Left out 22 training task(s)" in skyvf(*prepare).stderr
+    assert "Left out 22 training tasks" in skyvf(*prepare).stderr
     old_train, old_validation = map(prepared, NAMES[:2])
     assert (len(old_train), len(old_validation), old_train & old_validation) == (8, 2, set())
     first = skyvf(*train, "run_dir=old", "trainer.max_training_steps=1")

@@ -67,7 +67,7 @@ def test_an_endless_taskset_that_repeats_itself_is_split_by_content_not_by_name(
 
 def test_tasks_of_the_validation_split_are_taken_out_of_training(prepare, tmp_path):
     result = prepare("--eval-split", "train_again", "--num-eval", 4)
-    assert "Left out 4 training task(s)" in result.stderr
+    assert "Left out 4 training tasks" in result.stderr
     assert prompts(tmp_path / "data/train.parquet") == [f"Question {number}" for number in range(4, 12)]
 
 

@@ -9,8 +9,8 @@ from support.packages import ROOT
 from support.reports import before_and_after, data_of
 
 from skyrl_verifiers.data.holdout import Excluding, HoldOut, Spool
-from skyrl_verifiers.data.identity import identify
-from skyrl_verifiers.data.overlap import count_overlap, repeats
+from skyrl_verifiers.data.identity import count_overlap, identify
+from skyrl_verifiers.data.overlap import repeats
 from skyrl_verifiers.data.schema import ExportedTask, write_tasks
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError
@@ -42,7 +42,7 @@ def split(tasks, num_train=-1, **options):
 def dataset(tmp_path):
     def make(tasks, environment="quiz", **args):
         write_tasks(tmp_path / "tasks.parquet", tasks, environment, environment, args)
-        return TaskDataset.read([str(tmp_path / "tasks.parquet")], None)
+        return TaskDataset.read([str(tmp_path / "tasks.parquet")])
 
     return make
 
@@ -90,7 +90,7 @@ def test_tasks_that_rightly_begin_alike_are_split_by_content_and_counted(kind, d
     train, validation = split(map(OPENINGS[kind], range(200)))
     assert (len(train), len(validation)) == (160, 40)
     assert repeats(dataset(train), dataset(validation)) == {}
-    overlap = count_overlap(dataset(train), dataset(validation), set())
+    overlap = count_overlap(train, validation)
     assert (overlap.same_prompt, overlap.same_but_for_seed) == (40, 40 * (kind == "a seed"))
     assert "40 of 40 validation tasks have the same prompt" in overlap.about_prompts()
 

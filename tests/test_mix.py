@@ -58,7 +58,7 @@ def test_validation_has_its_own_list_and_its_tasks_leave_training(skyvf, scenari
     validation = "env.validation=[{id: scenarios, name: more, num_eval: 8}, {id: reverse-words, num_eval: 3}]"
     overrides = [*quick(tiny_model), "trainer.train_batch_size=2"]
     result = skyvf("train", "scenarios", validation, "run_dir=run", *overrides)
-    assert "training task(s) with the same content as a validation task" in result.stderr
+    assert "with the same content as a validation task" in result.stderr
     held_out = [row for row in episodes(home / "run", "eval") if row["step"] == 0]
     assert Counter(row["data_source"] for row in held_out) == {"verifiers/more": 8, "verifiers/reverse-words": 3}
     assert not {row["task_id"] for row in episodes(home / "run")} & {row["task_id"] for row in held_out}

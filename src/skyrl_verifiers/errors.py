@@ -1,7 +1,7 @@
 """The errors that `skyvf` prints without a traceback. Each message names the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class UserError(ValueError):
@@ -11,6 +11,14 @@ class UserError(ValueError):
         super().__init__(message)
         self.flaw = flaw
         """If the environment or its tasks are at fault, not the command: the code of `skyvf check`'s finding."""
+
+
+class WrongSetting(UserError):
+    """It knows which config key it is about, so that a config file can add the line."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
 
 
 class RunError(RuntimeError):
@@ -31,10 +39,21 @@ def did_you_mean(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean '{nearest[0]}'?" if nearest else ""
 
 
+def require_choice(key: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise WrongSetting(
+            key, f"There is no {key} '{value}'.{did_you_mean(value, choices)} Choose from: {', '.join(choices)}."
+        )
+
+
 def require_positive(section: str, **values: float | None) -> None:
     for name, value in values.items():
         if value is not None and not value > 0:
             raise UserError(f"{section}.{name} is {value}. Give a positive number.")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0]
 
 
 def describe(error: BaseException) -> str:

@@ -1,6 +1,5 @@
 """Reading files as people save them, and writing files that are never seen half-written."""
 
-import codecs
 import fcntl
 import hashlib
 import json
@@ -19,15 +18,13 @@ def absolute(path: str | Path) -> Path:
 
 
 def read_text(path: Path) -> str:
-    """The text of a file in UTF-8, or in UTF-16 as Windows tools save it, without a byte-order mark."""
+    """The text of a UTF-8 file, without a byte-order mark and with plain line ends."""
     try:
-        raw = path.read_bytes()
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if utf16 else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from error
 
 
@@ -63,7 +60,11 @@ def read_record(path: Path, version: int) -> dict[str, Any]:
     try:
         record: dict[str, Any] = json.loads(read_text(path))
         newer = record.pop("format_version") > version
-    except (json.JSONDecodeError, KeyError, TypeError, AttributeError) as error:
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path} is damaged at line {error.lineno}: {error.msg}. Restore it or move it away."
+        ) from error
+    except (KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged, or skyvf did not write it. Restore it or move it away.") from error
     if newer:
         raise UserError(f"{path} was written by a later release of skyrl-verifiers. Upgrade to read it.")

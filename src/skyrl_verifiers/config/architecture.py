@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
 
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
@@ -22,7 +22,7 @@ def trusts_remote_code(cfg: RunConfig) -> bool:
     return cfg.backend == "gpu" and arguments.get("trust_remote_code") is True
 
 
-def has_vision(config: Any) -> bool:
+def has_vision(config: PreTrainedConfig) -> bool:
     return getattr(config, "vision_config", None) is not None
 
 
@@ -58,7 +58,7 @@ def fitted_to_models(settings: Settings, cfg: RunConfig) -> Settings:
     return settings
 
 
-def packing_obstacle(config: Any, text_only: bool, strategy: str = "fsdp") -> str | None:
+def packing_obstacle(config: PreTrainedConfig, text_only: bool, strategy: str = "fsdp") -> str | None:
     """Why rows that are joined end to end would not each be computed as if alone."""
     if has_vision(config) and not text_only:
         return "SkyRL does not pack for a model with a vision tower"
@@ -75,7 +75,7 @@ def packing_obstacle(config: Any, text_only: bool, strategy: str = "fsdp") -> st
     return None
 
 
-def _check_vision(role: str, path: str, config: Any, text_only: bool) -> None:
+def _check_vision(role: str, path: str, config: PreTrainedConfig, text_only: bool) -> None:
     if not has_vision(config):
         return
     if role == "critic":

@@ -3,15 +3,13 @@
 import math
 import secrets
 from datetime import datetime
-from functools import cache, reduce
 from typing import Any
 
 from skyrl_verifiers.config import placement
-from skyrl_verifiers.config.keys import Values, overlay
+from skyrl_verifiers.config.keys import Values, default_values, overlay
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
 from skyrl_verifiers.config.renamed import ENGINE
-from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.config.settings import IN_RUN_FOLDER, LOSS, Settings
+from skyrl_verifiers.config.settings import IN_RUN_FOLDER, LOSS, MICRO_ROWS, MICRO_TOKENS, Settings
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.machine import has_flash_attn_stand_in
@@ -19,31 +17,20 @@ from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, default_data_dir,
 
 BATCH = "trainer.train_batch_size"
 MINI_BATCHES = ("trainer.policy_mini_batch_size", "trainer.critic_mini_batch_size")
-MICRO_BATCHES = ("trainer.micro_train_batch_size_per_gpu", "trainer.micro_forward_batch_size_per_gpu")
-MICRO_TOKENS = "trainer.max_tokens_per_microbatch"
 # Unpacked, every row is as long as the batch's longest, and has logits for all of that.
 UNPACKED_MICRO_BATCH = 4
+PROCESSED_LOGPROBS = "processed_logprobs"
 MEGATRON_SCHEDULER = "constant_with_warmup"
+MAX_LORA_RANK = "trainer.policy.model.lora.max_lora_rank"
 VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-
-
-@cache
-def _defaults() -> RunConfig:
-    return RunConfig()
 
 
 class Derivation:
     def __init__(self, settings: Settings) -> None:
-        self.values, self.chosen = dict(settings.values), settings.chosen
+        self.values, self.chosen, self.written = dict(settings.values), settings.chosen, settings.written
 
     def __getitem__(self, key: str) -> Any:
-        return self.values[key] if key in self.values else reduce(getattr, key.split("."), _defaults())
-
-    def fill_engine_argument(self, name: str, value: Any) -> None:
-        """Disaggregated engines may each have their own arguments, in place of the common ones."""
-        apart = [key for key in (f"{ENGINE}.prefill_init_kwargs", f"{ENGINE}.decode_init_kwargs") if self[key]]
-        for key in apart or [f"{ENGINE}.engine_init_kwargs"]:
-            self.values[key] = overlay({name: value}, self[key])
+        return self.values[key] if key in self.values else default_values()[key]
 
     def follow(self, key: str, value: Any) -> None:
         """Overrule a preset."""
@@ -104,12 +91,12 @@ def _gpus(config: Derivation) -> None:
     if not config["trainer.flash_attn"] and config["trainer.strategy"] != "megatron":
         config.follow("trainer.remove_microbatch_padding", False)
     if not config["trainer.remove_microbatch_padding"]:
-        for key in MICRO_BATCHES:
+        for key in MICRO_ROWS:
             config.follow(key, min(config[key], UNPACKED_MICRO_BATCH))
-    # SkyRL gives vLLM the adapter's rank as its limit, and vLLM takes only a few numbers for that.
+    # By default SkyRL gives vLLM the adapter's rank as its limit, and vLLM takes only a few numbers for that.
     rank = config["trainer.policy.model.lora.rank"]
-    if 0 < rank < VLLM_LORA_RANKS[-1] and rank not in VLLM_LORA_RANKS:
-        config.fill_engine_argument("max_lora_rank", min(limit for limit in VLLM_LORA_RANKS if limit > rank))
+    if 0 < rank <= VLLM_LORA_RANKS[-1] and (MAX_LORA_RANK not in config.written or not config[MAX_LORA_RANK]):
+        config.values[MAX_LORA_RANK] = min(limit for limit in VLLM_LORA_RANKS if limit >= rank)
 
 
 def _methods(config: Derivation) -> None:
@@ -135,12 +122,10 @@ def _asynchrony(config: Derivation) -> None:
 
 
 def _algorithm(config: Derivation) -> None:
-    """Filled in here, and not by a preset, so that they also hold for a resumed run that never stored them."""
+    """SkyRL 0.4's defaults. They are not a preset, so that they also hold for a resumed run that never stored them."""
     config.fill(LOSS, "regular")
     config.fill("trainer.algorithm.loss_reduction", "token_mean")
     config.fill("trainer.algorithm.grpo_norm_by_std", True)
-    if config["backend"] == "local":
-        config.follow("trainer.log_mfu", False)  # Only SkyRL's own workers count their operations.
 
 
 def _timeouts(config: Derivation) -> None:
@@ -155,13 +140,13 @@ def _timeouts(config: Derivation) -> None:
 
 
 def _micro_batches(config: Derivation) -> None:
-    rows = [config[key] for key in MICRO_BATCHES if key in config.chosen]
+    rows = [config[key] for key in MICRO_ROWS if key in config.chosen]
     # Megatron counts only real tokens, although an unpacked row costs the whole width of its batch.
     megatron = (config["backend"], config["trainer.strategy"]) == ("gpu", "megatron")
     if rows or (megatron and not config["trainer.remove_microbatch_padding"]):
         config.follow(MICRO_TOKENS, -1)  # Otherwise SkyRL ignores the rows.
     if rows:  # Whoever lowers one to save memory needs the other lowered too.
-        for key in MICRO_BATCHES:
+        for key in MICRO_ROWS:
             config.follow(key, min(config[key], *rows))
 
 
@@ -175,7 +160,7 @@ def _batch_sizes(config: Derivation) -> None:
     rows = math.gcd(*(config[key] for key in MINI_BATCHES)) * config["generator.n_samples_per_prompt"]
     ranks = [placement.data_parallel_size(get, role) for role in placement.roles(get) if role != "ref"]
     rows_a_rank = max(1, math.gcd(*(rows // count for count in ranks)))
-    for key in MICRO_BATCHES:
+    for key in MICRO_ROWS:
         config.follow(key, _largest_divisor(rows_a_rank, config[key]))
 
 
@@ -193,9 +178,10 @@ def _sampling(config: Derivation) -> None:
     config.fill("generator.eval_sampling_params.temperature", 0.0)
     for name in ("max_generate_length", "stop", "repetition_penalty", "additional_kwargs"):
         config.values.setdefault(f"generator.eval_sampling_params.{name}", config[f"generator.sampling_params.{name}"])
-    if config["generator.sampling_params.temperature"] != 1:
-        # The trainer divides its logits by the temperature, and by default an engine's logprobs do not.
-        config.fill_engine_argument("logprobs_mode", "processed_logprobs")
+    if config["backend"] != "gpu" and config["generator.sampling_params.temperature"] != 1:
+        # The trainer divides its logits by the temperature. SkyRL's engines always do, and the local one if asked.
+        key = f"{ENGINE}.engine_init_kwargs"
+        config.values[key] = {"logprobs_mode": PROCESSED_LOGPROBS} | config[key]
 
 
 def _models(config: Derivation) -> None:

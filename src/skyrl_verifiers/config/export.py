@@ -1,16 +1,12 @@
-"""What to export."""
+"""What to export: the flags of `skyvf prepare`."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from skyrl_verifiers.errors import UserError
 
 ALL = -1
-# A JSON string is matched first, so that nothing inside one is changed.
-PYTHON_SPELLING = re.compile(r""""(?:[^"\\]|\\.)*"|'[^'\\]*'|\b(?:True|False|None)\b|,(?=\s*[}\]])""", re.DOTALL)
-IN_JSON = {"True": "true", "False": "false", "None": "null", ",": " "}
 
 
 @dataclass(frozen=True)
@@ -30,9 +26,8 @@ class ExportRequest:
 
 
 def parse_env_args(text: str) -> dict[str, Any]:
-    """JSON, in which Python's True, False, None, single quotes and trailing commas are understood too."""
-    example = """as in --env-args '{"num_words": 4}'"""
-    text = PYTHON_SPELLING.sub(_in_json, text.removeprefix("\ufeff"))
+    example = """as in --env-args '{"num_words": 4, "shuffle": true}'"""
+    text = text.removeprefix("\ufeff")
     try:
         args = json.loads(text if text.strip() else "{}", strict=False)
     except json.JSONDecodeError as error:
@@ -44,8 +39,3 @@ def parse_env_args(text: str) -> dict[str, Any]:
     if not isinstance(args, dict):
         raise UserError(f"--env-args must be a JSON object, {example}.")
     return args
-
-
-def _in_json(match: re.Match[str]) -> str:
-    word = match[0]
-    return json.dumps(word[1:-1], ensure_ascii=False) if word.startswith("'") else IN_JSON.get(word, word)

@@ -1,4 +1,4 @@
-"""The user's config file, read as people save it. An error in it names the line."""
+"""The user's config file. An error in it names the line."""
 
 import re
 from collections.abc import Container, Iterator
@@ -7,25 +7,23 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from skyrl_verifiers.config.errors import WrongSetting, first_line
 from skyrl_verifiers.config.groups import RECIPE, group_options
 from skyrl_verifiers.config.keys import ALIASES, flatten
 from skyrl_verifiers.config.layers import Layer
 from skyrl_verifiers.config.renamed import RENAMED
-from skyrl_verifiers.config.spelling import as_meant
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.config.yaml_text import value_of, walk
+from skyrl_verifiers.errors import UserError, WrongSetting, first_line
 from skyrl_verifiers.files import read_text
 
 LARGEST_FILE = 1 << 20
 DEFAULTS = "defaults"
+NOT_RECIPES = ("_self_", "base")
 SET_BY_USER = "# Set by the user: "
 # What is wrong with a line is often hard to see in an editor.
 HINTS = {
     r"\xa0": "The line has a no-break space, as text copied from a page may. Type a plain one.",
-    r"^ *\t": "The line is indented with a tab. Use only spaces in the file's indents, or only tabs.",
+    r"^ *\t": "The line is indented with a tab. YAML takes only spaces.",
     r"^\s*[\w.+]+=": "In a file, write `key: value`, not key=value.",
     r"^\s*[\w.]+:[^\s/]": "Put a space after the colon.",
     r'"[A-Za-z]:\\': "Put a path with backslashes in single quotes.",
@@ -38,14 +36,9 @@ class ConfigFile:
             raise UserError(f"{path} is over 1 MiB, so it is not a config. Give --config a YAML file.")
         self._path, self._text = path, read_text(path)
         try:
-            text = _without_indenting_tabs(self._text)
-            self._root = yaml.compose(text, yaml.SafeLoader)
-            if self._root and not isinstance(yaml.safe_load(text), dict | None):
-                raise self._error(
-                    self._root.start_mark.line, "it must hold keys and values, such as `trainer: {epochs: 2}`."
-                )
-            self._tree: Any = OmegaConf.to_container(OmegaConf.create(text))
-            self._lines = dict(_lines_of_keys(self._root, ""))
+            root = yaml.compose(self._text, yaml.SafeLoader)
+            self._lines = dict(reversed(list(_lines_of_keys(root)))) if root else {}  # A list's first line counts.
+            self._tree = value_of(root)
         except yaml.MarkedYAMLError as error:
             # A missing colon, bracket or quote shows only on a later line.
             unclosed = re.search("simple key|flow (sequence|mapping)|quoted scalar", error.context or "")
@@ -55,12 +48,14 @@ class ConfigFile:
         except yaml.reader.ReaderError as error:
             line = self._text.partition(chr(error.character))[0].count("\n")
             raise self._error(line, f"{first_line(error)}. Delete that character.") from error
-        except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        except (yaml.YAMLError, RecursionError) as error:
             raise UserError(f"{path} cannot be read: {first_line(error)}. Fix the YAML.") from error
+        if root and not isinstance(self._tree, dict | None):
+            raise self._error(root.start_mark.line, "it must hold keys and values, such as `trainer: {epochs: 2}`.")
 
     def layer(self, notes: list[str] | None) -> Layer:
         """Other trainers' keys are still as they were written."""
-        tree = as_meant("", self._tree, self._root)
+        tree = dict(self._tree or {})
         groups = _selected_groups(tree.pop(DEFAULTS, None) or [])
         groups |= {group: str(tree.pop(group)) for group in group_options() if isinstance(tree.get(group), str)}
         return Layer(groups, flatten(tree, notes=notes))
@@ -86,30 +81,13 @@ class ConfigFile:
         return UserError(f"{self._path}, line {index + 1}: {problem}{hint}")
 
 
-def _without_indenting_tabs(text: str) -> str:
-    """YAML forbids them, but editors write them. In a file that is valid as it is, a tab is part of some text.
-
-    Beside lines that are indented with spaces, a tab could stand for any depth, so it is left for YAML to refuse.
-    """
-    try:
-        yaml.compose(text, yaml.SafeLoader)
-    except yaml.YAMLError:
-        if not re.search(r"(?m)^ +[^\s#]", text):
-            return re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
-        return re.sub(r"(?m)^[ \t]+(?=#|$)", "", text)
-    return text
-
-
-def _lines_of_keys(node: yaml.Node | None, prefix: str) -> Iterator[tuple[str, int]]:
-    for name, child in node.value if isinstance(node, yaml.MappingNode) else ():
-        key = prefix + str(name.value)
-        yield (key := (ALIASES | RENAMED).get(key, key)), name.start_mark.line
-        yield from _lines_of_keys(child, f"{key}.")
-        for entry in child.value if key == DEFAULTS and isinstance(child, yaml.SequenceNode) else ():
-            if isinstance(entry, yaml.MappingNode):
-                yield from ((_group(group.value), group.start_mark.line) for group, _ in entry.value)
-            elif entry.value not in ("_self_", "base"):
-                yield RECIPE, entry.start_mark.line
+def _lines_of_keys(root: yaml.Node) -> Iterator[tuple[str, int]]:
+    for key, node, mark in walk(root, "", root.start_mark):
+        if key.startswith(f"{DEFAULTS}."):
+            yield _group(key.removeprefix(f"{DEFAULTS}.")), mark.line
+        elif key == DEFAULTS and isinstance(node, yaml.ScalarNode) and node.value not in NOT_RECIPES:
+            yield RECIPE, mark.line
+        yield (ALIASES | RENAMED).get(key, key), mark.line
 
 
 def _group(name: Any) -> str:
@@ -120,7 +98,7 @@ def _selected_groups(defaults: Any) -> dict[str, str]:
     """Read a Hydra defaults list, in which a bare name is a recipe."""
     groups = {}
     for entry in defaults if isinstance(defaults, list) else [defaults]:
-        if entry in ("_self_", "base"):
+        if entry in NOT_RECIPES:
             continue
         for name, option in entry.items() if isinstance(entry, dict) else [(RECIPE, entry)]:
             if _group(name) not in group_options():

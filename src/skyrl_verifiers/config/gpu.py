@@ -1,20 +1,16 @@
 """The GPU backend's own rules. SkyRL checks these only after it has claimed the GPUs, or never."""
 
 import math
-from dataclasses import fields
-from typing import Any
 
-from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
+from skyrl.backends.skyrl_train.utils.lora_targets import check_lora_group_flags
 from skyrl.backends.skyrl_train.utils.ppo_utils import LOSSES_WITH_OLD_LOGPROBS
 
 from skyrl_verifiers.config import placement
-from skyrl_verifiers.config.derive import MEGATRON_SCHEDULER, VLLM_LORA_RANKS
+from skyrl_verifiers.config.derive import MAX_LORA_RANK, MEGATRON_SCHEDULER, PROCESSED_LOGPROBS, VLLM_LORA_RANKS
 from skyrl_verifiers.config.renamed import ENGINE
-from skyrl_verifiers.config.rollout import check_engine_features, check_sampling_keys
-from skyrl_verifiers.config.sampling import SamplingParams
+from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.config.settings import Settings
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count, require_choice
 from skyrl_verifiers.machine import has_flash_attn_stand_in
 
 STRATEGIES = ("fsdp", "fsdp2", "megatron")
@@ -24,25 +20,22 @@ WEIGHT_SYNCS = ("nccl", "delta", "sharded_rdt", "rdt")
 LORA_STARTS = ("kaiming", "gaussian", "orthogonal")
 
 
-def unused_keys(settings: Settings) -> list[str]:
-    return sorted(key for key in settings.chosen if key.startswith("local."))
+def is_unused(key: str) -> bool:
+    return key.startswith(("local.", "trainer.ref.model.lora.", "trainer.critic.model.lora.max_lora_rank"))
 
 
 def check(cfg: RunConfig) -> None:
     trainer, engine = cfg.trainer, cfg.generator.inference_engine
-    if trainer.strategy not in STRATEGIES:
-        raise UserError(f"There is no trainer.strategy '{trainer.strategy}'. Choose fsdp or megatron.")
+    require_choice("trainer.strategy", trainer.strategy, STRATEGIES)
     if engine.backend != "vllm":
         raise UserError(f"SkyRL has no engine '{engine.backend}'. Set {ENGINE}.backend=vllm.")
-    check_engine_features(cfg.generator)
     if not 0 < engine.gpu_memory_utilization <= 1:
         raise UserError(f"{ENGINE}.gpu_memory_utilization is a share of a GPU. Give a number above 0 and up to 1.")
     if trainer.flash_attn and has_flash_attn_stand_in():
         raise UserError("This runtime has no flash-attn. Leave trainer.flash_attn out, or unset SKYVF_RUNTIME.")
     if trainer.strategy != "megatron" and trainer.remove_microbatch_padding and not trainer.flash_attn:
         raise UserError("Packing sequences needs flash-attn. Set trainer.remove_microbatch_padding=false.")
-    for name in ("sampling_params", "eval_sampling_params"):
-        _check_sampling(name, getattr(cfg.generator, name))
+    check_sampling(cfg.generator, local=False)
     _check_engine_arguments(cfg)
     _check_models(cfg)
     _check_placement(cfg)
@@ -50,33 +43,19 @@ def check(cfg: RunConfig) -> None:
         _check_asynchronous(cfg)
 
 
-def _check_sampling(name: str, config: Any) -> None:
-    """vLLM would refuse every request, or ignore a misspelt setting."""
-    params = get_sampling_params_for_backend("vllm", config) | {"repetition_penalty": config.repetition_penalty}
-    check_sampling_keys(params)
-    try:
-        # The local engine has vLLM's rules for the settings that it knows.
-        SamplingParams.parse({field.name: params.get(field.name) for field in fields(SamplingParams)})
-    except (ValueError, TypeError) as error:
-        raise UserError(f"Change generator.{name}: {error}.") from error
-    if config.top_k < -1:
-        raise UserError(f"Change generator.{name}: top_k must be -1, for all tokens, or more.")
-
-
 def _check_engine_arguments(cfg: RunConfig) -> None:
     engine = cfg.generator.inference_engine
-    for name, choices in (("model_dtype", DTYPES), ("weight_sync_backend", WEIGHT_SYNCS)):
-        if getattr(engine, name) not in choices:
-            raise UserError(
-                f"There is no {ENGINE}.{name} '{getattr(engine, name)}'. Choose from: {', '.join(choices)}."
-            )
+    require_choice(f"{ENGINE}.model_dtype", engine.model_dtype, DTYPES)
+    require_choice(f"{ENGINE}.weight_sync_backend", engine.weight_sync_backend, WEIGHT_SYNCS)
     for kind in ("engine", "prefill", "decode"):
         arguments, key = getattr(engine, f"{kind}_init_kwargs"), f"{ENGINE}.{kind}_init_kwargs"
         for name in (f"{parallel}_parallel_size" for parallel in ("tensor", "pipeline", "data")):
             if arguments.get(name, getattr(engine, name)) != getattr(engine, name):
                 raise UserError(f"SkyRL would not reserve the GPUs for {key}.{name}. Set {ENGINE}.{name} instead.")
-        if str(arguments.get("logprobs_mode")).endswith("logits"):
-            raise UserError(f"Training needs logprobs, not logits. Leave {key}.logprobs_mode out.")
+        if arguments.get("logprobs_mode", PROCESSED_LOGPROBS) != PROCESSED_LOGPROBS:
+            raise UserError(
+                f"SkyRL's engines give {PROCESSED_LOGPROBS}, not logits or raw logprobs. Leave {key}.logprobs_mode out."
+            )
     limit, ours = engine.router_init_kwargs.get("request_timeout_secs"), cfg.rollout.engine_timeout
     if not isinstance(limit, int) or limit < min(ours, 2**31):
         raise UserError(
@@ -87,6 +66,10 @@ def _check_engine_arguments(cfg: RunConfig) -> None:
 
 def _check_models(cfg: RunConfig) -> None:
     trainer, get, lora = cfg.trainer, placement.reading(cfg), cfg.trainer.policy.model.lora
+    if lora.rank:
+        check_lora_group_flags(lora.target_modules, lora.train_attn, lora.train_mlp, lora.init_adapter_path)
+    if lora.max_lora_rank is not None:
+        require_choice(MAX_LORA_RANK, str(lora.max_lora_rank), list(map(str, VLLM_LORA_RANKS)))
     if trainer.strategy == "megatron":
         if trainer.policy.optimizer_config.scheduler != MEGATRON_SCHEDULER:
             raise UserError(
@@ -107,8 +90,8 @@ def _check_models(cfg: RunConfig) -> None:
         slices, shards = get(f"trainer.{role}.sequence_parallel_size"), get(f"trainer.{role}.fsdp_config.fsdp_size")
         if gpus % slices or (0 < shards < gpus and gpus % shards):
             raise UserError(
-                f"trainer.{role}.sequence_parallel_size and fsdp_config.fsdp_size must divide its {gpus} GPU(s). "
-                "Change them, or NUM_GPUS."
+                f"trainer.{role}.sequence_parallel_size and fsdp_config.fsdp_size must divide its "
+                f"{count(gpus, 'GPU')}. Change them, or NUM_GPUS."
             )
         # SkyRL exchanges the slices only within flash-attn. Without it, each would attend to itself alone.
         if slices > 1 and not (trainer.flash_attn and trainer.remove_microbatch_padding):
@@ -122,17 +105,17 @@ def _check_placement(cfg: RunConfig) -> None:
     get = placement.reading(cfg)
     policy = math.prod(placement.layout(get, "policy"))
     if cfg.trainer.placement.colocate_all:
-        each, count = placement.gpus_per_engine(get), cfg.generator.inference_engine.num_engines
-        if count * each != policy:
+        each, engines = placement.gpus_per_engine(get), cfg.generator.inference_engine.num_engines
+        if engines * each != policy:
             raise UserError(
-                f"Colocated engines must fill the policy's {policy} GPU(s), but there are {count} of {each} GPU(s) "
-                f"each. Change NUM_GPUS, {ENGINE}.num_engines or tensor_parallel_size, or set "
-                "trainer.placement.colocate_all=false."
+                f"Colocated engines must fill the policy's {count(policy, 'GPU')}, but the config has "
+                f"{count(engines, 'engine')} of {count(each, 'GPU')} each. Change NUM_GPUS, {ENGINE}.num_engines or "
+                "tensor_parallel_size, or set trainer.placement.colocate_all=false."
             )
         for role in placement.roles(get):
             if math.prod(placement.layout(get, role)) != policy:
                 raise UserError(
-                    f"Colocated models must all have the policy's {policy} GPU(s). Leave trainer.placement."
+                    f"Colocated models must all have the policy's {count(policy, 'GPU')}. Leave trainer.placement."
                     f"{role}_num_nodes and {role}_num_gpus_per_node out, or set trainer.placement.colocate_all=false."
                 )
     multiple = placement.task_multiple(get)

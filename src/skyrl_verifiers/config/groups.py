@@ -1,10 +1,8 @@
 """The Hydra groups in `conf/`, and their options. Shell completion reads this, so it must not import SkyRL."""
 
 from pathlib import Path
-from typing import Any
 
-from skyrl_verifiers.config.errors import WrongSetting
-from skyrl_verifiers.errors import did_you_mean
+from skyrl_verifiers.errors import require_choice
 from skyrl_verifiers.machine import nvidia_gpus
 
 CONF = Path(__file__).parent / "conf"
@@ -20,13 +18,9 @@ def group_options() -> dict[str, list[str]]:
     }
 
 
-def option_named(group: str, given: Any) -> str:
-    option, options = str(given).lower().removesuffix(".yaml").replace("-", "_"), group_options()[group]
+def option_named(group: str, given: object) -> str:
+    option = str(given).lower().removesuffix(".yaml").replace("-", "_")
     if (group, option) == ("backend", AUTO):
         return "gpu" if nvidia_gpus() else "local"
-    if option not in options:
-        raise WrongSetting(
-            group,
-            f"There is no {group} '{given}'.{did_you_mean(str(given), options)} Choose from: {', '.join(options)}.",
-        )
+    require_choice(group, option, group_options()[group])
     return option

@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from skyrl_verifiers.config.errors import WrongSetting
 from skyrl_verifiers.config.foreign import ROOTS, is_foreign
 from skyrl_verifiers.config.renamed import DROPPED, RENAMED, note_about
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.errors import WrongSetting
 
 Values = dict[str, Any]
 
@@ -38,6 +38,12 @@ WIDER_TYPES: dict[str, Any] = {
 def key_types() -> dict[str, Any]:
     """Every key that holds a value."""
     return {**dict(_leaves(RunConfig, "")), **WIDER_TYPES}
+
+
+@cache
+def default_values() -> Values:
+    """SkyRL's defaults and ours, before any preset. A section that is absent by default has none."""
+    return flatten(dataclasses.asdict(RunConfig()))
 
 
 @cache
@@ -122,7 +128,6 @@ def nearest_key(key: str) -> str:
 def typed(key: str, value: Any) -> Any:
     """`value` as the key's type. A quoted number is a number, None is null, and one item is a list of one."""
     annotation = key_types()[key]
-    adapter = TypeAdapter(annotation, config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
     kinds = {annotation, *typing.get_args(annotation)}
     if value == "None" and type(None) in kinds:
         return None
@@ -130,10 +135,15 @@ def typed(key: str, value: Any) -> Any:
         raise WrongSetting(key, f"{key} cannot be {str(value).lower()}. Give it a value of type {_name(annotation)}.")
     for candidate in (value, [value]) if isinstance(value, str) else (value,):
         try:
-            return adapter.validate_python(candidate)
+            return _adapter(key).validate_python(candidate)
         except ValidationError:
             continue
     raise WrongSetting(key, f"{key} cannot be {value!r}. Give it a value of type {_name(annotation)}.")
+
+
+@cache
+def _adapter(key: str) -> TypeAdapter[Any]:
+    return TypeAdapter(key_types()[key], config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
 
 
 def _name(annotation: Any) -> str:

@@ -3,15 +3,12 @@
 from typing import Any, NamedTuple
 
 import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from skyrl_verifiers.config.errors import WrongSetting, first_line
 from skyrl_verifiers.config.foreign import translate
 from skyrl_verifiers.config.groups import SECTION_GROUPS, group_options, option_named
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay
-from skyrl_verifiers.config.spelling import as_meant
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.config.yaml_text import value_of
+from skyrl_verifiers.errors import UserError, WrongSetting, first_line
 
 
 class Layer(NamedTuple):
@@ -39,15 +36,14 @@ def parse_overrides(arguments: list[str], notes: list[str] | None = None, below:
 
 
 def _value(key: str, text: str) -> Any:
-    """OmegaConf parses it, since Hydra's grammar refuses new keys and lists such as `[</answer>]`."""
+    """It is read as YAML, since Hydra's grammar refuses new keys and lists such as `[</answer>]`."""
     try:
         node = yaml.compose(text, yaml.SafeLoader)
         # A command line has no comments, so a '#' that YAML would stop at is part of the text.
         if "#" in text and (node is None or (isinstance(node, yaml.ScalarNode) and not node.style)):
             return text
-        holder: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
-        return as_meant(key, holder["value"], node)
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        return value_of(node, key)
+    except (yaml.YAMLError, RecursionError) as error:
         raise UserError(
             f"The value of {key} cannot be read: {getattr(error, 'problem', None) or first_line(error)}. Close "
             f"""each bracket, and put text in quotes, as in '{key}="[text]"'."""

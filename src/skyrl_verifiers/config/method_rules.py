@@ -5,6 +5,7 @@ import sys
 from collections.abc import Container, Iterator
 
 from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.keys import default_values
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE, RANDOM
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
@@ -63,14 +64,14 @@ def warnings_about(cfg: RunConfig, chosen: Container[str]) -> list[str]:
         )
     if algorithm.advantage_batch_normalize:
         found.append(f"{A}.advantage_batch_normalize counts padding and observations. advantage.whiten=true does not.")
-    value, default = placement.reading(cfg), placement.reading(RunConfig())
+    value, default = placement.reading(cfg), default_values()
     for key, readers in READ_BY.items():
         group = key.partition(".")[0]
-        if value(f"{group}.name") not in readers and value(key) != default(key):
+        if value(f"{group}.name") not in readers and value(key) != default[key]:
             found.append(f"{key} does nothing with {group}={value(f'{group}.name')}. It is for {group}={readers[0]}.")
     for key, (ours, skyrls) in BOUNDS_READ_BY.items():
         read = cfg.algo.name == ours or algorithm.policy_loss_type in skyrls
-        if key in chosen and value(key) != default(key) and not read:
+        if key in chosen and value(key) != default[key] and not read:
             found.append(f"{key} does nothing with the loss {algorithm.policy_loss_type}. It is for algo={ours}.")
     if cfg.filter.name == "std_rev" and cfg.filter.include_zero and algorithm.advantage_estimator in GROUP_ESTIMATORS:
         found.append(

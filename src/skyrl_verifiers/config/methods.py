@@ -6,7 +6,7 @@ SkyRL finds nested sections through real type objects, so this module must not p
 import math
 from dataclasses import dataclass, replace
 
-from skyrl_verifiers.errors import UserError, did_you_mean
+from skyrl_verifiers.errors import UserError, require_choice
 
 NONE = "none"
 RANDOM = "random"
@@ -38,7 +38,7 @@ class AlgoOptions:
     """For `kimi15`: the strength of the penalty on the squared log-ratio."""
 
     def __post_init__(self) -> None:
-        _one_of("algo.anchor", self.anchor, "old", "rollout")
+        require_choice("algo.anchor", self.anchor, ("old", "rollout"))
         for name in ("topr_positive_weight", "topr_negative_weight", "kimi15_tau", "tis_lower_bound"):
             _within(f"algo.{name}", getattr(self, name), 0)
         if self.tis_upper_bound < self.tis_lower_bound or self.tis_upper_bound == 0:
@@ -57,8 +57,8 @@ class AdvantageOptions:
     """Among which episodes to normalise: `task`, `environment` or `batch`. The first two keep seats apart."""
 
     def __post_init__(self) -> None:
-        _one_of("advantage.normalization", self.normalization, "identity", "mean", "mean_std", "asym_clip")
-        _one_of("advantage.grouping", self.grouping, "task", "environment", "batch")
+        require_choice("advantage.normalization", self.normalization, ("identity", "mean", "mean_std", "asym_clip"))
+        require_choice("advantage.grouping", self.grouping, ("task", "environment", "batch"))
 
     @property
     def normalises_by_task(self) -> bool:
@@ -79,7 +79,7 @@ class FilterOptions:
     """Whether a group of equal rewards may be kept."""
 
     def __post_init__(self) -> None:
-        _one_of("filter.mode", self.mode, "linear", "softmax")
+        require_choice("filter.mode", self.mode, ("linear", "softmax"))
         for name in ("ratio", "top_p"):
             if not 0 < getattr(self, name) <= 1:
                 raise UserError(f"filter.{name} is {getattr(self, name)}. Give a share above 0 and up to 1.")
@@ -126,7 +126,7 @@ class CurriculumOptions:
     """For `accel`: mutations from a task to its child."""
 
     def __post_init__(self) -> None:
-        _one_of("curriculum.score", self.score, "learnability", "positive_advantage", "regret")
+        require_choice("curriculum.score", self.score, ("learnability", "positive_advantage", "regret"))
         for name in ("buffer_ratio", "replay_prob", "minimum_fill_ratio", "staleness"):
             _within(f"curriculum.{name}", getattr(self, name), 0, 1)
         for name in ("buffer_size", "scout_size", "refresh_interval", "num_edits"):
@@ -155,13 +155,6 @@ class CollapseOptions:
 
     def __post_init__(self) -> None:
         _within("collapse.patience", self.patience, 1)
-
-
-def _one_of(key: str, value: str, *choices: str) -> None:
-    if value not in choices:
-        raise UserError(
-            f"There is no {key} '{value}'.{did_you_mean(value, choices)} Choose from: {', '.join(choices)}."
-        )
 
 
 def _within(key: str, value: float | None, low: float, high: float = math.inf) -> None:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from skyrl.train.config import SkyRLTrainConfig
+
 from skyrl_verifiers.config.renamed import ENGINE
 
 Getter = Callable[[str], Any]
@@ -28,7 +30,7 @@ class Claim:
         return self.nodes * self.gpus_per_node
 
 
-def reading(cfg: Any) -> Getter:
+def reading(cfg: SkyRLTrainConfig) -> Getter:
     return lambda key: reduce(getattr, key.split("."), cfg)
 
 

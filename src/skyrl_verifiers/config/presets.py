@@ -1,26 +1,30 @@
 """What the base, the groups and a recipe set, and which recipe a bundled environment brings."""
 
+from functools import cache
 from typing import Any
 
 from hydra import compose, initialize_config_dir
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
 from skyrl_verifiers.config.groups import AUTO, CONF, RECIPE, SECTION_GROUPS, group_options, option_named
-from skyrl_verifiers.config.keys import Values, flatten
-from skyrl_verifiers.config.placement import reading
-from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.keys import Values, default_values, flatten
 from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.names import bundled_folders, normal_name
 
 
 def presets(groups: dict[str, str]) -> Values:
-    overrides = [f"{group}={option_named(group, given)}" for group, given in {"backend": AUTO, **groups}.items()]
-    with initialize_config_dir(str(CONF), version_base=None):
-        tree: Any = OmegaConf.to_container(compose("base", overrides))
+    overrides = (f"{group}={option_named(group, given)}" for group, given in {"backend": AUTO, **groups}.items())
+    tree: Any = OmegaConf.to_container(_composed(*overrides))
     values = flatten(tree)
     if values.get("trainer.max_training_steps"):  # A recipe's steps take the place of the GPU backend's epochs.
         values.pop("trainer.epochs", None)
     return values
+
+
+@cache
+def _composed(*overrides: str) -> DictConfig:
+    with initialize_config_dir(str(CONF), version_base=None):
+        return compose("base", list(overrides))
 
 
 def own_recipe(env_id: str, model: str | None, groups: dict[str, str]) -> str | None:
@@ -35,13 +39,13 @@ def own_recipe(env_id: str, model: str | None, groups: dict[str, str]) -> str | 
 
 def without_swapped_presets(from_file: Values, groups: dict[str, str]) -> Values:
     """A saved config spells out what its presets gave it. When one is swapped, those values must go with it."""
-    default, kept = reading(RunConfig()), dict(from_file)
+    kept = dict(from_file)
     for group in SECTION_GROUPS:
         old = kept.get(f"{group}.name")
         if old in (None, groups.get(group)):
             continue
         before, after = presets(groups | {group: old}), presets(groups)
         for key in kept.keys() & {key for key in before | after if before.get(key) != after.get(key)}:
-            if kept[key] == before.get(key, default(key)):
+            if kept[key] == before.get(key, default_values()[key]):
                 del kept[key]
     return kept

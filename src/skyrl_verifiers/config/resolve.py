@@ -3,38 +3,42 @@
 import copy
 import traceback
 from dataclasses import asdict
-from typing import Any
 
 import yaml
 from skyrl.train.config.config import build_nested_dataclass
 from skyrl.train.utils.utils import validate_cfg
-from transformers import SchedulerType
 
 from skyrl_verifiers.config import gpu, local, method_rules, placement
-from skyrl_verifiers.config.derive import derive
-from skyrl_verifiers.config.keys import nest
+from skyrl_verifiers.config.derive import PROCESSED_LOGPROBS, derive
+from skyrl_verifiers.config.keys import default_values, nest
 from skyrl_verifiers.config.methods import NONE
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
+from skyrl_verifiers.config.rollout import check_engine_features
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.config.settings import MICRO_ROWS, Settings
-from skyrl_verifiers.errors import UserError, did_you_mean
+from skyrl_verifiers.config.settings import MICRO_ROWS, SPELT_OUT, Settings
+from skyrl_verifiers.errors import UserError, require_choice
 from skyrl_verifiers.secrets import embedded_secrets, map_texts, secrets_among
 from skyrl_verifiers.worker.keys import check_no_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
 RESHAPING = ("presence_penalty", "frequency_penalty", "logit_bias", "bad_words", "allowed_token_ids")
-# With so many unused keys the config is a saved one, which names them all. Then only the changed ones are of interest.
-SPELT_OUT = 100
-# The others need arguments that SkyRL's config has no keys for.
+# The others of transformers need arguments that SkyRL's config has no keys for.
 SCHEDULERS = (
-    SchedulerType.CONSTANT,
-    SchedulerType.CONSTANT_WITH_WARMUP,
-    SchedulerType.LINEAR,
-    SchedulerType.COSINE,
-    SchedulerType.COSINE_WITH_RESTARTS,
-    SchedulerType.POLYNOMIAL,
-    SchedulerType.INVERSE_SQRT,
+    "constant",
+    "constant_with_warmup",
+    "linear",
+    "cosine",
+    "cosine_with_restarts",
+    "polynomial",
+    "inverse_sqrt",
 )
+# Keys of SkyRL's that must stay off, and why.
+UNSUPPORTED = {
+    "generator.merge_stepwise_output": "Turns are always merged where their tokens allow it",
+    "trainer.algorithm.enable_sample_support_replay": "Rollouts do not record the sampler's support",
+    "trainer.algorithm.enable_score_centering": "Score centering needs the sampler's support, which is not recorded",
+    "trainer.grafana_annotations.enabled": "Only SkyRL's own entry point writes to Grafana",
+}
 
 POSITIVE = (
     *(f"trainer.{name}" for name in ("epochs", "max_training_steps", "update_epochs_per_batch", "max_prompt_length")),
@@ -67,6 +71,9 @@ def resolve(settings: Settings) -> RunConfig:
     for key in POSITIVE:
         if (value := settings.values.get(key)) is not None and value <= 0:
             raise UserError(f"{key} is {value}. Give a positive number.")
+    for key, reason in UNSUPPORTED.items():
+        if settings.values.get(key):
+            raise UserError(f"{reason}. Leave {key} off.")
     try:
         on_gpus = settings.values.get("backend") == "gpu"
         cfg = build_nested_dataclass(RunConfig, nest(derive(settings) | ({} if on_gpus else local.FIXED)))
@@ -75,6 +82,8 @@ def resolve(settings: Settings) -> RunConfig:
         _check_optimizers(cfg)
         method_rules.check(cfg)
         (gpu if on_gpus else local).check(cfg)
+        if not on_gpus:
+            local.check_adapters(cfg)
         _check_skyrl_rules(cfg)
     except UserError:
         raise
@@ -87,22 +96,16 @@ def resolve(settings: Settings) -> RunConfig:
 
 def unused_keys(settings: Settings) -> list[str]:
     """Keys that the user set and that mean nothing on the run's backend."""
-    keys = (gpu if settings.values.get("backend") == "gpu" else local).unused_keys(settings)
-    if len(keys) < SPELT_OUT:
+    backend = gpu if settings.values.get("backend") == "gpu" else local
+    keys = sorted(filter(backend.is_unused, settings.chosen))
+    if len(settings.chosen) < SPELT_OUT:
         return keys
-    default = placement.reading(RunConfig())
-    return [key for key in keys if _differs(settings.values[key], default, key)]
-
-
-def _differs(value: Any, default: placement.Getter, key: str) -> bool:
-    try:
-        return bool(value != default(key))
-    except AttributeError:  # Its section is absent by default.
-        return True
+    # A saved config names them all, and then only the changed ones are of interest.
+    return [key for key in keys if settings.values[key] != default_values().get(key)]
 
 
 def as_yaml(cfg: RunConfig) -> str:
-    tree = copy.deepcopy(asdict(cfg))
+    tree = asdict(cfg)
     # Until a run starts, the files of listed environments are unknown, and an empty list would mean that it has none.
     if not cfg.data.train_data:
         del tree["data"]["train_data"]
@@ -142,10 +145,9 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
         )
     if algorithm.temperature != sampling.temperature:
         found.append("trainer.algorithm.temperature differs from the sampling temperature, which biases the gradient.")
-    engine = cfg.generator.inference_engine
-    mode = (engine.decode_init_kwargs or engine.engine_init_kwargs).get("logprobs_mode")
+    mode = cfg.generator.inference_engine.engine_init_kwargs.get("logprobs_mode", PROCESSED_LOGPROBS)
     elsewhere = cfg.backend == "gpu" and not placement.has_own_engines(placement.reading(cfg))
-    if sampling.temperature != 1 and (elsewhere or mode != "processed_logprobs"):
+    if sampling.temperature != 1 and (elsewhere or mode != PROCESSED_LOGPROBS):
         found.append(
             "Unless the engines run with logprobs_mode=processed_logprobs, their logprobs ignore the temperature, "
             "which biases every ratio against them."
@@ -158,14 +160,11 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
 
 
 def _check_own_rules(cfg: RunConfig) -> None:
+    algorithm = cfg.trainer.algorithm
     check_no_keys(cfg.env.args)
     for kind in ("engine", "prefill", "decode", "router"):
         map_texts(getattr(cfg.generator.inference_engine, f"{kind}_init_kwargs"), _refuse_engine_key)
-    for name in ("sampling_params", "eval_sampling_params"):
-        for own in {"temperature", "top_p", "top_k", "min_p"}.intersection(
-            getattr(cfg.generator, name).additional_kwargs or ()
-        ):
-            raise UserError(f"SkyRL ignores {own} among additional_kwargs. Set generator.{name}.{own}.")
+    check_engine_features(cfg.generator)
     members(VALIDATION, cfg.env.validation)
     if members(MIX, cfg.env.mix) and (cfg.env.id or cfg.env.args):
         raise UserError(
@@ -173,35 +172,26 @@ def _check_own_rules(cfg: RunConfig) -> None:
             "set env.mix=[]."
         )
     for name in logger_names(cfg):
-        if name not in LOGGERS:
-            raise UserError(
-                f"trainer.logger has no '{name}'.{did_you_mean(name, LOGGERS)} Choose from: {', '.join(LOGGERS)}."
-            )
+        require_choice("trainer.logger", name, LOGGERS)
     if not cfg.trainer.policy.model.path:
         raise UserError("trainer.policy.model.path is empty. Give a Hugging Face model's name, or a folder.")
     if cfg.trainer.resume_mode not in (None, "none") or cfg.trainer.resume_path:
         raise UserError(
             "Leave trainer.resume_mode and resume_path unset, and resume with `skyvf train --resume RUN_DIR`."
         )
-    if cfg.generator.merge_stepwise_output:
-        raise UserError(
-            "Turns are always merged where their tokens allow it. Leave generator.merge_stepwise_output off."
-        )
-    resampling = cfg.trainer.algorithm.dynamic_sampling.type
+    resampling = algorithm.dynamic_sampling.type
     if resampling not in (None, "filter") or (resampling and cfg.generator.step_wise_trajectories):
         raise UserError(
             f"trainer.algorithm.dynamic_sampling.type={resampling} cannot work here: SkyRL can train only with "
             "'filter', and only without generator.step_wise_trajectories."
         )
-    if cfg.trainer.algorithm.loss_reduction == "token_mean_legacy" and cfg.trainer.micro_train_batch_size_per_gpu > 1:
+    if algorithm.loss_reduction == "token_mean_legacy" and cfg.trainer.micro_train_batch_size_per_gpu > 1:
         raise UserError(
             "trainer.algorithm.loss_reduction=token_mean_legacy gives no gradient to a micro-batch that a failed "
             "episode has left short. Use token_mean, or set trainer.micro_train_batch_size_per_gpu=1."
         )
-    if cfg.trainer.algorithm.kl_estimator_type not in ("k1", "k2", "k3", "abs"):
-        raise UserError("trainer.algorithm.kl_estimator_type must be k1, k2, k3 or abs.")
-    if cfg.trainer.algorithm.kl_ctrl.type not in ("fixed", "adaptive"):
-        raise UserError("trainer.algorithm.kl_ctrl.type must be fixed or adaptive.")
+    require_choice("trainer.algorithm.kl_estimator_type", algorithm.kl_estimator_type, ("k1", "k2", "k3", "abs"))
+    require_choice("trainer.algorithm.kl_ctrl.type", algorithm.kl_ctrl.type, ("fixed", "adaptive"))
 
 
 def _refuse_engine_key(name: str, text: str) -> str:
@@ -222,9 +212,8 @@ def _refuse_credentials(key: str, text: str) -> str:
 def _check_optimizers(cfg: RunConfig) -> None:
     for role in ("policy", "critic"):
         optimizer = getattr(cfg.trainer, role).optimizer_config
-        if optimizer.scheduler not in SCHEDULERS and (cfg.backend, cfg.trainer.strategy) != ("gpu", "megatron"):
-            names = ", ".join(scheduler.value for scheduler in SCHEDULERS)
-            raise UserError(f"trainer.{role}.optimizer_config.scheduler must be one of: {names}.")
+        if (cfg.backend, cfg.trainer.strategy) != ("gpu", "megatron"):
+            require_choice(f"trainer.{role}.optimizer_config.scheduler", optimizer.scheduler, SCHEDULERS)
         betas_fit = len(optimizer.adam_betas) == 2 and all(0 <= beta < 1 for beta in optimizer.adam_betas)
         if min(optimizer.lr, optimizer.weight_decay, optimizer.num_warmup_steps) < 0 or not betas_fit:
             raise UserError(
@@ -241,7 +230,7 @@ def _check_skyrl_rules(cfg: RunConfig) -> None:
     if cfg.algo.name != NONE:  # Ours is not in its registry until a run starts.
         trainer.algorithm = copy.copy(trainer.algorithm)
         trainer.algorithm.policy_loss_type = "regular"
-    view: Any = copy.copy(cfg)
+    view = copy.copy(cfg)
     view.trainer, view.generator = trainer, generator
     if cfg.backend != "gpu":
         local.as_one_device(view)

@@ -3,6 +3,12 @@
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
+from skyrl.train.config import GeneratorConfig
+
+from skyrl_verifiers.config.rollout import check_sampling_keys
+from skyrl_verifiers.errors import UserError
+
 # These shape only the text of a reply, and the engine's callers decode ids themselves.
 TEXT_KEYS = ("include_stop_str_in_output", "skip_special_tokens", "spaces_between_special_tokens")
 
@@ -40,3 +46,21 @@ class SamplingParams:
             if not holds:
                 raise ValueError(rule)
         return params
+
+
+def check_sampling(generator: GeneratorConfig, local: bool) -> None:
+    """Otherwise the engine would refuse every request, or ignore a misspelt setting."""
+    for name in ("sampling_params", "eval_sampling_params"):
+        config = getattr(generator, name)
+        for own in {"temperature", "top_p", "top_k", "min_p"}.intersection(config.additional_kwargs or ()):
+            raise UserError(f"SkyRL ignores {own} among additional_kwargs. Set generator.{name}.{own}.")
+        params = get_sampling_params_for_backend("vllm", config) | {"repetition_penalty": config.repetition_penalty}
+        if not local:  # vLLM knows more settings, for which we have no rules.
+            check_sampling_keys(params)
+            params = {item.name: params.get(item.name) for item in fields(SamplingParams)}
+            if config.top_k < -1:
+                raise UserError(f"Change generator.{name}: top_k must be -1, for all tokens, or more.")
+        try:
+            SamplingParams.parse(params)
+        except (ValueError, TypeError) as error:
+            raise UserError(f"Change generator.{name}: {error}.") from error

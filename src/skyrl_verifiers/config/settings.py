@@ -8,7 +8,6 @@ from typing import Any
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from skyrl_verifiers.config.errors import WrongSetting, first_line
 from skyrl_verifiers.config.file import SET_BY_USER, ConfigFile
 from skyrl_verifiers.config.groups import RECIPE
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay, typed
@@ -16,6 +15,7 @@ from skyrl_verifiers.config.layers import Layer, in_our_keys, parse_overrides
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
 from skyrl_verifiers.config.mix import outdated_by
 from skyrl_verifiers.config.presets import own_recipe, presets, without_swapped_presets
+from skyrl_verifiers.errors import WrongSetting, first_line
 from skyrl_verifiers.files import absolute
 
 POLICY = "trainer.policy.model.path"

@@ -1,13 +1,14 @@
-"""`manifest.json`: what an export was made from, and how."""
+"""The folder of an export: its manifest, the files that are ours to replace, and the exports before it."""
 
 import hashlib
 import os
 import os.path
 import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -107,12 +108,6 @@ def export_of(path: Path) -> Manifest | None:
     return manifest if _is_ours(path, manifest) else None
 
 
-def earlier_exports(folder: Path) -> list[Path]:
-    """The folders of the exports that `folder` held before, the latest first."""
-    found = [path.parent for path in (folder / EARLIER).glob(f"*/{MANIFEST_FILE}")]
-    return sorted(found, key=lambda kept: kept.stat().st_mtime_ns, reverse=True)
-
-
 def _is_ours(path: Path, manifest: Manifest | None) -> bool:
     entry = manifest.files.get(path.name) if manifest else None
     return entry is not None and not path.is_symlink() and path.is_file() and sha256(path) == entry["sha256"]
@@ -128,3 +123,37 @@ def _set_aside(folder: Path, manifest: Manifest) -> Path:
         if (folder / name).exists():
             (folder / name).replace(kept / name)
     return kept
+
+
+def with_earlier(path: Path) -> list[Path]:
+    """A data file, and those that stood in its place, the latest first."""
+    kept = sorted((path.parent / EARLIER).glob(f"*/{MANIFEST_FILE}"), key=lambda file: -file.parent.stat().st_mtime_ns)
+    return [path, *filter(Path.is_file, (file.with_name(path.name) for file in kept))]
+
+
+def files_at_start(paths: list[str], digests: list[str], fit: Callable[[list[str]], bool]) -> list[str]:
+    """The files that a run began on, wherever a later export has put them.
+
+    If the run did not record their `digests`, only the tasks in them can tell, so `fit` is asked about each choice.
+    """
+    files = list(map(Path, paths))
+    folders = list(dict.fromkeys(file.parent for file in files))
+    places = [_places(folder, [file.name for file in files if file.parent == folder], digests) for folder in folders]
+    choices = [[str(choice[folders.index(file.parent)] / file.name) for file in files] for choice in product(*places)]
+    for choice in choices if len(choices) > 1 else []:
+        with suppress(UserError):  # Not every export of the folder would do for this run.
+            if fit(choice):
+                return choice
+    return choices[0]
+
+
+def _places(folder: Path, names: list[str], digests: list[str]) -> list[Path]:
+    earlier = (file.parent for file in with_earlier(folder / names[0])[1:])
+    whole = [place for place in earlier if all((place / name).is_file() for name in names)]
+    if not digests:
+        return [folder, *whole]
+    for place in whole:
+        manifest = own_manifest(place)
+        if manifest and all(manifest.files.get(name, {}).get("sha256") in digests for name in names):
+            return [place]
+    return [folder]

@@ -12,7 +12,7 @@ from typing import IO
 from skyrl_verifiers.config.export import ALL
 from skyrl_verifiers.data.identity import Identity, identify
 from skyrl_verifiers.data.schema import ExportedTask
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 
 # By default one task in five is held out, up to a cap.
 SHARE, CAP = 5, 256
@@ -27,14 +27,14 @@ class Spool:
         self._rest, self._file = tasks, file
         self.count = 0
 
-    def keep(self, count: int) -> bool:
+    def keep(self, number: int) -> bool:
         """Read that many more, or `ALL`. Returns whether the stream may have others."""
         self._file.seek(0, 2)
         before = self.count
-        for task in islice(self._rest, None if count == ALL else count):
+        for task in islice(self._rest, None if number == ALL else number):
             self._file.write(json.dumps(vars(task)) + "\n")
             self.count += 1
-        return self.count - before == count
+        return self.count - before == number
 
     def kept(self) -> Iterator[ExportedTask]:
         self._file.seek(0)
@@ -68,8 +68,8 @@ class HoldOut:
         if len(ranked) <= wanted:
             fix = "Lower --num-eval" if wanted > 1 else "Pass --num-eval 0 to train without validation"
             raise UserError(
-                f"The environment has {len(ranked)} distinct task(s), too few to hold out {wanted} and train on the "
-                f"rest. Tasks with the same prompt count as one. {fix}.",
+                f"The environment has {count(len(ranked), 'distinct task')}, too few to hold out {wanted} and train "
+                f"on the rest. Tasks with the same prompt count as one. {fix}.",
                 "no_tasks",
             )
         self.held_out = frozenset(ranked[:wanted])
@@ -83,14 +83,14 @@ class HoldOut:
                 yield task
 
 
-def _ranked(tasks: Iterable[ExportedTask], identity: Identity, count: int, seed: int) -> list[str]:
-    """The first `count` keys in a seeded random order, which follows from the id of each key's first task."""
+def _ranked(tasks: Iterable[ExportedTask], identity: Identity, number: int, seed: int) -> list[str]:
+    """The first `number` keys in a seeded random order, which follows from the id of each key's first task."""
     with closing(sqlite3.connect("")) as db:
         db.execute("CREATE TABLE tasks (key, task_id)")
         db.executemany("INSERT INTO tasks VALUES (?, ?)", ((identity.key(task), task.task_id) for task in tasks))
         firsts = db.execute("SELECT key, task_id, MIN(rowid) FROM tasks GROUP BY key")
         ranks = ((hashlib.sha256(f"{seed} {task_id}".encode()).digest(), key) for key, task_id, _ in firsts)
-        return [key for _, key in heapq.nlargest(count, ranks)]
+        return [key for _, key in heapq.nlargest(number, ranks)]
 
 
 class Excluding:

@@ -15,6 +15,7 @@ from dataclasses import astuple, dataclass
 from typing import Any
 
 from skyrl_verifiers.data.schema import ExportedTask
+from skyrl_verifiers.worker.tasks import CLASSIC_LABELS, V1_LABELS, without_seeds
 
 # One prompt with fewer answers than this has conflicting labels. With as many, it hides something.
 MANY = 10
@@ -185,3 +186,29 @@ class Overlap:
             f"{self.trained_on} of {self.validation} validation tasks repeat a training task, so the held-out reward "
             "is too high. This run keeps the tasks that it began with. A new run leaves the repeats out."
         )
+
+
+def count_overlap(train: Iterable[ExportedTask], validation: Iterable[ExportedTask]) -> Overlap:
+    """Each is read once, and nothing of `train` is kept in memory."""
+    marks = [(prompt_hash(task.prompt), _unseeded_id(task)) for task in validation]
+    prompts, unseeded = {prompt for prompt, _ in marks}, {digest for _, digest in marks if digest}
+    met_prompts, met_unseeded = set(), set()
+    for task in train if marks else ():
+        if (prompt := prompt_hash(task.prompt)) in prompts:
+            met_prompts.add(prompt)
+            if unseeded and (digest := _unseeded_id(task)) in unseeded:
+                met_unseeded.add(digest)
+    alike = [digest for prompt, digest in marks if prompt in met_prompts]
+    return Overlap(len(marks), len(alike), sum(digest in met_unseeded for digest in alike))
+
+
+def unlabelled(payload: str) -> dict[str, Any]:
+    """The payload, less what only says where the task stands and what it is called."""
+    return {name: value for name, value in json.loads(payload).items() if name not in (*CLASSIC_LABELS, *V1_LABELS)}
+
+
+def _unseeded_id(task: ExportedTask) -> str | None:
+    """None if the task has no random seed."""
+    content = unlabelled(task.payload)
+    bare = without_seeds(content)
+    return _hash(bare) if bare != content else None

@@ -5,20 +5,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from skyrl_verifiers.data.folder import export_of
-from skyrl_verifiers.data.identity import Identity, Overlap, Prompt, identify, is_blank, prompt_hash
-from skyrl_verifiers.data.original import OriginalRows
+from skyrl_verifiers.data.identity import Identity, Prompt, identify, is_blank, prompt_hash, unlabelled
 from skyrl_verifiers.data.schema import ExportedTask
-from skyrl_verifiers.data.tasks import TaskDataset
+from skyrl_verifiers.data.tasks import Export, TaskDataset
 from skyrl_verifiers.environments.install import find_installed
 from skyrl_verifiers.environments.process import inspecting
 from skyrl_verifiers.environments.store import Store
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.types import Task
-from skyrl_verifiers.worker.tasks import CLASSIC_LABELS, V1_LABELS, content_hash, without_seeds
+from skyrl_verifiers.worker.tasks import content_hash
 
 
 def disjoint(
@@ -40,33 +38,31 @@ def disjoint(
     overlap = train.task_ids() & validation.task_ids()
     if overlap and not several:
         raise UserError(
-            f"{len(overlap)} validation task(s) are also training tasks, so the held-out reward would mislead. Use "
-            "both files of one `skyvf prepare`, or set data.val_data=[].",
+            f"The training tasks include {count(len(overlap), 'validation task')}, so the held-out reward would "
+            "mislead. Use both files of one `skyvf prepare`, or set data.val_data=[].",
             "split_overlap",
         )
     if several or train.original_ids:
         overlap |= same_questions(train, validation)
     if overlap:
-        kept = train.without(overlap)
-        reporter.note(f"Left out {len(train) - len(kept)} training task(s) with the same content as a validation task.")
-        train = kept
+        train = _leave_out(train, overlap, "with the same content as a validation task", reporter)
     return train, validation
 
 
-def count_overlap(train: TaskDataset, validation: TaskDataset, trained_on: set[str]) -> Overlap:
-    """`trained_on` has the ids of the validation tasks that repeat a training task."""
-    held_out = validation.without(trained_on)
-    prompts = set(map(prompt_hash, held_out.prompts()))
-    common = prompts.intersection(map(prompt_hash, train.prompts()))
-    alike = held_out.where_prompt(lambda prompt: prompt_hash(prompt) in common)
-    return Overlap(len(validation), len(alike), _lookalikes(train, alike), len(validation) - len(held_out))
+def without_repeats(train: TaskDataset, repeated: set[str], reporter: Reporter) -> TaskDataset:
+    if repeated >= train.task_ids():
+        raise UserError(
+            "Every training task has the prompt of a validation task, so the held-out reward would mislead. Split "
+            "the tasks again with `skyvf prepare`, or set data.val_data=[].",
+            "split_overlap",
+        )
+    return _leave_out(train, repeated, "for repeating a validation task", reporter)
 
 
-def _lookalikes(train: TaskDataset, validation: TaskDataset) -> int:
-    contents = map(_unlabelled, validation.tasks())
-    seeded = [content_hash(bare) for content in contents if (bare := without_seeds(content)) != content]
-    trained = {content_hash(without_seeds(_unlabelled(task))) for task in train.tasks()} if seeded else set()
-    return sum(digest in trained for digest in seeded)
+def _leave_out(train: TaskDataset, task_ids: set[str], reason: str, reporter: Reporter) -> TaskDataset:
+    kept = train.without(task_ids)
+    reporter.note(f"Left out {count(len(train) - len(kept), 'training task')} {reason}.")
+    return kept
 
 
 def same_questions(tasks: TaskDataset, others: TaskDataset) -> set[str]:
@@ -80,25 +76,14 @@ def same_questions(tasks: TaskDataset, others: TaskDataset) -> set[str]:
     return {task_id for task_ids in matches.values() if len(task_ids) == 1 for task_id in task_ids}
 
 
-def _unlabelled(task: Task) -> dict[str, Any]:
-    """The payload, less what only says where the task stands and what it is called."""
-    return {
-        name: value for name, value in json.loads(task.payload).items() if name not in (*CLASSIC_LABELS, *V1_LABELS)
-    }
-
-
 def _content_question(task: Task) -> str:
-    content = _unlabelled(task)
+    content = unlabelled(task.payload)
     content.pop("system_prompt", None)
     if isinstance(content.get("task"), str):  # Some classic releases add it, as a label.
         del content["task"]
     if isinstance(content.get("prompt"), list):
         content["prompt"] = [message for message in content["prompt"] if message.get("role") != "system"]
     return content_hash([task.environment, content])
-
-
-# An environment and its arguments.
-Export = tuple[str, str]
 
 
 def repeats(
@@ -175,7 +160,7 @@ def is_single_turn(paths: list[str], reporter: Reporter, export: Export) -> bool
     for path in paths:
         manifest = export_of(Path(path))
         if manifest and manifest.single_turn is not None:
-            tasks = TaskDataset.read([path], OriginalRows(Store())).one_of_each_environment()
+            tasks = TaskDataset.read([path]).one_of_each_environment()
             if any((task.environment, task.env_args) == export for task in tasks):
                 return manifest.single_turn
     args = json.loads(export[1])

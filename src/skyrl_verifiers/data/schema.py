@@ -1,7 +1,7 @@
 """The Parquet files of tasks. Free-form values are JSON text, so one plain schema fits every environment."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,6 @@ class ExportedTask:
     prompt: list[dict[str, str]]
     task_id: str
     payload: str
-    unseeded_id: str = ""
-    """The id that it would have without its random seeds. This is not stored."""
 
 
 def args_text(args: dict[str, Any]) -> str:
@@ -65,6 +63,19 @@ def write_tasks(path: Path, tasks: Iterable[ExportedTask], env_id: str, name: st
         if rows:
             writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
     return count
+
+
+def exported_tasks(batches: Iterable[pa.RecordBatch]) -> Iterator[ExportedTask]:
+    for batch in batches:
+        columns = batch["prompt"], batch["verifiers"].field("task_id"), batch["verifiers"].field("payload")
+        yield from map(ExportedTask, *(column.to_pylist() for column in columns))
+
+
+def read_tasks(path: Path) -> Iterator[ExportedTask]:
+    """What `write_tasks` wrote, a row group at a time."""
+    with pq.ParquetFile(path) as file:
+        for group in range(file.num_row_groups):
+            yield from exported_tasks(file.read_row_group(group).to_batches())
 
 
 def read_table(path: Path) -> pa.Table:

@@ -12,8 +12,13 @@ import pyarrow.compute as pc
 
 from skyrl_verifiers.config.mix import Member
 from skyrl_verifiers.data.original import OriginalRows, is_original
-from skyrl_verifiers.data.schema import SCHEMA, TASK_FIELDS, ExportedTask, as_tasks, read_table
+from skyrl_verifiers.data.schema import SCHEMA, TASK_FIELDS, ExportedTask, as_tasks, exported_tasks, read_table
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.types import Message, Task
+
+BATCH_ROWS = 4096
+# An environment and its arguments.
+Export = tuple[str, str]
 
 
 class ItemExtras(TypedDict):
@@ -55,8 +60,9 @@ class TaskDataset:
     """The tasks that came from files of SkyRL's own integration."""
 
     @classmethod
-    def read(cls, paths: list[str], original: OriginalRows) -> "TaskDataset":
-        tables, converted = [SCHEMA.empty_table()], set()
+    def read(cls, paths: list[str], env_id: str | None = None, args: dict[str, Any] | None = None) -> "TaskDataset":
+        """`env_id` and `args` are for files of SkyRL's own integration, which record neither."""
+        tables, converted, original = [SCHEMA.empty_table()], set(), OriginalRows(Store(), env_id, args)
         for path in map(Path, paths):
             table = read_table(path)
             if is_original(_task_fields(table)):
@@ -105,10 +111,9 @@ class TaskDataset:
         return self._values("prompt")
 
     def exported(self) -> Iterator[ExportedTask]:
-        rows = zip(self.prompts(), self.tasks(), strict=True)
-        return (ExportedTask(prompt, task.task_id, task.payload) for prompt, task in rows)
+        return exported_tasks(self.table.to_batches(BATCH_ROWS))
 
-    def by_export(self) -> Iterator[tuple[tuple[str, str], "TaskDataset"]]:
+    def by_export(self) -> Iterator[tuple[Export, "TaskDataset"]]:
         """The tasks of each environment and set of arguments, under those two."""
         environments, args = (pc.struct_field(self.table["verifiers"], name) for name in ("environment", "env_args"))
         for task in self.one_of_each_environment():
@@ -138,7 +143,7 @@ class TaskDataset:
         return replace(self, table=self.table.filter(pa.array(kept, pa.bool_())), shares=shares)
 
     def _values(self, column: str) -> Iterator[Any]:
-        for batch in self.table.select([column]).to_batches(4096):
+        for batch in self.table.select([column]).to_batches(BATCH_ROWS):
             yield from batch[column].to_pylist()
 
 

@@ -1,7 +1,6 @@
 """The validation tasks of an evaluation. For a run, none of them is a task that it trained on."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,11 +12,9 @@ from skyrl_verifiers.commands.inputs.data_files import with_data_paths
 from skyrl_verifiers.commands.inputs.resume import stored_settings
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.data.earlier import DataFiles, files_at_start, with_earlier
-from skyrl_verifiers.data.original import OriginalRows
+from skyrl_verifiers.data.folder import files_at_start, with_earlier
 from skyrl_verifiers.data.overlap import is_single_turn, repeats, same_questions
 from skyrl_verifiers.data.tasks import Item, TaskDataset
-from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import ChatFormat
@@ -77,13 +74,13 @@ def chosen_items(tasks: TaskDataset, count: int | None) -> list[Item]:
 def _own_files(run: RunFolder, cfg: RunConfig, chat: ChatFormat | None) -> list[str]:
     """The run's validation files, wherever a later `prepare` has put them."""
     start = run.read_start()
-    for files in files_at_start(DataFiles([], cfg.data.val_data), start):
-        with suppress(UserError):  # Not every export of the folder would do for this run.
-            tasks = read_validation(cfg, files.validation)
-            tasks = fitting(tasks, "validation", cfg, chat, Silent()) if chat else tasks
-            if tasks.fingerprint() == start["data"]["validation"]:
-                return files.validation
-    return cfg.data.val_data
+
+    def fit(paths: list[str]) -> bool:
+        tasks = read_validation(cfg, paths)
+        tasks = fitting(tasks, "validation", cfg, chat, Silent()) if chat else tasks
+        return tasks.fingerprint() == start["data"]["validation"]
+
+    return files_at_start(cfg.data.val_data, start.get("data_files", []), fit)
 
 
 def _trained_on(run: RunFolder) -> set[str]:
@@ -122,4 +119,4 @@ def _stored_tasks(cfg: RunConfig) -> Iterator[TaskDataset]:
         if all(Path(path).is_file() for path in paths):
             yield read(cfg, paths)
         for earlier in (file for path in paths for file in with_earlier(Path(path))[1:]):
-            yield TaskDataset.read([str(earlier)], OriginalRows(Store()))
+            yield TaskDataset.read([str(earlier)])

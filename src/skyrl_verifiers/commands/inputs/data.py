@@ -1,6 +1,6 @@
 """Read the tasks of a run, and refuse data that would train or measure the wrong thing."""
 
-from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,11 +8,10 @@ from typing import Any
 from skyrl_verifiers.commands.inputs.data_files import paired
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.data.earlier import DataFiles, files_at_start
-from skyrl_verifiers.data.original import OriginalRows
-from skyrl_verifiers.data.overlap import count_overlap, disjoint, is_single_turn, repeats
+from skyrl_verifiers.data.folder import files_at_start
+from skyrl_verifiers.data.identity import count_overlap
+from skyrl_verifiers.data.overlap import disjoint, is_single_turn, repeats, without_repeats
 from skyrl_verifiers.data.tasks import TaskDataset
-from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
 from skyrl_verifiers.reporter import Reporter
@@ -33,8 +32,14 @@ class Silent(Reporter):
 
 def load_data(cfg: RunConfig, chat: ChatFormat, reporter: Reporter, start: dict[str, Any] | None = None) -> RunData:
     """`start` is the record of a run that is resumed, which gets the tasks that it began with if they still exist."""
-    files = DataFiles.of(cfg) if start is None else _resumed_files(cfg, chat, start)
-    data = _load(files, cfg, chat, reporter, start)
+    paths = [*cfg.data.train_data, *cfg.data.val_data]
+    if start:
+        paths = files_at_start(
+            paths,
+            start.get("data_files", []),
+            fit=lambda files: _load(files, cfg, chat, Silent(), start).fingerprints() == start["data"],
+        )
+    data = _load(paths, cfg, chat, reporter, start)
     if text := data.overlap.about_prompts():
         reporter.note(text)
     if text := data.overlap.about_repeats():
@@ -42,24 +47,17 @@ def load_data(cfg: RunConfig, chat: ChatFormat, reporter: Reporter, start: dict[
     return data
 
 
-def _resumed_files(cfg: RunConfig, chat: ChatFormat, start: dict[str, Any]) -> DataFiles:
-    candidates = files_at_start(DataFiles.of(cfg), start)
-    for files in candidates if len(candidates) > 1 else []:
-        with suppress(UserError):  # Not every export of the folder would do for this run.
-            if _load(files, cfg, chat, Silent(), start).fingerprints() == start["data"]:
-                return files
-    return candidates[0]
-
-
-def _load(files: DataFiles, cfg: RunConfig, chat: ChatFormat, reporter: Reporter, start: dict | None) -> RunData:
-    train = fitting(read_training(cfg, files.train), "training", cfg, chat, reporter)
-    validation = fitting(read_validation(cfg, files.validation), "validation", cfg, chat, reporter)
+def _load(paths: list[str], cfg: RunConfig, chat: ChatFormat, reporter: Reporter, start: dict | None) -> RunData:
+    """`paths` stand for the config's training files, and then its validation files."""
+    train_paths, validation_paths = paths[: len(cfg.data.train_data)], paths[len(cfg.data.train_data) :]
+    train = fitting(read_training(cfg, train_paths), "training", cfg, chat, reporter)
+    validation = fitting(read_validation(cfg, validation_paths), "validation", cfg, chat, reporter)
     train, validation = disjoint(train, validation, bool(cfg.env.mix or cfg.env.validation), reporter)
-    repeated, trained_on = repeats(train, validation, partial(is_single_turn, files.train, reporter)), set[str]()
+    repeated, trained_on = repeats(train, validation, partial(is_single_turn, train_paths, reporter)), set[str]()
     if repeated and start and train.fingerprint() == start["data"]["training"]:
         trained_on = trained_on.union(*repeated.values())  # It began under a release that compared whole tasks.
     elif repeated:
-        train = _without_repeats(train, set(repeated), reporter)
+        train = without_repeats(train, set(repeated), reporter)
     for share in train.shares:
         if not share.size:
             raise UserError(
@@ -69,20 +67,10 @@ def _load(files: DataFiles, cfg: RunConfig, chat: ChatFormat, reporter: Reporter
             )
     if not train:
         raise UserError("There are no training tasks. Make them with `skyvf prepare ENV_ID`.", "no_tasks")
-    digests = [sha256(Path(path)) for path in files.paths]
-    return RunData(train, validation, count_overlap(train, validation, trained_on), digests)
-
-
-def _without_repeats(train: TaskDataset, repeated: set[str], reporter: Reporter) -> TaskDataset:
-    kept = train.without(repeated)
-    if not kept:
-        raise UserError(
-            "Every training task has the prompt of a validation task, so the held-out reward would mislead. Split "
-            "the tasks again with `skyvf prepare`, or set data.val_data=[].",
-            "split_overlap",
-        )
-    reporter.note(f"Left out {len(train) - len(kept)} training task(s) that repeat a validation task.")
-    return kept
+    digests = [sha256(Path(path)) for path in paths]
+    alike = count_overlap(train.exported(), validation.without(trained_on).exported())
+    overlap = replace(alike, validation=len(validation), trained_on=len(validation) - alike.validation)
+    return RunData(train, validation, overlap, digests)
 
 
 def read_training(cfg: RunConfig, paths: list[str]) -> TaskDataset:
@@ -114,12 +102,12 @@ def fitting(tasks: TaskDataset, kind: str, cfg: RunConfig, chat: ChatFormat, rep
     return kept
 
 
-def _read(cfg: RunConfig, key: str, entries: list, paths: list[str]) -> TaskDataset:
+def _read(cfg: RunConfig, key: str, entries: list[str | dict[str, Any]], paths: list[str]) -> TaskDataset:
     if not (entries and paths):
-        return TaskDataset.read(paths, OriginalRows(Store(), cfg.env.id, cfg.env.args))
+        return TaskDataset.read(paths, cfg.env.id, cfg.env.args)
     return TaskDataset.mix(
         [
-            (member, TaskDataset.read([path], OriginalRows(Store(), member.id, member.args)))
+            (member, TaskDataset.read([path], member.id, member.args))
             for member, path in paired(key, members(key, entries), paths)
         ]
     )

@@ -11,14 +11,13 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.data.export import export
 from skyrl_verifiers.data.folder import Manifest, export_of, read_manifest
-from skyrl_verifiers.data.original import OriginalRows
 from skyrl_verifiers.data.staleness import stale_input
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.environments.confinement.sandboxes import chosen_sandbox
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.install import ensure_installed
 from skyrl_verifiers.environments.store import Store
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import absolute, sha256
 from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, default_data_dir
 from skyrl_verifiers.reporter import Reporter
@@ -155,8 +154,8 @@ def paired(key: str, listed: list[Member], paths: list[str]) -> list[tuple[Membe
     if len(paths) != len(listed):
         files_key = TRAIN_DATA if key == MIX else VAL_DATA
         raise UserError(
-            f"{key} has {len(listed)} entries, and {files_key} has {len(paths)} file(s). Give a file for each entry, "
-            f"in the same order, or leave {files_key} out."
+            f"{key} has {count(len(listed), 'environment')}, and {files_key} has {count(len(paths), 'file')}. Give a "
+            f"file for each, in the same order, or leave {files_key} out."
         )
     return list(zip(listed, paths, strict=True))
 
@@ -176,7 +175,7 @@ def _warn_if_stale(path: Path, reporter: Reporter) -> None:
 def _check_given_files(paths: list[str], member: Member, reporter: Reporter) -> None:
     """Rows name their own environment and arguments, so those on the command line must not say otherwise."""
     wanted = member.id and ensure_installed(Store(), member.id, reporter, member.args).id
-    tasks = TaskDataset.read(paths, OriginalRows(Store(), wanted, member.args)).one_of_each_environment()
+    tasks = TaskDataset.read(paths, wanted, member.args).one_of_each_environment()
     for path in paths:
         _warn_if_stale(Path(path), reporter)
     if wanted and tasks:

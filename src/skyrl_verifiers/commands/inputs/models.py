@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
+from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.architecture import trusts_remote_code
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
@@ -16,6 +17,7 @@ from skyrl_verifiers.rollout.generator import custom_chat_template
 
 MODEL_KEYS = tuple(f"trainer.{role}.model.path" for role in ("policy", "critic", "ref"))
 TEMPLATE_KEY = "generator.chat_template.name_or_path"
+ADAPTER_KEY = "trainer.policy.model.lora.init_adapter_path"
 TRUST = "generator.inference_engine.engine_init_kwargs.trust_remote_code=true"
 # With trust_remote_code, transformers runs what the auto_map of any of these names, and the last file itself.
 MAY_NAME_CODE = (
@@ -29,21 +31,16 @@ CUSTOM_GENERATE = "custom_generate/generate.py"
 
 def with_absolute_paths(settings: Settings) -> Settings:
     """So that the run can be resumed from another folder."""
-    given = {key: settings.values.get(key) for key in (*MODEL_KEYS, TEMPLATE_KEY)}
+    given = {key: settings.values.get(key) for key in (*MODEL_KEYS, TEMPLATE_KEY, ADAPTER_KEY)}
     named = {key: path for key, path in given.items() if path and path != SCRATCH}
     found = {key: str(absolute(path)) for key, path in named.items() if absolute(path).exists()}
     return settings.updated(found, chosen=False)
 
 
-def load_tokenizer(cfg: RunConfig) -> Any:
-    trainer = cfg.trainer
-    uses_reference = trainer.algorithm.use_kl_loss or trainer.algorithm.use_kl_in_reward
-    paths = (trainer.policy.model.path, trainer.critic.model.path, uses_reference and trainer.ref.model.path)
-    configs = {
-        path: _fetch(AutoConfig, key, path, cfg)
-        for key, path in reversed(list(zip(MODEL_KEYS, paths, strict=True)))
-        if path
-    }
+def load_tokenizer(cfg: RunConfig) -> PreTrainedTokenizerBase:
+    get = placement.reading(cfg)
+    keys = [f"trainer.{role}.model.path" for role in placement.roles(get)]
+    configs = {get(key): _fetch(AutoConfig, key, get(key), cfg) for key in keys}
     if cfg.backend == "gpu" and not trusts_remote_code(cfg):
         for path, config in configs.items():
             if file := _file_with_code(path, config):
@@ -55,10 +52,10 @@ def load_tokenizer(cfg: RunConfig) -> Any:
         raise UserError(
             f"The vocabularies of {' and '.join(configs)} differ. Choose a critic and reference of the policy's family."
         )
-    return tokenizer_at(trainer.policy.model.path, cfg)
+    return tokenizer_at(cfg.trainer.policy.model.path, cfg)
 
 
-def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> Any:
+def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> PreTrainedTokenizerBase:
     """`key` is the setting that an error names."""
     tokenizer = _fetch(AutoTokenizer, key, path, cfg)
     if tokenizer.pad_token_id is None:
@@ -68,19 +65,19 @@ def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> Any:
     return tokenizer
 
 
-def format_of(tokenizer: Any, cfg: RunConfig) -> ChatFormat:
+def format_of(tokenizer: PreTrainedTokenizerBase, cfg: RunConfig) -> ChatFormat:
     template, arguments = custom_chat_template(cfg.generator), cfg.generator.chat_template_kwargs
     return chat_format(tokenizer, template, arguments, cfg.rollout.renderer)
 
 
-def _file_with_code(path: str, config: Any) -> str | None:
+def _file_with_code(path: str, config: PreTrainedConfig) -> str | None:
     if getattr(config, "auto_map", None):
         return "config.json"
     named = (name for name in MAY_NAME_CODE if (model_json(path, name) or {}).get("auto_map"))
     return next(named, None) or (CUSTOM_GENERATE if model_file(path, CUSTOM_GENERATE) else None)
 
 
-def _fetch(auto_class: Any, key: str, path: str, cfg: RunConfig) -> Any:
+def _fetch(auto_class: type[AutoConfig | AutoTokenizer], key: str, path: str, cfg: RunConfig) -> Any:
     try:
         return auto_class.from_pretrained(path, trust_remote_code=trusts_remote_code(cfg))
     except Exception as error:  # The kind depends on where the name led: a folder, the cache or the network.

@@ -17,7 +17,7 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import RENDERER, Settings
 from skyrl_verifiers.environments.install import find_installed
 from skyrl_verifiers.environments.store import Store
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.inputs import RunInputs
 
@@ -69,16 +69,15 @@ def run_inputs(
 
 def _with_smaller_batch(settings: Settings, cfg: RunConfig, num_tasks: int, reporter: Reporter) -> Settings:
     for_ranks = placement.task_multiple(placement.reading(cfg))
+    cause = f"The run has only {count(num_tasks, 'training task')}"
     if for_ranks > num_tasks:
-        raise UserError(
-            f"There are only {num_tasks} training tasks, too few to share among the GPUs. Lower NUM_GPUS.", "no_tasks"
-        )
+        raise UserError(f"{cause}, too few to share among the GPUs. Lower NUM_GPUS.", "no_tasks")
     unit = math.lcm(for_ranks, *(settings.values[key] for key in MINI_BATCHES if key in settings.chosen))
     if BATCH in settings.chosen or unit > num_tasks:
         key = BATCH if BATCH in settings.chosen else MINI_BATCHES[0]
-        raise UserError(f"There are only {num_tasks} training tasks, too few for a batch. Lower {key}.", "no_tasks")
+        raise UserError(f"{cause}, too few for a batch. Lower {key}.", "no_tasks")
     size = num_tasks // unit * unit
-    reporter.note(f"There are only {num_tasks} training tasks, so {BATCH} is {size}.")
+    reporter.note(f"{cause}, so {BATCH} is {size}.")
     return settings.updated({BATCH: size})
 
 
@@ -98,4 +97,6 @@ def _fit_run_length(cfg: RunConfig, settings: Settings, batches_an_epoch: int, r
     if "trainer.epochs" not in settings.values:  # To SkyRL the steps are only a cap, and the epochs may run out first.
         cfg.trainer.epochs = math.ceil(steps * _most_batches_a_step(cfg) / batches_an_epoch)
     elif (possible := cfg.trainer.epochs * batches_an_epoch) < steps:
-        reporter.warn(f"trainer.epochs ends the run after {possible} steps. Leave it out to train for all {steps}.")
+        reporter.warn(
+            f"trainer.epochs ends the run after {count(possible, 'step')}. Leave it out to train for all {steps}."
+        )

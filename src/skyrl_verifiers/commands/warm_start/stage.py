@@ -19,9 +19,7 @@ from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import POLICY, Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
-from skyrl_verifiers.data.original import OriginalRows
 from skyrl_verifiers.data.tasks import TaskDataset, task_of
-from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import write_record
 from skyrl_verifiers.reporter import Reporter
@@ -36,7 +34,7 @@ TOKENIZER_TASKS, TOKENIZER_BASELINES = 500, (ORACLE, "random")
 def with_scratch_model(settings: Settings, reporter: Reporter) -> Settings:
     """The settings with a new model, whose tokenizer has seen training tasks only."""
     cfg = resolve(settings)
-    tasks = TaskDataset.read(cfg.data.train_data, OriginalRows(Store(), cfg.env.id, cfg.env.args))
+    tasks = TaskDataset.read(cfg.data.train_data, cfg.env.id, cfg.env.args)
     if not tasks:
         raise UserError("There are no training tasks. Make them with `skyvf prepare ENV_ID`.")
     chats: list[list[Message]] = []
