@@ -204,8 +204,8 @@ async def test_a_judge_that_is_down_is_a_failure_even_if_the_reward_hides_it(pla
 async def test_a_trial_episode_does_not_call_the_judge(installed):
     def trial(args):
         with inspecting(installed(NEWEST)[0], args=args) as worker:
-            return worker.probe(args)
+            return worker.play_trial(args)
 
     async with judge_server(seen := []) as url:
         verdict = await asyncio.to_thread(trial, {"judge": url})
-    assert (seen, verdict["problem"]) == ([], None)
+    assert (seen, verdict.problem) == ([], None)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from skyrl_verifiers.worker.classic.lifecycle import LIFE, Life
+from skyrl_verifiers.worker.classic.lifecycle import LIFECYCLE, Lifecycle
 from skyrl_verifiers.worker.classic.tools import watch_tools
 
 
@@ -33,7 +33,7 @@ def watched(tool):
 
 
 async def outages(tool, **arguments):
-    LIFE.set(life := Life())
+    LIFECYCLE.set(life := Lifecycle())
     with pytest.raises(ConnectionError):
         await tool(**arguments)
     return len(life.errors)

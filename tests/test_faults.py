@@ -30,9 +30,9 @@ from skyrl_verifiers.rollout.protocol import BadRequest, parse_request
 from skyrl_verifiers.trainer.budget import FailureBudget
 from skyrl_verifiers.trainer.selection import trainable_rows
 from skyrl_verifiers.types import Episode, Failure
-from skyrl_verifiers.worker.classic.transport import http_client
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_REQUEST, LARGEST_TASK
 from skyrl_verifiers.worker.tasks import stored_text
+from skyrl_verifiers.worker.transport import http_client
 from skyrl_verifiers.worker.wire import Outcome
 
 SCORES = [1, 2, 6]

@@ -172,10 +172,10 @@ def test_which_other_errors_are_a_tools_outage(error, expected):
 TRIAL = """
     import asyncio, json, sys, urllib.request
     import aiohttp, httpx, requests
-    from skyrl_verifiers.worker import stand_in
+    from skyrl_verifiers.worker import scripted_server
 
     base = sys.argv[1]
-    stand_in.StandIn(lambda url, body: False)
+    scripted_server.ScriptedServer().divert_paid_calls()
     judge = f"{base}/v1/chat/completions"
 
     async def asynchronously():
@@ -186,7 +186,7 @@ TRIAL = """
     assert [one["choices"][0]["message"]["content"] for one in answers + asyncio.run(asynchronously())] == ["1"] * 5
     assert httpx.post(f"{base}/v1/messages").status_code == 400
     assert httpx.post(f"{base}/own-tool").status_code == 200
-    stand_in.LOOPBACK = ()  # The test's server now counts as another machine.
+    scripted_server.LOOPBACK = ()  # The test's server now counts as another machine.
     assert httpx.post(f"{base}/sandboxes").status_code == 400
     assert httpx.get(f"{base}/download").status_code == 200
 """

@@ -8,7 +8,7 @@ import pytest
 from support.packages import assert_refused, commit_all, contents, run, write_package
 from uv import find_uv_bin
 
-from skyrl_verifiers.environments.process import in_use
+from skyrl_verifiers.environments.command import in_use
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.names import likely_name
 

@@ -82,7 +82,7 @@ def embedded_secrets(text: str) -> list[str]:
     return [part for part in parts if part and not PLACEHOLDER.fullmatch(part)]
 
 
-def map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
+def map_texts(value: Any, change: Callable[[str, str], object], name: str = "") -> Any:
     """A copy of `value` with `change(name, text)` in place of each text. A flag in a list names the item after it."""
     if isinstance(value, Mapping):
         outer = next((f"{word}_" for word in ("headers", "env_vars") if name.endswith(word)), "")
@@ -93,17 +93,17 @@ def map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> 
     return change(name, value) if isinstance(value, str) else value
 
 
+def named_texts(value: Any) -> list[tuple[str, str]]:
+    """Each text in `value`, after its name."""
+    found: list[tuple[str, str]] = []
+    map_texts(value, lambda name, text: found.append((name, text)))
+    return found
+
+
 def secrets_among(settings: Any) -> list[str]:
     """The secrets that arguments or a config spell out."""
-    found: list[str] = []
-
-    def collect(name: str, text: str) -> str:
-        if not text.startswith(REFERENCE):
-            found.extend([text] * is_secret(name, text) + embedded_secrets(text))
-        return text
-
-    map_texts(settings, collect)
-    return found
+    texts = [(name, text) for name, text in named_texts(settings) if not text.startswith(REFERENCE)]
+    return [secret for name, text in texts for secret in [text] * is_secret(name, text) + embedded_secrets(text)]
 
 
 def without_secrets(settings: Any) -> Any:

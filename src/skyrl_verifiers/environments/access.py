@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.secrets import map_texts
+from skyrl_verifiers.secrets import named_texts
 
 ALLOW_READ, ALLOW_WRITE = "SKYVF_ALLOW_READ", "SKYVF_ALLOW_WRITE"
 LONGEST_PATH = 1024
@@ -40,16 +40,12 @@ def pattern_folders(args: dict[str, Any]) -> list[Path]:
 
 
 def _possible_paths(args: dict[str, Any]) -> list[str]:
-    found: list[str] = []
-
-    def collect(name: str, text: str) -> str:
+    return [
+        unquote(text.removeprefix("file://")) if text.startswith("file://") else text
+        for name, text in named_texts(args)
         # A separator such as "." or "*" is no path, unless the argument's name says so.
-        if 0 < len(text) <= LONGEST_PATH and text.isprintable() and (re.search(r"\w", text) or PATH_NAME.search(name)):
-            found.append(unquote(text.removeprefix("file://")) if text.startswith("file://") else text)
-        return text
-
-    map_texts(args, collect)
-    return found
+        if 0 < len(text) <= LONGEST_PATH and text.isprintable() and (re.search(r"\w", text) or PATH_NAME.search(name))
+    ]
 
 
 def environment_folders(environment: Environment) -> list[Path]:

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from skyrl_verifiers.environments.confinement.sandboxes import Sandbox, chosen_s
 from skyrl_verifiers.environments.confinement.view import View, bytecode_folder, cache_variables, confirmed, view_of
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.variables import ALLOW_VARIABLES, all_variables, passed_variables
+from skyrl_verifiers.files import locked
 from skyrl_verifiers.worker.keys import remember_keys
 
 LAUNCHER = Path(__file__).parents[1] / "worker" / "launch.py"
@@ -29,14 +30,14 @@ class Command:
     """None if the worker is not confined."""
     roots: dict[str, str] = field(default_factory=dict)
     """The view as the worker is told it, so that it can report what it misses."""
-    stand_ins: dict[Path, Path] = field(default_factory=dict)
+    own_folders: dict[Path, Path] = field(default_factory=dict)
     """The worker's home and current folders, and the user's that they take the place of."""
 
     def denial(self, report: dict[str, Any]) -> str | None:
         if self.view is None:
             return None
         name = report["denied"]
-        for own, users in self.stand_ins.items():
+        for own, users in self.own_folders.items():
             if Path(report["denied"]).is_relative_to(own):
                 name = str(users / Path(report["denied"]).relative_to(own))
         return confirmed(self.view, name, report["write"])
@@ -53,23 +54,29 @@ class Command:
         return self.view.advice(error)
 
 
+def in_use(environment: Environment) -> AbstractContextManager[object]:
+    """Keep a later install from deleting the virtualenv under a running worker."""
+    return locked(environment.build, shared=True) if environment.build else nullcontext()
+
+
 @contextmanager
 def worker_command(environment: Environment, args: dict[str, Any]) -> Iterator[Command]:
-    """The worker's scratch folder lasts as long as the block."""
+    """The worker's virtualenv and its scratch folder last as long as the block."""
     remember_keys(args)
     argv = [str(environment.python), "-P", str(LAUNCHER)]
-    if (confine := chosen_sandbox()) is None:
-        yield Command(argv, _for_python(environment, all_variables()))
-        return
-    view = view_of(environment, args)
-    with tempfile.TemporaryDirectory(prefix="skyvf-", ignore_cleanup_errors=True) as scratch:
-        sandbox = confine(view, Path(scratch).resolve())
-        variables = _for_python(environment, passed_variables(environment, args)) | cache_variables(view)
-        variables |= {"HOME": str(sandbox.home), "TMPDIR": str(sandbox.temporary), "PWD": str(sandbox.folder)}
-        if environment.build:
-            variables["PYTHONPYCACHEPREFIX"] = str(bytecode_folder(environment.build))
-        stand_ins = {sandbox.home: Path.home(), sandbox.folder: Path.cwd()}
-        yield Command([*sandbox.prefix, *argv], variables, sandbox.folder, view, _roots(view, sandbox), stand_ins)
+    with in_use(environment):
+        if (confine := chosen_sandbox()) is None:
+            yield Command(argv, _for_python(environment, all_variables()))
+            return
+        view = view_of(environment, args)
+        with tempfile.TemporaryDirectory(prefix="skyvf-", ignore_cleanup_errors=True) as scratch:
+            sandbox = confine(view, Path(scratch).resolve())
+            variables = _for_python(environment, passed_variables(environment, args)) | cache_variables(view)
+            variables |= {"HOME": str(sandbox.home), "TMPDIR": str(sandbox.temporary), "PWD": str(sandbox.folder)}
+            if environment.build:
+                variables["PYTHONPYCACHEPREFIX"] = str(bytecode_folder(environment.build))
+            folders = {sandbox.home: Path.home(), sandbox.folder: Path.cwd()}
+            yield Command([*sandbox.prefix, *argv], variables, sandbox.folder, view, _roots(view, sandbox), folders)
 
 
 def _roots(view: View, sandbox: Sandbox) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
     copies/<identity>/  in that machine's store: `venv`, the lock, `files/`, and `copy.json` once it is whole
 
-A copy has no record, so it never stands in for an environment that was installed there.
+A copy has no record, so it is never taken for an environment that was installed there.
 """
 
 import hashlib

@@ -4,21 +4,23 @@ The file that the Hub names is downloaded and installed as a file. Resolving its
 a package of the same name from PyPI instead.
 """
 
+import asyncio
+import io
 import json
 import os
-import shutil
 import tarfile
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
-from http.client import HTTPException, HTTPResponse
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from urllib.parse import parse_qs, quote, unquote, urljoin, urlsplit
+
+import aiohttp
+from yarl import URL
 
 from skyrl_verifiers.environments.hub_index import Wheel, highest, same_version, version_of, wheels_on
 from skyrl_verifiers.errors import UserError
@@ -27,7 +29,9 @@ from skyrl_verifiers.names import normal_name
 from skyrl_verifiers.secrets import remember
 
 DEFAULT_URL = "https://api.primeintellect.ai"
-TIMEOUT_SECONDS = 60
+TIMEOUT = aiohttp.ClientTimeout(sock_connect=60, sock_read=60)
+# A file is hashed as the Hub stores it.
+HEADERS = {"User-Agent": "skyrl-verifiers", "Accept-Encoding": "identity"}
 KEY_ADVICE = "set PRIME_API_KEY, or run `prime login`"
 PAUSES, LONGEST_PAUSE = (1.0, 2.0, 4.0, 8.0), 60.0
 NOT_THERE = (401, 403, 404)
@@ -85,22 +89,28 @@ class Hub:
     def _route(self, env_id: str, last: str) -> str:
         return f"{self._url}/api/v1/environmentshub/{env_id.partition('@')[0].lower()}/{last}"
 
+    def _data(self, url: str, env_id: str) -> Any:
+        self._get(url, env_id, answer := io.BytesIO())
+        body = json.loads(answer.getvalue())
+        return body.get("data", body)
+
     def _details(self, env_id: str, version: str) -> dict[str, Any]:
         address = self._route(env_id, f"@{quote(version)}")
-        with self._open(address, env_id) as response:
-            try:
-                body = json.load(response)
-                details = {**body.get("data", body)}
-                return details | {name: urljoin(address, url) for name, url in details.items() if _is_url(name, url)}
-            except (ValueError, AttributeError, TypeError) as error:
-                raise UserError(f"{self._url} does not answer as the Hub does. Check PRIME_API_BASE_URL.") from error
+        try:
+            details = {**self._data(address, env_id)}
+            urls = {name: url for name, url in details.items() if name.endswith("_url") and url}
+            return details | {name: urljoin(address, url) for name, url in urls.items()}
+        except UserError:
+            raise
+        except (ValueError, AttributeError, TypeError) as error:
+            raise UserError(f"{self._url} does not answer as the Hub does. Check PRIME_API_BASE_URL.") from error
 
     def _listed(self, details: dict[str, Any], env_id: str) -> list[Wheel]:
         """The wheels on the environment's index, which also states their hashes."""
         if index := details.get("install_index_url") or details.get("simple_index_url"):
             name = normal_name(env_id.partition("@")[0].partition("/")[2])
-            with self._open(f"{index.rstrip('/')}/{name}/", env_id) as response:
-                return wheels_on(response.url, response.read().decode(errors="replace"))
+            url = self._get(f"{index.rstrip('/')}/{name}/", env_id, page := io.BytesIO())
+            return wheels_on(url, page.getvalue().decode(errors="replace"))
         return []
 
     def _fetch(self, url: str, details: dict[str, Any], env_id: str, folder: Path) -> Download:
@@ -108,8 +118,8 @@ class Hub:
         is_wheel = parts.path.endswith(".whl")
         file = folder / (Path(unquote(parts.path)).name if is_wheel else "source.tar.gz")
         with_key = url == details.get("tracked_package_url") and is_of_hub(url, self._url)
-        with self._open(url, env_id, with_key) as response, file.open("wb") as target:
-            shutil.copyfileobj(response, target)
+        with file.open("wb") as target:
+            self._get(url, env_id, target, with_key)
         digest = sha256(file)
         if parse_qs(parts.fragment).get("sha256", [digest]) != [digest]:
             raise UserError(
@@ -123,35 +133,53 @@ class Hub:
     def published(self, env_id: str, version: str) -> date | None:
         """When a version was published. It only orders guesses, so it may be unknown."""
         with suppress(UserError, ValueError, LookupError, TypeError, AttributeError):
-            with self._open(self._route(env_id, "versions"), env_id) as response:
-                body = json.load(response)
-            data = body.get("data", body)
+            data = self._data(self._route(env_id, "versions"), env_id)
             entries = data if isinstance(data, list) else data["versions"]
             dates = {entry["version"]: entry["created_at"] for entry in entries}
             return date.fromisoformat(dates[version][:10])
         return None
 
-    @contextmanager
-    def _open(self, url: str, env_id: str, with_key: bool = False) -> Iterator[HTTPResponse]:
-        """The key goes to the API's own origin, and with `with_key` to that of `url`."""
+    def _get(self, url: str, env_id: str, target: IO[bytes], with_key: bool = False) -> str:
+        """Write what is at `url` to `target`, and return where it came from. A busy or broken server is asked again."""
         if urlsplit(url).scheme not in ("http", "https"):
             raise UserError(
                 f"The Hub's address must start with https://, and {url} does not. Check PRIME_API_BASE_URL."
             )
-        opener = urllib.request.build_opener(_KeyForOrigins([self._url, url] if with_key else [self._url], self._key))
-        opener.addheaders = [("User-Agent", "skyrl-verifiers")]
-        try:
-            with _patiently(opener, url) as response:
-                yield response
-        except urllib.error.HTTPError as error:
-            error.close()
-            raise HubError(self._explain(error.code, env_id), error.code) from None
-        except (OSError, HTTPException, ValueError) as error:
-            reason = getattr(error, "reason", type(error).__name__)
-            host = urlsplit(url).netloc
-            raise UserError(
-                f"Cannot reach {host} for {env_id} ({reason}). Check the network, and PRIME_API_BASE_URL."
-            ) from None
+        for pause in (*PAUSES, None):
+            try:
+                response = _wait_for(self._request(url, target, with_key))
+            except (aiohttp.ClientError, OSError, ValueError) as error:
+                # The error's own text may quote the address, and its query may be a signature.
+                host, reason = urlsplit(url).netloc, getattr(error, "os_error", type(error).__name__)
+                raise UserError(
+                    f"Cannot reach {host} for {env_id} ({reason}). Check the network, and PRIME_API_BASE_URL."
+                ) from None
+            if pause is None or (response.status != 429 and response.status < 500):
+                break
+            wanted = response.headers.get("Retry-After", "")
+            time.sleep(min(float(wanted), LONGEST_PAUSE) if wanted.isdecimal() else pause)
+        if response.status >= 300:
+            raise HubError(self._explain(response.status, env_id), response.status)
+        return str(response.url)
+
+    async def _request(self, url: str, target: IO[bytes], with_key: bool) -> aiohttp.ClientResponse:
+        """The key goes to the API's own origin, and with `with_key` to that of `url`, whatever the redirects."""
+        trusted = {_origin(URL(one)) for one in ([self._url, url] if with_key else [self._url])}
+
+        async def authorise(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
+            request.headers.pop("Authorization", None)  # `trust_env` is for proxies, but also brings ~/.netrc.
+            if self._key and _origin(request.url) in trusted:
+                request.headers["Authorization"] = f"Bearer {self._key}"
+            return await send(request)
+
+        async with (
+            # Quoting an address anew would spoil its signature.
+            aiohttp.ClientSession(headers=HEADERS, timeout=TIMEOUT, trust_env=True, requote_redirect_url=False) as http,
+            http.get(URL(url, encoded=True), middlewares=[authorise], auto_decompress=False) as response,
+        ):
+            while response.ok and (chunk := await response.content.readany()):
+                target.write(chunk)
+            return response
 
     def _explain(self, status: int, env_id: str) -> str:
         if status in (401, 403):
@@ -164,18 +192,8 @@ class Hub:
         return f"The Hub answered with status {status} for {env_id}. Check your account, or try again later."
 
 
-class _KeyForOrigins(urllib.request.BaseHandler):
-    """Adds the key to each request for one of these origins, and so not to a redirect that leaves them."""
-
-    def __init__(self, urls: list[str], key: str) -> None:
-        self._origins, self._key = {urlsplit(url)[:2] for url in urls}, key
-
-    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
-        if self._key and urlsplit(request.full_url)[:2] in self._origins:
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
-        return request
-
-    https_request = http_request
+def _origin(url: URL) -> tuple[str, str | None, int | None]:
+    return url.scheme, url.host, url.port
 
 
 def is_of_hub(url: str, api_url: str) -> bool:
@@ -186,18 +204,14 @@ def is_of_hub(url: str, api_url: str) -> bool:
     return there.scheme in (api.scheme, "https") and f".{host}".endswith(domain)
 
 
-def _patiently(opener: urllib.request.OpenerDirector, url: str) -> Any:
-    """A server that is busy or broken is asked again."""
-    for pause in PAUSES:
+def _wait_for[Result](coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """On a thread of its own, since the caller may be inside an event loop. Ctrl-C cancels it."""
+    with closing(asyncio.new_event_loop()) as loop, ThreadPoolExecutor(1) as thread:
+        task = loop.create_task(coroutine)
         try:
-            return opener.open(url, timeout=TIMEOUT_SECONDS)
-        except urllib.error.HTTPError as error:
-            if error.code != 429 and error.code < 500:
-                raise
-            error.close()
-            wanted = error.headers.get("Retry-After", "")
-            time.sleep(min(float(wanted), LONGEST_PAUSE) if wanted.isdecimal() else pause)
-    return opener.open(url, timeout=TIMEOUT_SECONDS)
+            return thread.submit(loop.run_until_complete, task).result()
+        finally:
+            loop.call_soon_threadsafe(task.cancel)
 
 
 @contextmanager
@@ -208,10 +222,6 @@ def _unless_absent() -> Iterator[None]:
     except HubError as error:
         if error.status not in NOT_THERE:
             raise
-
-
-def _is_url(name: str, value: Any) -> bool:
-    return name.endswith("_url") and bool(value)
 
 
 def _wheel_url(named: str, version: str, wheels: list[Wheel]) -> str | None:

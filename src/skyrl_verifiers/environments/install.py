@@ -5,7 +5,7 @@ import tempfile
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from importlib.metadata import version as installed_version
 from pathlib import Path
@@ -14,15 +14,16 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from skyrl_verifiers.environments import virtualenv
+from skyrl_verifiers.environments.confinement.view import cache_folder
 from skyrl_verifiers.environments.environment import Environment, build_files_hash
-from skyrl_verifiers.environments.fitting import Needs, described, fit
-from skyrl_verifiers.environments.hub import Hub
+from skyrl_verifiers.environments.fitting import fit
 from skyrl_verifiers.environments.ids import FORMS, EnvSource
 from skyrl_verifiers.environments.process import inspecting
 from skyrl_verifiers.environments.releases import V1, candidates, override_for, pins, plausible_releases, wants_early_v1
 from skyrl_verifiers.environments.store import Store
+from skyrl_verifiers.environments.virtualenv import Package, UvError
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.files import read_text, sha256
+from skyrl_verifiers.files import making_folder, read_text, sha256
 from skyrl_verifiers.names import bundled_folders, is_project
 from skyrl_verifiers.reporter import Reporter
 
@@ -32,21 +33,14 @@ Args = dict[str, Any] | None
 def install(
     store: Store, env_id: str, reporter: Reporter, verifiers: str | None = None, args: Args = None
 ) -> Environment:
-    """Build the environment afresh. If that fails, the store stays as it was. `args` serve the probe episode."""
+    """Build the environment afresh. If that fails, the store stays as it was. `args` serve the trial episode."""
     source = store.resolve(env_id)
     _check_exists(source)
     try:
         verifiers = verifiers and str(Version(verifiers))
     except InvalidVersion as error:
         raise UserError(f"--verifiers {verifiers} is not a version. Give one such as 0.4.0.") from error
-    if source.kind == "bundled":
-        environment = _install_bundled(store, source, reporter, verifiers)
-    elif source.kind == "hub":
-        environment = _install_from_hub(store, source, reporter, verifiers, args or {})
-    else:
-        environment = _install_package(store, source, reporter, verifiers, args or {})
-    store.delete_unused_builds()
-    return environment
+    return _Installer(store, reporter, verifiers, args or {}).install(source)
 
 
 def ensure_installed(store: Store, env_id: str, reporter: Reporter, args: Args = None) -> Environment:
@@ -60,13 +54,12 @@ def ensure_installed(store: Store, env_id: str, reporter: Reporter, args: Args =
     if environment is None:
         return install(store, env_id, reporter, None, args)
     if source.kind == "hub" and env_id.strip().endswith("@latest"):
-        environment = _install_from_hub(store, source, reporter, None, args or {}, reuse=True)
-        store.delete_unused_builds()
-        return environment
+        return _Installer(store, reporter, None, args or {}, reuse=True).install(source)
     if _is_current(environment):
         return environment
     reporter.note(f"{environment.name} has changed since it was installed. Installing it again.")
-    return install(store, environment.id, reporter, _chosen_release(environment), args)
+    release = environment.verifiers if environment.user_chose_verifiers else None
+    return install(store, environment.id, reporter, release, args)
 
 
 def find_installed(store: Store, env_id: str, reporter: Reporter, args: Args = None) -> Environment:
@@ -109,103 +102,87 @@ def _is_current(environment: Environment) -> bool:
     return True
 
 
-def _install_bundled(store: Store, source: EnvSource, reporter: Reporter, verifiers: str | None) -> Environment:
-    environment = bundled(source.id)
-    if verifiers not in (None, environment.verifiers):
-        raise UserError(
-            f"Bundled environments run on this package's verifiers {environment.verifiers}. To use another release, "
-            f"install the folder {environment.folder}."
-        )
-    with reporter.progress(f"Checking {environment.name}"), inspecting(environment) as worker:
-        environment = described(environment, worker.description)
-    store.add(environment)
-    return environment
+@dataclass(frozen=True)
+class _Installer:
+    store: Store
+    reporter: Reporter
+    verifiers: str | None
+    args: dict[str, Any]
+    reuse: bool = False
+    """Whether a file from the Hub that is installed already is kept as it was built."""
 
+    def install(self, source: EnvSource) -> Environment:
+        if source.kind == "bundled":
+            self.store.add(environment := self._bundled(source.id))
+        else:
+            with self.store.new_build() as build:
+                built = self._from_hub(source, build) if source.kind == "hub" else self._from_package(source, build)
+                self.store.add(environment := replace(built, installed_at=_now()))
+        self.store.delete_unused_builds()
+        return environment
 
-def _install_package(
-    store: Store, source: EnvSource, reporter: Reporter, verifiers: str | None, args: dict[str, Any]
-) -> Environment:
-    with store.new_build() as build:
-        with _fetching(source, reporter):
+    def _bundled(self, name: str) -> Environment:
+        environment = bundled(name)
+        if self.verifiers not in (None, environment.verifiers):
+            raise UserError(
+                f"Bundled environments run on this package's verifiers {environment.verifiers}. To use another "
+                f"release, install the folder {environment.folder}."
+            )
+        with self.reporter.progress(f"Checking {name}"), inspecting(environment):
+            return environment
+
+    def _from_package(self, source: EnvSource, build: Path) -> Environment:
+        with self._fetching(source):
             package = virtualenv.create(build, source)
-        unfitted = _unfitted(source, package, build)
-        return _complete(store, unfitted, package, reporter, verifiers, args)
+        return self._fitted(source, package, build)
 
+    def _from_hub(self, source: EnvSource, build: Path) -> Environment:
+        from skyrl_verifiers.environments.hub import Hub  # Its HTTP client would slow the start of every command.
 
-def _install_from_hub(
-    store: Store,
-    source: EnvSource,
-    reporter: Reporter,
-    verifiers: str | None,
-    args: dict[str, Any],
-    reuse: bool = False,
-) -> Environment:
-    """With `reuse`, a file that is installed already is not built again."""
-    hub = Hub()
-    with store.new_build() as build:
-        with _fetching(source, reporter), tempfile.TemporaryDirectory(dir=build) as scratch:
-            download = hub.download(source.id, Path(scratch))
-            same = [env for env in store.environments() if (env.url, env.revision) == (download.url, download.sha256)]
-            if reuse and same and _is_current(same[-1]):
-                store.add(replace(same[-1], installed_at=_now()))
+        hub = Hub()
+        with self._fetching(source), tempfile.TemporaryDirectory(dir=build) as scratch:
+            download, installed = hub.download(source.id, Path(scratch)), self.store.environments()
+            same = [env for env in installed if (env.url, env.revision) == (download.url, download.sha256)]
+            if self.reuse and same and _is_current(same[-1]):
                 return same[-1]
             wheel = virtualenv.build_wheel(download.path) if download.path.is_dir() else download.path
             package = virtualenv.create(build, EnvSource("wheel", str(wheel)))
-        env_id = source.id if "@" in source.id else f"{source.id}@{package.version}"
-        unfitted = replace(
-            _unfitted(EnvSource("hub", env_id), package, build), revision=download.sha256, url=download.url
+        source = source if "@" in source.id else replace(source, id=f"{source.id}@{package.version}")
+        package = replace(package, revision=download.sha256, url_dependencies=download.url_dependencies)
+        published = hub.published(source.id, package.version)
+        return replace(self._fitted(source, package, build, published), url=download.url)
+
+    @contextmanager
+    def _fetching(self, source: EnvSource) -> Iterator[None]:
+        try:
+            with self.reporter.progress(f"Installing {source.id}"):
+                yield
+        except UvError as error:
+            advice = "Check the address and the package."
+            raise UserError(f"Cannot install {source.id}. uv says:\n{error}\n{advice}") from error
+
+    def _fitted(self, source: EnvSource, package: Package, build: Path, published: date | None = None) -> Environment:
+        """Give the build its Verifiers release."""
+        requires, known = [*package.requires, *package.url_dependencies], plausible_releases(package.sources)
+        if chosen := self.verifiers:
+            releases, package = [f"verifiers=={chosen}"], replace(package, override=override_for(requires, chosen))
+            if package.override:
+                self.reporter.warn(f"{package.name} asks for another release than {chosen}. --verifiers overrules it.")
+        elif known == V1 and wants_early_v1(requires):
+            raise UserError(
+                f"{package.name} is a v1 environment that asks for verifiers{pins(requires)}, and v1 is supported from "
+                f"{V1[0]} on. Many run there unchanged: to try, install it with --verifiers {V1[0]}."
+            )
+        else:
+            earlier = self.store.get(source)
+            releases = candidates(requires, known, earlier.verifiers if earlier else None, published)
+        # Its module, API and release are not known until it has run.
+        untried = Environment(
+            source.id, source.kind, package.name, package.version, "", "", "", package.revision, build, ""
         )
-        package = replace(package, url_dependencies=download.url_dependencies)
-        return _complete(store, unfitted, package, reporter, verifiers, args, hub.published(env_id, package.version))
-
-
-@contextmanager
-def _fetching(source: EnvSource, reporter: Reporter) -> Iterator[None]:
-    try:
-        with reporter.progress(f"Installing {source.id}"):
-            yield
-    except virtualenv.UvError as error:
-        raise UserError(f"Cannot install {source.id}. uv says:\n{error}\nCheck the address and the package.") from error
-
-
-def _unfitted(source: EnvSource, package: virtualenv.Package, build: Path) -> Environment:
-    """Its module, API and release are not known until it has run."""
-    return Environment(source.id, source.kind, package.name, package.version, "", "", "", package.revision, build, "")
-
-
-def _complete(
-    store: Store,
-    environment: Environment,
-    package: virtualenv.Package,
-    reporter: Reporter,
-    verifiers: str | None,
-    args: dict[str, Any],
-    published: date | None = None,
-) -> Environment:
-    """Give the build its Verifiers release, and record it."""
-    requires, known = [*package.requires, *package.url_dependencies], plausible_releases(package.sources)
-    override = verifiers and override_for(requires, verifiers)
-    if override:
-        reporter.warn(f"{package.name} asks for another release than {verifiers}. --verifiers overrules it.")
-    if verifiers:
-        releases = [f"verifiers=={verifiers}"]
-    elif known == V1 and wants_early_v1(requires):
-        raise UserError(
-            f"{package.name} is a v1 environment that asks for verifiers{pins(requires)}, and v1 is supported from "
-            f"{V1[0]} on. Many run there unchanged: to try, install it with --verifiers {V1[0]}."
-        )
-    else:
-        earlier = store.get(EnvSource(environment.kind, environment.id))
-        releases = candidates(requires, known, earlier.verifiers if earlier else None, published)
-    needs = Needs([package.requirement, *package.url_dependencies], package.modules, args, override)
-    fitted = fit(environment, needs, releases, reporter)
-    fitted = replace(fitted, installed_at=_now(), user_chose_verifiers=bool(verifiers))
-    store.add(fitted)
-    return fitted
-
-
-def _chosen_release(environment: Environment) -> str | None:
-    return environment.verifiers if environment.user_chose_verifiers else None
+        with making_folder(cache_folder(untried)):  # A failure takes it back, unless it holds downloads.
+            fitted = fit(untried, package, releases, self.args, self.reporter)
+        return replace(fitted, user_chose_verifiers=bool(chosen))
 
 
 def _now() -> str:

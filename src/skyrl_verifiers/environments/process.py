@@ -1,4 +1,4 @@
-"""Start a worker in an environment's virtualenv, and run the jobs that need no model."""
+"""Start a worker in an environment's virtualenv, and ask it for what needs no model."""
 
 import json
 import os
@@ -7,15 +7,13 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from typing import IO, Any
 
 from skyrl_verifiers.environments.command import Command, worker_command
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.files import locked
 from skyrl_verifiers.secrets import redact
-from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, Description, encode
+from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, Description, TrialResult, encode
 
 
 class WorkerError(UserError):
@@ -30,41 +28,29 @@ class WorkerError(UserError):
         """Whether the cause is one that we recognise, and that another Verifiers release would not cure."""
 
 
-@contextmanager
-def in_use(environment: Environment) -> Iterator[None]:
-    """Keep a later install from deleting the virtualenv under a running worker."""
-    if environment.build is None:
-        yield
-        return
-    with locked(environment.build, shared=True):
-        yield
-
-
 def kill_group(pid: int) -> None:
     """End a worker, and whatever the environment started beside it."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
 
 
-@dataclass(frozen=True)
 class Inspection:
-    """A worker that has imported an environment."""
+    """A worker that has imported an environment. It takes one of the requests below."""
 
-    description: Description
-    _input: IO[bytes]
-    _answers: Iterator[dict[str, Any]]
+    def __init__(self, requests: IO[bytes], answers: Iterator[dict[str, Any]], setup: dict[str, Any]) -> None:
+        self._requests, self._answers = requests, answers
+        self.description = Description.from_json(self.ask(setup))
 
     def tasks(self, args: dict[str, Any], parts: list[str]) -> tuple[dict[str, Any], Iterator[dict[str, Any]]]:
-        """A header, and the tasks of the first of `parts` that exists. A worker takes one request."""
+        """A header, and the tasks of the first of `parts` that exists."""
         return self.ask({"args": args, "parts": parts}), self._answers
 
-    def probe(self, args: dict[str, Any]) -> dict[str, Any]:
-        """The problem that a trial episode met, if any, and whether it is tolerable."""
-        return self.ask({"args": args, "probe": True})
+    def play_trial(self, args: dict[str, Any]) -> TrialResult:
+        return TrialResult(**self.ask({"args": args, "trial": True}))
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
-        self._input.write(encode(request))
-        self._input.flush()
+        self._requests.write(encode(request))
+        self._requests.flush()
         return next(self._answers)
 
 
@@ -74,7 +60,6 @@ def inspecting(
 ) -> Iterator[Inspection]:
     """The worker may reach what `args` name. It ends with the block, so endless tasks can be left early."""
     with (
-        in_use(environment),
         worker_command(environment, args or {}) as command,
         tempfile.TemporaryFile() as log,
         subprocess.Popen(
@@ -87,14 +72,15 @@ def inspecting(
             start_new_session=True,
         ) as process,
     ):
+        assert process.stdin is not None and process.stdout is not None
+        setup = {"op": "describe", "modules": modules or [environment.module], "roots": command.roots}
         try:
-            assert process.stdin is not None
-            job = {"op": "describe", "modules": modules or [environment.module], "roots": command.roots}
-            process.stdin.write(encode(job))
-            process.stdin.flush()
-            answers = _answers(environment.name, process, command, log)
-            yield Inspection(Description.from_json(next(answers)), process.stdin, answers)
-            _let_go(process)
+            yield Inspection(process.stdin, _answers(environment.name, process, command, log), setup)
+            # Closing its pipes ends a worker through its exit handlers, in which an environment tears down.
+            with suppress(OSError, subprocess.TimeoutExpired):
+                process.stdout.close()
+                process.stdin.close()
+                process.wait(TEARDOWN_SECONDS)
         finally:
             kill_group(process.pid)
 
@@ -104,15 +90,6 @@ def worker_error(name: str, message: dict[str, Any], command: Command) -> Worker
     advice = command.advice(message["error"])
     cause = redact(f"{message['error'].rstrip('.')}. {advice}" if advice else message["error"])
     return WorkerError(name, cause, message["known"], message.get("flaw"))
-
-
-def _let_go(process: subprocess.Popen[bytes]) -> None:
-    """Closing its pipes ends a worker through its exit handlers, in which an environment tears down."""
-    assert process.stdin is not None and process.stdout is not None
-    with suppress(OSError, subprocess.TimeoutExpired):
-        process.stdout.close()
-        process.stdin.close()
-        process.wait(TEARDOWN_SECONDS)
 
 
 def _answers(name: str, process: subprocess.Popen[bytes], command: Command, log: IO[bytes]) -> Iterator[dict[str, Any]]:

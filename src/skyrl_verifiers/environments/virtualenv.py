@@ -41,6 +41,8 @@ class Package:
     """Its Python files."""
     url_dependencies: list[str] = field(default_factory=list)
     """Requirements that the Hub keeps apart from a wheel's own."""
+    override: str | None = None
+    """The user's choice of Verifiers, if it must take the place of what any package requires."""
 
 
 def create_empty(build: Path) -> None:
@@ -80,14 +82,16 @@ def build_wheel(folder: Path) -> Path:
     return next((folder / ".wheel").glob("*.whl"))
 
 
-def lock(build: Path, requirements: list[str], override: str | None = None) -> None:
-    """`override` takes the place of whatever any package requires of the one that it names."""
+def complete(build: Path, package: Package, verifiers: str) -> None:
+    """Lock and install all that the package needs, with this requirement on Verifiers."""
+    requirements = [package.requirement, *package.url_dependencies, verifiers]
     (build / LOCK_FILE).unlink(missing_ok=True)  # uv would prefer the versions of an earlier attempt.
     options = ["--quiet", "--no-header", "--generate-hashes", "--output-file", str(build / LOCK_FILE)]
-    if override:
-        (build / "overrides.txt").write_text(override)
+    if package.override:
+        (build / "overrides.txt").write_text(package.override)
         options += ["--overrides", (build / "overrides.txt").as_uri()]  # uv splits a path at its spaces.
     _uv("pip", "compile", "-", *options, *_target(build), stdin="\n".join(requirements))
+    sync(build)
 
 
 def sync(build: Path) -> None:

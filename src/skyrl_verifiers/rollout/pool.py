@@ -16,7 +16,7 @@ import psutil
 from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.environments.command import Command, worker_command
 from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.environments.process import WorkerError, in_use, kill_group, worker_error
+from skyrl_verifiers.environments.process import WorkerError, kill_group, worker_error
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.secrets import remember
@@ -172,7 +172,6 @@ class Worker:
         remember(job["secret"])
         try:
             with ExitStack() as stack:
-                stack.enter_context(in_use(environment))
                 command = stack.enter_context(worker_command(environment, job["args"]))
                 process = await asyncio.create_subprocess_exec(
                     *command.argv,

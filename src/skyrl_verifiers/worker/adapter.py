@@ -6,9 +6,9 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.worker.tasks import LoadedTask
-from skyrl_verifiers.worker.wire import Outcome
+from skyrl_verifiers.worker.wire import Outcome, SplitArgument
 
 SPLIT_ARGUMENTS = ("split", "dataset_split")
 
@@ -27,31 +27,37 @@ class TaskStream:
     """Which dataset they are from: "train" or "eval". None if the environment has none that was asked for."""
     parts: list[str]
     """The datasets that it has."""
-    infinite: bool = False
+    endless: bool = False
     single_turn: bool = False
     """Whether the model is known to see nothing but a task's prompt."""
 
 
 class Adapter(Protocol):
-    def describe(self) -> dict[str, Any]:
-        """The API's name and the environment's split argument, found without loading any data."""
+    api: str
+    split: SplitArgument | None
 
     def tasks(self, args: dict[str, Any], wanted: list[str]) -> TaskStream:
         """The tasks of the first of the wanted datasets that exists."""
 
     def serving(
-        self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int = 0
+        self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int
     ) -> AbstractAsyncContextManager[Play]:
         """`retries` is how often a transcript is scored again after its scorer has failed."""
 
 
-def split_argument(arguments: dict[str, Any]) -> dict[str, Any] | None:
+def refuse_unknown(args: dict[str, Any], known: list[str]) -> None:
+    for name in sorted(args.keys() - known):
+        takes = ", ".join(known) or "none"
+        raise UserError(f"It has no argument '{name}'.{did_you_mean(name, known)} It takes: {takes}.")
+
+
+def split_argument(arguments: dict[str, Any]) -> SplitArgument | None:
     """The argument that chooses a split, among a function's parameters or a model's fields."""
     name = next((name for name in SPLIT_ARGUMENTS if name in arguments), None)
     if name is None:
         return None
     default, annotation = arguments[name].default, arguments[name].annotation
-    return {"name": name, "default": default if isinstance(default, str) else None, "choices": _choices(annotation)}
+    return SplitArgument(name, default if isinstance(default, str) else None, _choices(annotation))
 
 
 def _choices(annotation: Any) -> list[str]:

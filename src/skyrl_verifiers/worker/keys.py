@@ -15,6 +15,7 @@ from skyrl_verifiers.secrets import (
     is_secret_variable,
     known_secrets,
     map_texts,
+    named_texts,
     remember,
     secrets_among,
 )
@@ -26,16 +27,12 @@ MASK = re.compile(rf"<{REFERENCE}(\w+)>")
 
 def check_no_keys(args: dict[str, Any]) -> None:
     exported = [value for value in known_secrets() if not PLAIN_VALUE.fullmatch(value)]
-
-    def check(name: str, text: str) -> str:
+    for name, text in named_texts(args):
         if secrets_among({name: text}) or any(value in text for value in exported):
             raise UserError(
                 f"The argument '{name}' holds a key or a password, which would be stored with the data. Export the "
                 f'whole value as a variable, and give its name instead: "{REFERENCE}MY_KEY".'
             )
-        return text
-
-    map_texts(args, check)
 
 
 def with_keys_exported(settings: Any) -> Any:
@@ -59,13 +56,10 @@ def variable_of(name: str, text: str) -> str | None:
 
 
 def key_variables(args: dict[str, Any]) -> list[str]:
-    names: list[str | None] = []
-
-    def collect(name: str, text: str) -> str:
-        names.append(text if NAMES_A_KEY.search(name) and text.isidentifier() else variable_of(name, text))
-        return text
-
-    map_texts(args, collect)
+    names = (
+        text if NAMES_A_KEY.search(name) and text.isidentifier() else variable_of(name, text)
+        for name, text in named_texts(args)
+    )
     return [name for name in names if name]
 
 

@@ -3,8 +3,11 @@
 import importlib
 import importlib.util
 import re
+import sys
+import tempfile
 from importlib.metadata import version
 from types import ModuleType
+from typing import Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import Adapter
@@ -41,3 +44,17 @@ def _is_current_v1(module: ModuleType) -> bool:
 
     exported = (getattr(module, name, None) for name in getattr(module, "__all__", ()))
     return any(isinstance(value, type) and issubclass(value, Taskset) for value in exported)
+
+
+def generate_datasets_anew() -> None:
+    """`Dataset.from_generator` caches its rows under the generator's code, and so misses an edit to a data file."""
+    if (datasets := sys.modules.get("datasets")) is None:  # Classic Verifiers imports it with the environment.
+        return
+    cached = datasets.Dataset.from_generator
+
+    def anew(generator: Any, features: Any = None, *more: Any, **named: Any) -> Any:
+        named = {name: value for name, value in named.items() if name not in ("cache_dir", "keep_in_memory")}
+        with tempfile.TemporaryDirectory() as folder:
+            return cached(generator, features, folder, True, *more[2:], **named)  # Those two, by position.
+
+    datasets.Dataset.from_generator = staticmethod(anew)

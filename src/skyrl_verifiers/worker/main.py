@@ -1,4 +1,4 @@
-"""Read the job from the parent, do it, and exit."""
+"""Do what the parent asks, and exit. `wire` has the messages."""
 
 import asyncio
 import atexit
@@ -16,18 +16,25 @@ import traceback
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.worker import denials
-from skyrl_verifiers.worker.adapter import Adapter, Play, TaskStream
-from skyrl_verifiers.worker.generated import generate_datasets_anew
+from skyrl_verifiers.worker.adapter import Adapter, Play
 from skyrl_verifiers.worker.keys import Keys
-from skyrl_verifiers.worker.loading import import_environment
-from skyrl_verifiers.worker.probe import probe
+from skyrl_verifiers.worker.loading import generate_datasets_anew, import_environment
 from skyrl_verifiers.worker.tasks import LoadedTask, content_hash, stored_text, without_seeds
-from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, TEARDOWN_SECONDS, YOUNG_OBJECTS, Channel, Outcome
+from skyrl_verifiers.worker.trial import play_trial
+from skyrl_verifiers.worker.wire import (
+    GATEWAY_KEY_VARIABLE,
+    TEARDOWN_SECONDS,
+    YOUNG_OBJECTS,
+    Channel,
+    Description,
+    Outcome,
+)
 
 # Less than the parent waits, so that a stuck worker still gets to clean up.
 SHUTDOWN_SECONDS = 3
@@ -40,8 +47,8 @@ _leaving = threading.Event()
 
 def main() -> None:
     channel = Channel()
-    job = channel.receive()
-    if job is None:
+    setup = channel.receive()
+    if setup is None:
         return
     inbox = Inbox()
     threading.Thread(target=_listen, args=(channel, inbox), daemon=True).start()
@@ -50,17 +57,17 @@ def main() -> None:
         with suppress(BrokenPipeError):
             channel.send({"denied": path, "write": write, "id": _request.get()})
 
-    if job["roots"]:
-        denials.watch(job["roots"], report)
+    if setup["roots"]:
+        denials.watch(setup["roots"], report)
     try:
-        _do(job, channel, inbox)
+        _do(setup, channel, inbox)
     except BrokenPipeError:
         pass  # The parent has all the tasks that it wants.
     except BaseException as error:  # An environment may also call sys.exit().
         traceback.print_exc()
         with suppress(BrokenPipeError):
             kind = {"known": True, "flaw": error.flaw} if isinstance(error, UserError) else {"known": False}
-            channel.send({"error": _explain(error, job["modules"]), **kind})
+            channel.send({"error": _explain(error, setup["modules"]), **kind})
     _leaving.set()
     _clean_up()
     os._exit(0)  # Threads that the environment started must not keep the process alive.
@@ -94,28 +101,30 @@ def _explain(error: BaseException, modules: list[str]) -> str:
     return f"{describe(error)} ({frame.filename}, line {frame.lineno})"
 
 
-def _do(job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
+def _do(setup: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
     # An environment may shuffle as it loads and store only an index in each row, so it must always load alike.
     _seed(0)
     gc.disable()  # Collecting takes a third of the time of importing Verifiers, and finds nothing.
-    module, adapter = import_environment(job["modules"])
+    module, adapter = import_environment(setup["modules"])
     gc.freeze()
     gc.enable()
-    if job["op"] == "serve":
-        os.environ[GATEWAY_KEY_VARIABLE] = job["secret"]
-        asyncio.run(_serve(adapter, job, channel, inbox))
+    if setup["op"] == "serve":
+        os.environ[GATEWAY_KEY_VARIABLE] = setup["secret"]
+        asyncio.run(_serve(adapter, setup, channel, inbox))
         return
-    channel.send({"module": module, "verifiers": importlib.metadata.version("verifiers"), **adapter.describe()})
-    if request := inbox.get():
-        keys = Keys(request["args"])
-        channel.hide = keys.hide
-        if request.get("probe"):
-            channel.send(asdict(probe(adapter, module, keys.args)))
-        elif request.get("extras"):
-            _serve_extras(module if adapter.describe()["api"] == "v1" else None, keys, channel, inbox)
-        else:
-            generate_datasets_anew()
-            _send_tasks(adapter.tasks(keys.args, request["parts"]), keys, channel)
+    channel.send(asdict(Description(module, adapter.api, importlib.metadata.version("verifiers"), adapter.split)))
+    if (request := inbox.get()) is None:
+        return
+    keys = Keys(request["args"])
+    channel.hide = keys.hide
+    if request.get("trial"):
+        channel.send(asdict(play_trial(adapter, module, keys.args)))
+    elif not request.get("extras"):
+        _send_tasks(adapter, request["parts"], keys, channel)
+    elif adapter.api == "v1":
+        _serve_extras(module, keys, channel, inbox)
+    else:
+        channel.send({"baselines": [], "can_mutate": False})
 
 
 def _seed(seed: int | None) -> None:
@@ -125,10 +134,10 @@ def _seed(seed: int | None) -> None:
     numpy.random.seed(seed)
 
 
-def _send_tasks(source: TaskStream, keys: Keys, channel: Channel) -> None:
-    channel.send(
-        {"endless": source.infinite, "part": source.part, "parts": source.parts, "single_turn": source.single_turn}
-    )
+def _send_tasks(adapter: Adapter, wanted: list[str], keys: Keys, channel: Channel) -> None:
+    generate_datasets_anew()
+    source = adapter.tasks(keys.args, wanted)
+    channel.send({name: value for name, value in vars(source).items() if name != "tasks"})
     for task in source.tasks:
         channel.send(_exported(task, keys))
     channel.send({"end": True})
@@ -141,13 +150,10 @@ def _exported(task: LoadedTask, keys: Keys) -> dict[str, Any]:
     return {"prompt": task.prompt, **ids, "payload": keys.hide(payload)}
 
 
-def _serve_extras(v1_module: str | None, keys: Keys, channel: Channel, inbox: Inbox) -> None:
-    if v1_module is None:
-        channel.send({"baselines": [], "can_mutate": False})
-        return
+def _serve_extras(module: str, keys: Keys, channel: Channel, inbox: Inbox) -> None:
     from skyrl_verifiers.worker.v1.extras import V1Extras
 
-    extras = V1Extras(v1_module, keys.args)
+    extras = V1Extras(module, keys.args)
     channel.send({"baselines": extras.baselines, "can_mutate": extras.can_mutate})
     while request := inbox.get():
         payload, rng = keys.reveal(request["payload"]), random.Random(request["seed"])
@@ -158,7 +164,7 @@ def _serve_extras(v1_module: str | None, keys: Keys, channel: Channel, inbox: In
             channel.send(_exported(task, keys) if task else {})
 
 
-async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
+async def _serve(adapter: Adapter, setup: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
     loop = asyncio.get_running_loop()
     messages: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
 
@@ -166,10 +172,9 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         while not loop.is_closed():
             loop.call_soon_threadsafe(messages.put_nowait, inbox.get())
 
-    keys = Keys(job["args"])
+    keys = Keys(setup["args"])
     channel.hide = keys.hide
     running: dict[int, asyncio.Task[None]] = {}
-
     entrance = asyncio.Lock()
 
     async def in_turn(play: Play, request: dict[str, Any]) -> None:
@@ -180,16 +185,12 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         channel.send({"id": request["id"], "begun": True})
         await _answer(play, request, keys, channel)
 
-    def start(play: Play, request: dict[str, Any]) -> None:
-        running[request["id"]] = task = asyncio.create_task(in_turn(play, request))
-        task.add_done_callback(lambda _: finish(request["id"]))
-
-    def finish(number: int) -> None:
+    def finish(number: int, task: asyncio.Task[None]) -> None:
         del running[number]
         if not running:
             gc.collect()  # Full collections are otherwise rare, and between batches nobody waits for one.
 
-    async with adapter.serving(keys.args, job["base_url"], job["allow_code"], job["retries"]) as play:
+    async with adapter.serving(keys.args, setup["base_url"], setup["allow_code"], setup["retries"]) as play:
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
         _seed(None)  # Workers must not all play the same "random" moves.
@@ -198,13 +199,13 @@ async def _serve(adapter: Adapter, job: dict[str, Any], channel: Channel, inbox:
         while (message := await messages.get()) is not None:
             if message.get("ping"):
                 channel.send({"pong": True})
-                continue
-            if not message.get("cancel"):
-                start(play, message)
-                continue
-            if message["id"] in running:
-                running[message["id"]].cancel()
-            channel.send({"id": message["id"], "cancelled": True})
+            elif message.get("cancel"):
+                if message["id"] in running:
+                    running[message["id"]].cancel()
+                channel.send({"id": message["id"], "cancelled": True})
+            else:
+                running[message["id"]] = task = asyncio.create_task(in_turn(play, message))
+                task.add_done_callback(partial(finish, message["id"]))
         _leaving.set()
         for task in running.values():
             task.cancel()

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's chat completions, as the gateway and the probe's scripted model both send them."""
+"""The bodies of OpenAI's chat completions, as the gateway and a trial's scripted server both send them."""
 
 import json
 from typing import Any
@@ -43,3 +43,8 @@ def as_event_stream(body: Body) -> str:
 
 def error_body(message: str, code: str) -> Body:
     return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
+
+
+def well_formed_json(value: Any) -> str:
+    """With a replacement character for each lone surrogate, as `surrogateescape` leaves in a file name or an output."""
+    return json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")

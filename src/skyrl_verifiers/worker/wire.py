@@ -1,16 +1,16 @@
 """What a worker and its parent say to each other: a JSON object a line, on the worker's standard input and output.
 
-The parent's first line is the job, and `op` names it:
+The parent's first line names the environment's `modules`, the `roots` that the worker may reach, and an `op`:
 
-- `describe` answers with one line about the environment. If `{"args", "parts"}` follows, that is answered by a header,
-  a line for each task, and `{"end": true}`. If `{"args", "probe": true}` follows, the answer is a `Verdict`.
+- `describe` answers with a `Description`. If `{"args", "parts"}` follows, that is answered by a header,
+  a line for each task, and `{"end": true}`. If `{"args", "trial": true}` follows, the answer is a `TrialResult`.
   If `{"args", "extras": true}` follows, the answer is `{"baselines", "can_mutate"}`. Then each `{"payload", "seed"}` is
   answered by a mutated task or `{}`, and with a `"baseline"` by the episode that it plays.
 - `serve` answers `{"ready": true}`. Then `{"id", "payload", "episodes"}` plays a task once for each episode id, and is
   answered by `{"id", "begun": true}` when its turn comes and then by `{"id", "outcomes"}`. `{"id", "cancel": true}`
   ends that work early. `{"ping": true}` is answered by `{"pong": true}`, from the event loop.
 
-A job that fails answers `{"error"}`. The worker exits when its input closes, so it cannot outlive its parent.
+A worker that fails answers `{"error"}`. The worker exits when its input closes, so it cannot outlive its parent.
 """
 
 import json
@@ -65,6 +65,17 @@ class Description:
 
 
 @dataclass(frozen=True)
+class TrialResult:
+    """How a task went when it was played against a scripted model."""
+
+    problem: str | None = None
+    tolerable: bool = False
+    """Whether the Verifiers release would still do, if no other is without a problem."""
+    worked_around: bool = False
+    """Whether the worker makes up for the problem, so that there is nothing to warn of."""
+
+
+@dataclass(frozen=True)
 class Fault:
     cause: str
     traceback: str | None = None
@@ -105,10 +116,8 @@ class Outcome:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
-        agents, rescored = (
-            [AgentOutcome(**agent) for agent in data["agents"]],
-            [Fault(**one) for one in data["rescored"]],
-        )
+        agents = [AgentOutcome(**agent) for agent in data["agents"]]
+        rescored = [Fault(**fault) for fault in data["rescored"]]
         return cls(**{**data, "agents": agents, "rescored": rescored})
 
 

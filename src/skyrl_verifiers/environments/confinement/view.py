@@ -72,7 +72,7 @@ def view_of(environment: Environment, args: dict[str, Any]) -> View:
     folders = environment_folders(environment)
     for folder in filter(holds_home, folders):
         raise UserError(f"The environment's folder {folder} holds all your files. Move it to a folder of its own.")
-    cache = _cache(environment)
+    cache = _made(cache_folder(environment))
     named = [Path(path) for name in PATH_VARIABLES for path in os.environ.get(name, "").split(os.pathsep) if path]
     users = readable_paths(args)
     read = [*system_paths(), *_python(environment), PACKAGE, *folders, *named, *users]
@@ -89,8 +89,7 @@ def view_of(environment: Environment, args: dict[str, Any]) -> View:
 
 def bytecode_folder(build: Path) -> Path:
     """The virtualenv itself is read-only, and without bytecode, imports take three times as long."""
-    with making_folder(build / "bytecode"):
-        return build / "bytecode"
+    return _made(build / "bytecode")
 
 
 def cache_variables(view: View) -> dict[str, str]:
@@ -112,9 +111,12 @@ def confirmed(view: View, name: str, write: bool) -> str | None:
     return next((denial(one, write) for one in (path, path.parent)[: 1 + write] if os.path.exists(one)), None)  # noqa: PTH110
 
 
-def _cache(environment: Environment) -> Path:
+def cache_folder(environment: Environment) -> Path:
     source = environment.id.partition("@")[0] if environment.kind == "hub" else environment.id
-    folder = default_root() / "caches" / f"{environment.name}-{hashlib.sha256(source.encode()).hexdigest()[:8]}"
+    return default_root() / "caches" / f"{environment.name}-{hashlib.sha256(source.encode()).hexdigest()[:8]}"
+
+
+def _made(folder: Path) -> Path:
     with making_folder(folder):
         return folder
 

@@ -1,22 +1,21 @@
 """Export and play the tasks of a classic Verifiers environment."""
 
 import inspect
-import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from skyrl_verifiers.errors import UserError, did_you_mean
-from skyrl_verifiers.worker.adapter import Play, TaskStream, split_argument
-from skyrl_verifiers.worker.classic.drift import check_supported, mend_rubrics
-from skyrl_verifiers.worker.classic.forms import form_for
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.worker.adapter import Play, TaskStream, refuse_unknown, split_argument
+from skyrl_verifiers.worker.classic.apis import PromptApi, StateApi
+from skyrl_verifiers.worker.classic.client import gateway_client
 from skyrl_verifiers.worker.classic.groups import GroupPlayer
 from skyrl_verifiers.worker.classic.lifecycle import managed
-from skyrl_verifiers.worker.classic.rubrics import guard_rewards
+from skyrl_verifiers.worker.classic.rubrics import guard_rewards, is_overridden, keep_own_scoring, members_of
 from skyrl_verifiers.worker.classic.tools import watch_tools
-from skyrl_verifiers.worker.tasks import classic_task
-from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE
+from skyrl_verifiers.worker.tasks import NOT_A_CHAT, classic_task
 
+BATCH_CALLS = ("run_group", "_run_group_states", "a_generate")
 # Through these, in one release or another, an environment can show the model more than a task's prompt.
 TURN_METHODS = frozenset(
     {"init_state", "setup_state", "get_prompt_messages", "get_model_response", "env_response", "is_completed"}
@@ -25,13 +24,13 @@ TURN_METHODS = frozenset(
 
 
 class ClassicAdapter:
+    api = "classic"
+
     def __init__(self, load_environment: Callable[..., Any]) -> None:
         self._load_environment = load_environment
         self._parameters = inspect.signature(load_environment).parameters
         self._env: Any = None
-
-    def describe(self) -> dict[str, Any]:
-        return {"api": "classic", "split": split_argument(dict(self._parameters))}
+        self.split = split_argument(dict(self._parameters))
 
     def tasks(self, args: dict[str, Any], wanted: list[str]) -> TaskStream:
         env = self._load(args)
@@ -43,22 +42,22 @@ class ClassicAdapter:
         return TaskStream(map(classic_task, rows), part, parts, single_turn=is_single_turn(env))
 
     @asynccontextmanager
-    async def serving(
-        self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int = 0
-    ) -> AsyncIterator[Play]:
+    async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int) -> AsyncIterator[Play]:
         env = self._load(args)
         compares = guard_rewards(env)
-        mend_rubrics(env)
+        keep_own_scoring(env)
         watch_tools(env)
-        async with form_for(env, base_url, os.environ[GATEWAY_KEY_VARIABLE]) as form, managed(env):
-            yield GroupPlayer(env, form, compares, retries).play
+        async with gateway_client(base_url) as client, managed(env):
+            api = StateApi(env, client) if hasattr(env, "run_group") else PromptApi(env, client)
+            yield GroupPlayer(env, api, compares, retries).play
 
     def _load(self, args: dict[str, Any]) -> Any:
         """A worker is only ever given one set of arguments."""
         if self._env is None:
             self._check(args)
             self._env = self._load_environment(**args)
-            check_supported(self._env)
+            for member in members_of(self._env):
+                _check_supported(member)
         return self._env
 
     def _check(self, args: dict[str, Any]) -> None:
@@ -69,11 +68,24 @@ class ClassicAdapter:
             raise UserError(
                 f"""It needs the argument '{name}'. Give it with --env-args '{{"{name}": ...}}' or env.args.{name}."""
             )
-        if (unknown := sorted(args.keys() - named)) and len(named) == len(parameters):
-            name = unknown[0]
-            raise UserError(
-                f"It has no argument '{name}'.{did_you_mean(name, named)} It takes: {', '.join(named) or 'none'}."
-            )
+        if len(named) == len(parameters):
+            refuse_unknown(args, list(named))
+
+
+def _check_supported(env: Any) -> None:
+    if getattr(env, "message_type", "chat") != "chat":
+        raise UserError(NOT_A_CHAT)
+    # These are scored where we do not look, and would get the reward of an empty rubric.
+    if any(kind.__module__.startswith("verifiers.v1") for kind in type(env).__mro__):
+        raise UserError(
+            "It is written for the old v1 API of verifiers 0.1.14, which cannot be trained on. Use a version of it "
+            "for the classic API or for verifiers 0.4.0, or an argument such as v1=false if it has one."
+        )
+    if replaced := [name for name in BATCH_CALLS if is_overridden(env, name)]:
+        raise UserError(
+            f"It replaces Verifiers' `{replaced[0]}`, but episodes are played through `rollout` and scored through the "
+            "rubric, so its rewards could be wrong. Move that code into one of those."
+        )
 
 
 def is_single_turn(env: Any) -> bool:

@@ -1,17 +1,56 @@
-"""The OpenAI client that classic environments are given."""
+"""The client that classic environments are given for the gateway."""
 
+import json
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
 import openai
+import verifiers as vf
 
-from skyrl_verifiers.worker.text import mended
+from skyrl_verifiers.worker.replies import well_formed_json
+from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE
 
 
-class MendingClient(openai.AsyncOpenAI):
+class _LenientOpenAI(openai.AsyncOpenAI):
     """The stock client raises on a lone surrogate before it sends anything."""
 
     async def post(self, path: str, **options: Any) -> Any:
         try:
             return await super().post(path, **options)
         except UnicodeEncodeError:
-            return await super().post(path, **{**options, "body": mended(options.get("body"))})
+            return await super().post(path, **options | {"body": json.loads(well_formed_json(options.get("body")))})
+
+
+@asynccontextmanager
+async def gateway_client(base_url: str) -> AsyncIterator[Any]:
+    key = os.environ[GATEWAY_KEY_VARIABLE]
+    async with _http_client(base_url) as http:
+        # The gateway has its own time-outs, and a retried call would be sampled twice.
+        client = _LenientOpenAI(base_url=base_url, api_key=key, max_retries=0, timeout=None, http_client=http)
+        yield _wrapped(client, base_url)
+
+
+def _http_client(base_url: str) -> AbstractAsyncContextManager[Any]:
+    try:
+        from skyrl_verifiers.worker.transport import http_client
+    except ImportError:  # Not every release depends on both of the libraries that it needs.
+        return nullcontext()
+    return http_client(base_url)
+
+
+def _wrapped(client: openai.AsyncOpenAI, base_url: str) -> Any:
+    """Later releases take a client of their own."""
+    try:
+        from verifiers.clients import OpenAIChatCompletionsClient
+    except ImportError:
+        return client
+
+    class WrappedOpenAI(OpenAIChatCompletionsClient):
+        def setup_client(self, config: Any) -> openai.AsyncOpenAI:
+            return client
+
+    # An environment may build more clients from this. Left out, these would point at Prime's service with ten retries.
+    config = vf.ClientConfig(api_base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE, max_retries=0, timeout=10.0**6)
+    return WrappedOpenAI(config)

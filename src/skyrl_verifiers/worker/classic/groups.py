@@ -9,20 +9,20 @@ from numbers import Real
 from typing import Any
 
 from skyrl_verifiers.errors import describe
-from skyrl_verifiers.worker.classic.drift import routed
-from skyrl_verifiers.worker.classic.forms import Form, Rollout, RubricScore
-from skyrl_verifiers.worker.classic.lifecycle import LIFE, Life
+from skyrl_verifiers.worker.classic.apis import PromptApi, Rollout, RubricScore, StateApi
+from skyrl_verifiers.worker.classic.lifecycle import LIFECYCLE, Lifecycle
 from skyrl_verifiers.worker.classic.rubrics import gives_rewards, require_finite
-from skyrl_verifiers.worker.classic.scoring import SCORING, Scorecard, Scoring
+from skyrl_verifiers.worker.classic.scoring import run_scorer
+from skyrl_verifiers.worker.scoring import SCORECARDS, Scorecard
 from skyrl_verifiers.worker.values import restored
 from skyrl_verifiers.worker.wire import CALL_PREFIX, TIMED_OUT, AgentOutcome, Outcome
 
 
 @dataclass
-class _Episode:
+class _EpisodeInPlay:
     id: str
-    life: Life = field(default_factory=Life)
-    card: Scorecard = field(default_factory=Scorecard)
+    card: Scorecard
+    life: Lifecycle = field(default_factory=Lifecycle)
     rollout: Rollout | None = None
     outcome: Outcome = field(default_factory=Outcome)
 
@@ -30,12 +30,12 @@ class _Episode:
 @dataclass(frozen=True)
 class GroupPlayer:
     env: Any
-    form: Form
+    api: StateApi | PromptApi
     compares: bool
     retries: int
 
     async def play(self, payload: str, episode_ids: list[str]) -> list[Outcome]:
-        episodes = list(map(_Episode, episode_ids))
+        episodes = [_EpisodeInPlay(episode_id, Scorecard(self.retries)) for episode_id in episode_ids]
         try:
             async with asyncio.TaskGroup() as group:  # If it is cancelled, it waits for each episode's clean-up.
                 for episode in episodes:
@@ -48,12 +48,12 @@ class GroupPlayer:
                 await episode.life.clean_up_rubric(owner.rubric)
         return [replace(episode.outcome, relative=self.compares) for episode in episodes]
 
-    async def _roll_out(self, payload: str, episode: _Episode) -> None:
-        LIFE.set(life := episode.life)
-        SCORING.set(Scoring([episode.card], self.retries))  # An environment may score in mid-episode.
+    async def _roll_out(self, payload: str, episode: _EpisodeInPlay) -> None:
+        LIFECYCLE.set(life := episode.life)
+        SCORECARDS.set([episode.card])  # An environment may score in mid-episode.
         try:
             try:
-                rollout = await self.form.roll_out(routed(self.env, restored(json.loads(payload))), episode.id)
+                rollout = await self.api.roll_out(restored(json.loads(payload)), episode.id)
                 life.state = episode.card.state = rollout.state
             finally:
                 await life.clean_up()
@@ -63,30 +63,30 @@ class GroupPlayer:
         except Exception as error:
             episode.outcome = Outcome(error=describe(error), traceback=traceback.format_exc())
 
-    async def _score(self, ended: list[tuple[_Episode, Rollout]]) -> None:
+    async def _score(self, ended: list[tuple[_EpisodeInPlay, Rollout]]) -> None:
         if not ended:
             return
-        SCORING.set(scoring := Scoring([episode.card for episode, _ in ended], self.retries))
+        SCORECARDS.set(cards := [episode.card for episode, _ in ended])
 
         async def score() -> list[RubricScore]:
-            scores = await self.form.score([rollout for _, rollout in ended])
-            for card, one in zip(scoring.cards, scores, strict=True):
+            scores = await self.api.score([rollout for _, rollout in ended])
+            for card, one in zip(cards, scores, strict=True):
                 if not card.failure:
                     require_finite("rubric", one.reward, *(step for step in one.steps if step is not None))
             return scores
 
-        scores = await scoring.run("rubric", score)
+        scores = await run_scorer("rubric", score, cards)
         for index, (episode, rollout) in enumerate(ended):
             card = episode.card
             if card.failure:
                 outcome = Outcome(error=card.failure.cause, traceback=card.failure.traceback, in_scoring=True)
             else:
                 assert scores is not None
-                outcome = Outcome([_agent(rollout, scores[index], card, episode.life.env or self.env)])
+                outcome = Outcome([_agent_outcome(rollout, scores[index], card, episode.life.env or self.env)])
             episode.outcome = replace(outcome, rescored=card.rescored)
 
 
-def _agent(rollout: Rollout, score: RubricScore, card: Scorecard, env: Any) -> AgentOutcome:
+def _agent_outcome(rollout: Rollout, score: RubricScore, card: Scorecard, env: Any) -> AgentOutcome:
     ids = [str(getattr(response, "id", "")) for response in rollout.responses]
     numbers = [int(name.removeprefix(CALL_PREFIX)) if name.startswith(CALL_PREFIX) else None for name in ids]
     earned = dict.fromkeys(sorted(number for number in numbers if number is not None), 0.0)

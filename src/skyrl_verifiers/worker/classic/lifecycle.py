@@ -19,8 +19,8 @@ from skyrl_verifiers.worker.classic.rubrics import members_of, rubrics_of
 
 
 @dataclass
-class Life:
-    """One episode's."""
+class Lifecycle:
+    """How far one episode has come."""
 
     env: Any = None
     """The environment that plays it, which may be a member of a group. It is known from 0.1.8 on."""
@@ -40,7 +40,7 @@ class Life:
             await _sparing(rubric.cleanup)(self.state)
 
 
-LIFE: ContextVar[Life] = ContextVar("life")
+LIFECYCLE: ContextVar[Lifecycle] = ContextVar("life")
 
 
 @asynccontextmanager
@@ -71,19 +71,19 @@ def _watch(env: Any) -> None:
     init_state, cleanup = env.init_state, getattr(env, _cleanup_method(env))
 
     async def initialising(*args: Any, **kwargs: Any) -> Any:
-        state, life = await init_state(*args, **kwargs), LIFE.get(Life())
+        state, life = await init_state(*args, **kwargs), LIFECYCLE.get(Lifecycle())
         if life.env is None:
             life.env, life.state = env, state
         return state
 
     async def cleaning(*args: Any, **kwargs: Any) -> None:
-        life = LIFE.get(Life())
+        life = LIFECYCLE.get(Lifecycle())
         life.cleaned |= life.env is env
         await cleanup(*args, **kwargs)
 
     def timing_out(state: Any) -> None:
         """Verifiers takes any `TimeoutError` for the environment's own limit, also that of a call to a service."""
-        life, error, limit = LIFE.get(Life()), sys.exception(), getattr(env, "timeout_seconds", None)
+        life, error, limit = LIFECYCLE.get(Lifecycle()), sys.exception(), getattr(env, "timeout_seconds", None)
         if isinstance(error, TimeoutError) and (limit is None or time.monotonic() - life.started < limit):
             life.errors.append(error)
         mark_timed_out(state)
@@ -104,6 +104,6 @@ def _sparing(handler: Callable[..., Any]) -> Callable[..., Any]:
                 await result
         except Exception as error:
             traceback.print_exc()
-            LIFE.get(Life()).errors.append(error)
+            LIFECYCLE.get(Lifecycle()).errors.append(error)
 
     return spared

@@ -1,17 +1,22 @@
 """Guard each reward function. An error that the reply provoked scores 0, as in Verifiers; a failure is no reward."""
 
+import asyncio
 import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, get_origin
 
+import verifiers as vf
+
 from skyrl_verifiers.errors import describe
-from skyrl_verifiers.worker.classic.scoring import SCORING, hear_swallowed_failures
+from skyrl_verifiers.worker.classic.scoring import cards_of, hear_swallowed_failures, run_scorer
 from skyrl_verifiers.worker.outages import is_machinery
-from skyrl_verifiers.worker.rescoring import ScorerFailed
+from skyrl_verifiers.worker.scoring import SCORECARDS, ScorerFailed
 
 GROUP_PARAMETERS = frozenset({"states", "prompts", "completions", "answers", "tasks", "infos"})
+# Up to 0.1.7 all scoring went through these.
+OLD_SCORING = ("score_rollouts", "call_reward_func")
 
 
 def guard_rewards(env: Any) -> bool:
@@ -27,6 +32,39 @@ def guard_rewards(env: Any) -> bool:
     return compares
 
 
+def keep_own_scoring(env: Any) -> None:
+    """From 0.1.8 on. Raises TypeError if only an older release would run a rubric's own code."""
+    if not hasattr(vf.Rubric, "score_group"):
+        return
+    for rubric in dict.fromkeys(rubrics_of(env)):
+        if is_overridden(rubric, "score_group"):
+            continue
+        skipped = [name for name in OLD_SCORING if is_overridden(rubric, name)]
+        if is_overridden(rubric, "score_rollout"):
+            if "completion" in inspect.signature(rubric.score_rollout).parameters:
+                skipped.append("score_rollout")
+            rubric.score_group = functools.partial(_score_each, rubric)
+        if skipped:
+            raise TypeError(f"this release never calls {type(rubric).__name__}.{skipped[0]}")
+
+
+async def _score_each(rubric: Any, states: list[Any], **limits: Any) -> None:
+    """Verifiers' `score_group` does not call a rubric's own `score_rollout`."""
+    scorer = f"rubric {type(rubric).__name__}"
+
+    async def score(state: Any) -> None:
+        await rubric.score_rollout(state, **limits)
+        require_finite(scorer, state["reward"])
+
+    async def score_or_fail(state: Any) -> None:
+        """No release scores an error that comes out of this method."""
+        await run_scorer(scorer, functools.partial(score, state), cards := cards_of(state))
+        if any(card.failure for card in cards):
+            state["reward"], state["metrics"] = 0.0, {}  # For the rubrics round this one to add up.
+
+    await asyncio.gather(*map(score_or_fail, states))
+
+
 def gives_rewards(env: Any) -> bool:
     """False if its rubrics hold only metrics."""
     return any(
@@ -37,10 +75,7 @@ def gives_rewards(env: Any) -> bool:
 
 def rubrics_of(holder: Any) -> Iterator[Any]:
     """Rubrics nest, and so do environments."""
-    if rubric := getattr(holder, "rubric", None):
-        yield rubric
-        yield from rubrics_of(rubric)
-    for rubric in getattr(holder, "rubrics", ()):
+    for rubric in filter(None, [getattr(holder, "rubric", None), *getattr(holder, "rubrics", ())]):
         yield rubric
         yield from rubrics_of(rubric)
     for env in getattr(holder, "env_map", {}).values():
@@ -70,10 +105,8 @@ def require_finite(scorer: str, *rewards: Any) -> None:
 
 
 def _functions(rubric: Any) -> tuple[list[Callable[..., Any]], list[float]]:
-    functions, weights = (
-        getattr(rubric, name, None) or getattr(rubric, f"reward_{name}", []) for name in ("funcs", "weights")
-    )
-    return functions, weights
+    functions = getattr(rubric, "funcs", None) or getattr(rubric, "reward_funcs", [])
+    return functions, getattr(rubric, "weights", None) or getattr(rubric, "reward_weights", [])
 
 
 def _scores_a_group(function: Callable[..., Any]) -> bool:
@@ -103,23 +136,23 @@ def _guarded(function: Callable[..., Any], only_a_metric: bool) -> Callable[...,
     @functools.wraps(function)
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         state = kwargs.get("state") if takes_state else kwargs.pop("state", None)
-        if (scoring := SCORING.get(None)) is None:  # The environment calls it from a thread of its own.
+        if (all_cards := SCORECARDS.get(None)) is None:  # The environment calls it from a thread of its own.
             return await call(args, kwargs)
-        name, own = guarded.__name__, scoring.of(state)
+        name, cards = guarded.__name__, cards_of(state)
         void = {name} if only_a_metric else set()
         try:
-            result = await own.run(f"function '{name}'", functools.partial(call, args, kwargs), is_machinery)
+            result = await run_scorer(f"function '{name}'", functools.partial(call, args, kwargs), cards, is_machinery)
         except Exception as error:
-            for card in own.cards:
+            for card in cards:
                 card.reward_errors[name] = describe(error)
                 card.void_metrics |= void
             raise  # The release now scores it in its own way.
         if all(map(is_finite, _listed(result))):
             return result
         # The episode has failed, or a metric does not apply to it. Even at weight 0, a NaN would spoil the sum.
-        for card in own.cards:
+        for card in cards:
             card.void_metrics |= void
-        return [0.0] * len(scoring.cards) if for_group else 0.0
+        return [0.0] * len(all_cards) if for_group else 0.0
 
     if not takes_state:  # The state tells which episode a call is for.
         state = inspect.Parameter("state", inspect.Parameter.KEYWORD_ONLY, default=None)

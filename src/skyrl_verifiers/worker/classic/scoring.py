@@ -4,82 +4,54 @@ import logging
 import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 import verifiers as vf
 
 from skyrl_verifiers.errors import describe
 from skyrl_verifiers.worker.outages import is_machinery, is_outage
-from skyrl_verifiers.worker.rescoring import ScorerFailed, rescoring
-from skyrl_verifiers.worker.wire import Fault
+from skyrl_verifiers.worker.scoring import SCORECARDS, Scorecard, ScorerFailed, rescoring
 
 # How `MathRubric` says that it gives 0 to an answer that it was too slow to check.
 MATH_TIMED_OUT = "Math verification exceeded time limit"
 
-
-@dataclass
-class Scorecard:
-    """One episode's."""
-
-    state: Any = None
-    failure: Fault | None = None
-    rescored: list[Fault] = field(default_factory=list)
-    reward_errors: dict[str, str] = field(default_factory=dict)
-    void_metrics: set[str] = field(default_factory=set)
-    """Metrics that raised. The 0 that Verifiers records for them means nothing."""
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """The episodes that are being scored together."""
-
-    cards: list[Scorecard]
-    retries: int
-
-    def of(self, state: Any) -> "Scoring":
-        """Narrowed to one episode, if this is the state of one."""
-        own = [card for card in self.cards if state is not None and card.state is state]
-        return Scoring(own or self.cards, self.retries)
-
-    async def run[Score](
-        self, scorer: str, score: Callable[[], Awaitable[Score]], is_failure: Callable[[Exception], bool] = bool
-    ) -> Score | None:
-        """None, if it fails every time: the episodes have then failed. An error that is no failure is raised."""
-
-        async def attempt() -> Score:
-            token = _SWALLOWED.set(swallowed := list[BaseException]())
-            try:
-                result = await score()
-            except ScorerFailed:
-                raise
-            except Exception as error:
-                if not (swallowed or is_failure(error)):
-                    raise
-                swallowed.append(error)
-            finally:
-                _SWALLOWED.reset(token)
-            if swallowed:
-                raise ScorerFailed(f"The reward {scorer} raised {describe(swallowed[0])}") from swallowed[0]
-            return result
-
-        def note(fault: Fault) -> None:
-            for card in self.cards:
-                card.rescored.append(fault)
-
-        # An episode that has already failed is lost, and further tries would only cost time and money.
-        retries = 0 if all(card.failure for card in self.cards) else self.retries
-        try:
-            return await rescoring(attempt, retries, note)
-        except ScorerFailed as failure:
-            for card in self.cards:
-                card.failure = card.failure or failure.fault
-            return None
-
-
-SCORING: ContextVar[Scoring] = ContextVar("scoring")
 _SWALLOWED: ContextVar[list[BaseException]] = ContextVar("swallowed")
+
+
+def cards_of(state: Any) -> list[Scorecard]:
+    """That of one episode, if this is the state of one. Otherwise those of all that are being scored."""
+    return [card for card in SCORECARDS.get() if state is not None and card.state is state] or SCORECARDS.get()
+
+
+async def run_scorer[Score](
+    scorer: str,
+    score: Callable[[], Awaitable[Score]],
+    cards: list[Scorecard],
+    is_failure: Callable[[Exception], bool] = bool,
+) -> Score | None:
+    """None, if it fails every time: the episodes have then failed. An error that is no failure is raised."""
+
+    async def attempt() -> Score:
+        token = _SWALLOWED.set(swallowed := list[BaseException]())
+        try:
+            result = await score()
+        except ScorerFailed:
+            raise
+        except Exception as error:
+            if not (swallowed or is_failure(error)):
+                raise
+            swallowed.append(error)
+        finally:
+            _SWALLOWED.reset(token)
+        if swallowed:
+            raise ScorerFailed(f"The reward {scorer} raised {describe(swallowed[0])}") from swallowed[0]
+        return result
+
+    with suppress(ScorerFailed):
+        return await rescoring(attempt, cards)
+    return None
 
 
 def hear_swallowed_failures() -> None:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from skyrl_verifiers.worker.classic.lifecycle import LIFE, Life
+from skyrl_verifiers.worker.classic.lifecycle import LIFECYCLE, Lifecycle
 from skyrl_verifiers.worker.classic.rubrics import members_of
 from skyrl_verifiers.worker.outages import is_unreachable
 
@@ -62,7 +62,7 @@ def _noting_outages(chosen: list[Any]) -> Iterator[None]:
         yield
     except Exception as error:
         if is_unreachable(error) and not _holds_a_url(chosen):  # The policy may have made the address up.
-            LIFE.get(Life()).errors.append(error)
+            LIFECYCLE.get(Lifecycle()).errors.append(error)
         raise
 
 

@@ -1,38 +1,35 @@
-"""Verifiers' way to the gateway, over aiohttp. Its own client, on httpx, costs more than all the rest of a turn."""
+"""Verifiers' client for the gateway. The stock one, on httpx, costs more than all the rest of a turn."""
 
 import json
 from collections.abc import Mapping
-from functools import cached_property
 from typing import Any
 
 import aiohttp
+import httpx
 import verifiers.v1 as vf
 
-from skyrl_verifiers.worker.v1.internals import (
-    SESSION_ID_HEADER,
-    Client,
-    EvalClient,
-    interception_server,
-    model_error,
-    resolve_api_key,
-    resolve_client,
-    to_json,
-)
+from skyrl_verifiers.worker.transport import AiohttpTransport
+from skyrl_verifiers.worker.v1 import internals
+from skyrl_verifiers.worker.v1.internals import SESSION_ID_HEADER, Client, EvalClient, model_error, to_json
 
 
 def route_to_gateway(base_url: str, http: aiohttp.ClientSession) -> None:
     """Any other endpoint, such as a frozen agent's, keeps the stock client."""
 
     def client_for(config: vf.BaseClientConfig) -> Client:
-        return GatewayClient(config, http) if config.base_url == base_url else resolve_client(config)
+        return GatewayClient(config, http) if config.base_url == base_url else internals.resolve_client(config)
 
-    interception_server.resolve_client = client_for
+    internals.interception_server.resolve_client = client_for
 
 
-class GatewayClient(Client):
+class GatewayClient(EvalClient):
+    """Streams are left to the stock code. Harnesses that stream are processes, beside which its cost is small."""
+
     def __init__(self, config: vf.BaseClientConfig, http: aiohttp.ClientSession) -> None:
-        self._config, self._http = config, http
-        self._headers = {"Authorization": f"Bearer {resolve_api_key(config)}", "Content-Type": "application/json"}
+        # The stock constructor would load the certificates again for each of Verifiers' servers.
+        self.base_url, self.api_key, self._http = config.base_url, internals.resolve_api_key(config), http
+        self.headers = {"Authorization": f"Bearer {self.api_key}", "Content-Type": "application/json"}
+        self.client = httpx.AsyncClient(transport=AiohttpTransport(http))
 
     async def get_response(
         self,
@@ -43,8 +40,8 @@ class GatewayClient(Client):
         turn: Any = None,
         headers: Mapping[str, str] | None = None,
     ) -> vf.Response:
-        url = self._config.base_url + dialect.upstream_path.removeprefix("/v1")
-        ours = {**self._headers, SESSION_ID_HEADER: session_id or ""}
+        url = self.base_url + dialect.upstream_path.removeprefix("/v1")
+        ours = {**self.headers, SESSION_ID_HEADER: session_id or ""}
         try:
             async with self._http.post(url, data=to_json(body, inf_nan_mode="null"), headers=ours) as reply:
                 content = await reply.read()
@@ -56,18 +53,3 @@ class GatewayClient(Client):
         response = dialect.parse_response(dialect.validate_response(raw))
         response.raw = raw
         return response
-
-    async def relay(self, *args: Any, **kwargs: Any) -> Any:
-        return await self._stock.relay(*args, **kwargs)
-
-    async def relay_aux(self, *args: Any, **kwargs: Any) -> Any:
-        return await self._stock.relay_aux(*args, **kwargs)
-
-    async def close(self) -> None:
-        if "_stock" in vars(self):
-            await self._stock.close()
-
-    @cached_property
-    def _stock(self) -> EvalClient:
-        """For harnesses that stream. They are processes of their own, beside which its cost is small."""
-        return EvalClient(self._config)

@@ -10,8 +10,8 @@ from urllib.parse import urlparse
 import verifiers.v1 as vf
 from pydantic import BaseModel, ValidationError
 
-from skyrl_verifiers.errors import UserError, did_you_mean
-from skyrl_verifiers.worker.adapter import NotAllowed
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.worker.adapter import NotAllowed, refuse_unknown
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.internals import resolve_api_key, runtime_is_local
 
@@ -22,9 +22,7 @@ def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
     """An argument goes to the taskset's config if that has such a field, else to the environment's."""
     taskset_fields = vf.taskset_config_type(module).model_fields.keys() - {"id"}
     env_fields = vf.env_config_type(module).model_fields.keys() - {"id", "taskset"}
-    for name in args.keys() - taskset_fields - env_fields:
-        valid = sorted(taskset_fields | env_fields)
-        raise UserError(f"It has no argument '{name}'.{did_you_mean(name, valid)} It takes: {', '.join(valid)}.")
+    refuse_unknown(args, sorted(taskset_fields | env_fields))
     taskset = {name: value for name, value in args.items() if name in taskset_fields}
     others = {name: value for name, value in args.items() if name not in taskset_fields}
     try:

@@ -1,16 +1,19 @@
-"""Every name that we use from Verifiers v1 and that `verifiers.v1` does not export, and one of pydantic's.
+"""Every name that we use from Verifiers v1 and that `verifiers.v1` does not export, and those of pydantic and MCP.
 
 `tests/test_contracts.py` fails when an upgrade moves one.
 """
+# ruff: noqa: F401
 
 import functools
 import importlib
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
+from mcp.client import streamable_http
 from pydantic_core import to_json
 from verifiers.v1 import graph
 from verifiers.v1.clients.client import SESSION_ID_HEADER, Client, resolve_client
@@ -24,28 +27,10 @@ from verifiers.v1.interception import server as interception_server
 from verifiers.v1.rollout import Rollout
 from verifiers.v1.runtimes import runtime_is_local
 
+from skyrl_verifiers.worker.replies import well_formed_json
+
 # The methods through which a runtime starts a process.
 RUNTIME_COMMANDS = ("run", "open_process", "run_background")
-
-__all__ = [
-    "RUNTIME_COMMANDS",
-    "SESSION_ID_HEADER",
-    "Client",
-    "EvalClient",
-    "bound_tool_message",
-    "cache_factory_signatures",
-    "call_mcp",
-    "connect_mcp",
-    "graph",
-    "interception_server",
-    "message_to_wire",
-    "model_error",
-    "resolve_api_key",
-    "resolve_client",
-    "runtime_is_local",
-    "take_over_scoring",
-    "to_json",
-]
 
 
 def take_over_scoring(score: Callable[..., Awaitable[None]]) -> None:
@@ -72,3 +57,27 @@ def cache_factory_signatures() -> None:
         inspected = fields.takes_validated_data_argument
         cached = functools.lru_cache(maxsize=256)(inspected)
         fields.takes_validated_data_argument = lambda made: (cached if isinstance(made, type) else inspected)(made)
+
+
+def accept_lone_surrogates() -> None:
+    """Verifiers and its MCP client fail an episode over one, before the gateway could replace it."""
+    tool_client: Any = streamable_http
+    read_result, message_hash = tool_client.jsonrpc_message_adapter.validate_json, graph.message_hash
+
+    def lenient(read: Callable[..., Any], text: str | bytes, **options: Any) -> Any:
+        """Pydantic's JSON parser refuses it, and Python's does not."""
+        try:
+            return read(text, **options)
+        except ValueError:
+            return read(well_formed_json(json.loads(text)), **options)
+
+    def hashed(message: Any) -> str:
+        """A task's interceptors are given its messages before any request is."""
+        try:
+            return message_hash(message)
+        except UnicodeEncodeError:
+            return message_hash(message.model_validate_json(well_formed_json(message.model_dump())))
+
+    interception_server.from_json = functools.partial(lenient, interception_server.from_json)
+    tool_client.jsonrpc_message_adapter = SimpleNamespace(validate_json=functools.partial(lenient, read_result))
+    graph.message_hash = hashed

@@ -34,7 +34,7 @@ def outcome_of(episode: vf.Episode, complete: bool, base_url: str) -> Outcome:
             return Outcome(error=f"The agent '{trace.agent.name}' ran out of time ({trace.stop_condition}).")
     if cause := next(filter(None, map(unusable_reward, trained)), None):
         return Outcome(error=cause)
-    return Outcome(agents=[_agent(trace) for trace in trained])
+    return Outcome(agents=[_agent_outcome(trace) for trace in trained])
 
 
 def _is_policy(trace: vf.Trace, base_url: str) -> bool:
@@ -42,7 +42,7 @@ def _is_policy(trace: vf.Trace, base_url: str) -> bool:
     return trace.agent.trainable and client is not None and client.base_url == base_url
 
 
-def _agent(trace: vf.Trace) -> AgentOutcome:
+def _agent_outcome(trace: vf.Trace) -> AgentOutcome:
     # Branches repeat the calls of the history that they share.
     calls = {
         round(call.usage.cost / CALL_NUMBER_UNIT)

@@ -4,28 +4,13 @@ import asyncio
 import copy
 import math
 from collections.abc import Awaitable, Callable
-from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any
 
 import verifiers.v1 as vf
 
 from skyrl_verifiers.errors import describe
-from skyrl_verifiers.worker.rescoring import ScorerFailed, rescoring
+from skyrl_verifiers.worker.scoring import SCORECARDS, ScorerFailed, rescoring
 from skyrl_verifiers.worker.v1.internals import take_over_scoring
-from skyrl_verifiers.worker.wire import Fault
-
-
-@dataclass
-class Scorecard:
-    """One episode's."""
-
-    retries: int
-    rescored: list[Fault] = field(default_factory=list)
-    failed: bool = False
-
-
-SCORECARD: ContextVar[Scorecard] = ContextVar("scorecard")
 
 
 def score_persistently(env: vf.Env) -> None:
@@ -57,7 +42,6 @@ def unusable_reward(trace: vf.Trace) -> str | None:
 
 
 async def _persist(score: Callable[[], Awaitable[Any]], traces: list[vf.Trace]) -> None:
-    card = SCORECARD.get(Scorecard(0))
     before = [({name: copy.copy(one) for name, one in trace.rewards.items()}, dict(trace.metrics)) for trace in traces]
 
     async def attempt() -> None:
@@ -68,14 +52,12 @@ async def _persist(score: Callable[[], Awaitable[Any]], traces: list[vf.Trace]) 
         if cause := next(filter(None, map(unusable_reward, traces)), None):
             raise ScorerFailed(cause)
 
-    def note(fault: Fault) -> None:
-        card.rescored.append(fault)
+    def undo() -> None:
         for trace, (rewards, metrics) in zip(traces, before, strict=True):  # A scorer may add to what is there.
             trace.rewards, trace.metrics = copy.deepcopy(rewards), dict(metrics)
 
     try:
-        await rescoring(attempt, 0 if card.failed else card.retries, note)
+        await rescoring(attempt, SCORECARDS.get([]), undo)
     except ScorerFailed as failure:
-        card.failed = True
         if (error := failure.__cause__) is not None:
             raise error from error.__cause__  # Verifiers records it as it would have.

@@ -5,22 +5,23 @@ one exception. The two steps beneath those calls have had only two shapes, and l
 """
 
 import copy
+import functools
 import inspect
 import json
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import openai
 import verifiers as vf
 
-from skyrl_verifiers.worker.classic.client import MendingClient
 from skyrl_verifiers.worker.classic.messages import offer_dicts, with_dicts
 from skyrl_verifiers.worker.classic.rubrics import members_of
-from skyrl_verifiers.worker.classic.steps import note_copied_rewards, step_rewards
-from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, OUT_OF_TOKENS
+from skyrl_verifiers.worker.wire import OUT_OF_TOKENS
+
+COPIES = "skyvf_copied_rewards"
 
 Row = dict[str, Any]
 
@@ -41,44 +42,6 @@ class Rollout:
     completion: Any = None
 
 
-class Form(Protocol):
-    async def roll_out(self, row: Row, model: str) -> Rollout: ...
-
-    async def score(self, rollouts: list[Rollout]) -> list[RubricScore]: ...
-
-
-@asynccontextmanager
-async def form_for(env: Any, base_url: str, secret: str) -> AsyncIterator[Form]:
-    async with _http_client(base_url) as http:
-        # The gateway has its own time-outs, and a retried call would be sampled twice.
-        client = MendingClient(base_url=base_url, api_key=secret, max_retries=0, timeout=None, http_client=http)
-        yield StateForm(env, _wrapped(client, base_url)) if hasattr(env, "run_group") else PromptForm(env, client)
-
-
-def _http_client(base_url: str) -> AbstractAsyncContextManager[Any]:
-    try:
-        from skyrl_verifiers.worker.classic.transport import http_client
-    except ImportError:  # Not every release depends on both of the libraries that it needs.
-        return nullcontext()
-    return http_client(base_url)
-
-
-def _wrapped(client: openai.AsyncOpenAI, base_url: str) -> Any:
-    """Later releases take a client of their own."""
-    try:
-        from verifiers.clients import OpenAIChatCompletionsClient
-    except ImportError:
-        return client
-
-    class GatewayClient(OpenAIChatCompletionsClient):
-        def setup_client(self, config: Any) -> openai.AsyncOpenAI:
-            return client
-
-    # An environment may build more clients from this. Left out, these would point at Prime's service with ten retries.
-    config = vf.ClientConfig(api_base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE, max_retries=0, timeout=10.0**6)
-    return GatewayClient(config)
-
-
 def _call(function: Callable[..., Any], **offered: Any) -> Any:
     """Call with those of the arguments that this release names."""
     names = inspect.signature(function).parameters
@@ -87,24 +50,24 @@ def _call(function: Callable[..., Any], **offered: Any) -> Any:
 
 def _is_bad_tool_call(error: Any) -> bool:
     """That is the policy's mistake, and is scored. But a dead sandbox is reported as a tool's error too."""
-    tool_error = getattr(vf, "ToolError", ())
-    if not isinstance(error, tool_error):
+    if not isinstance(error, getattr(vf, "ToolError", ())):
         return False
     cause = getattr(error, "__cause__", None)
     return not isinstance(cause, vf.Error) or _is_bad_tool_call(cause)
 
 
-class StateForm:
+class StateApi:
     """0.1.8 and later: a rollout takes a row and returns a state, into which the rubric writes."""
 
     def __init__(self, env: Any, client: Any) -> None:
         self._env, self._client = env, client
-        note_copied_rewards()
+        _note_copied_rewards()
         for member in members_of(env):
             if hasattr(member, "env_response"):
                 member.env_response = with_dicts(member.env_response)
 
     async def roll_out(self, row: Row, model: str) -> Rollout:
+        row = _routed(self._env, row)
         state = await self._env.rollout(row, self._client, model, copy.deepcopy(self._env.sampling_args))
         error = state.get("error")
         if error is not None and not _is_bad_tool_call(error):
@@ -115,10 +78,10 @@ class StateForm:
     async def score(self, rollouts: list[Rollout]) -> list[RubricScore]:
         states = [rollout.state for rollout in rollouts]
         await _call(self._env.rubric.score_group, states=states, score_sem=nullcontext())
-        return [RubricScore(state["reward"], state["metrics"] or {}, step_rewards(state)) for state in states]
+        return [RubricScore(state["reward"], state["metrics"] or {}, _step_rewards(state)) for state in states]
 
 
-class PromptForm:
+class PromptApi:
     """Up to 0.1.7: a rollout takes the parts of a row, and returns a completion and a state."""
 
     _latest: ContextVar[list[Any]] = ContextVar("latest")
@@ -140,8 +103,7 @@ class PromptForm:
         return watched
 
     async def roll_out(self, row: Row, model: str) -> Rollout:
-        info = row.get("info") or {}
-        info = json.loads(info) if isinstance(info, str) else info
+        info = _info(row)
         if getattr(self._env, "oai_tools", None):
             info.setdefault("oai_tools", self._env.oai_tools)
         row = {"answer": "", "task": "default", "example_id": 0, **row, "info": info}
@@ -179,3 +141,37 @@ class PromptForm:
 
 def _columns(rows: list[Row]) -> dict[str, list[Any]]:
     return {f"{name}s": [row[name] for row in rows] for name in ("prompt", "answer", "task", "info", "example_id")}
+
+
+def _info(row: Row) -> dict[str, Any]:
+    info = row.get("info") or {}
+    return json.loads(info) if isinstance(info, str) else info
+
+
+def _routed(env: Any, row: Row) -> Row:
+    """A row that names its member of an `EnvGroup` as releases before 0.1.14 did, in the form that later ones read."""
+    key = getattr(inspect.getmodule(vf.EnvGroup), "ENV_GROUP_INFO_KEY", None)
+    if not (key and isinstance(row.get("task"), str) and row["task"] in getattr(env, "env_map", {})):
+        return row
+    return {name: value for name, value in row.items() if name != "task"} | {"info": {key: row["task"], **_info(row)}}
+
+
+def _note_copied_rewards() -> None:
+    """A rubric copies the episode's reward onto each step that has none. Those copies are no rewards of the steps."""
+    score_group = vf.Rubric.score_group
+
+    @functools.wraps(score_group)
+    async def noting(rubric: Any, states: list[Any], *args: Any, **kwargs: Any) -> None:
+        await score_group(rubric, states, *args, **kwargs)
+        for state in states:
+            state.setdefault(COPIES, []).append(state["reward"])
+
+    vf.Rubric.score_group = noting
+
+
+def _step_rewards(state: Any) -> list[float | None]:
+    """For each step of a scored episode, what the environment or a reward function gave it."""
+    copies = state.get(COPIES, ())
+    given = (step.get("reward") for step in state.get("trajectory", ()))
+    # A copy is the very object that the rubric summed, so a step's own reward of the same value is kept.
+    return [None if reward is None or any(reward is copy for copy in copies) else float(reward) for reward in given]

@@ -1,4 +1,4 @@
-"""The OpenAI client's way to the gateway, over aiohttp.
+"""A worker's way to the gateway, over aiohttp. Verifiers and OpenAI's client are written for httpx.
 
 For each request, httpx's own pool compares every connection with every other, which with hundreds of episodes in play
 takes most of a worker's time.
@@ -11,17 +11,20 @@ from contextlib import asynccontextmanager
 import aiohttp
 import httpx
 
-from skyrl_verifiers.worker.connections import http_session
+
+def http_session() -> aiohttp.ClientSession:
+    """With no limit and no time-out, since the trainer sets both."""
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
 
 
 @asynccontextmanager
 async def http_client(base_url: str) -> AsyncIterator[httpx.AsyncClient]:
     """An environment that points the client somewhere else gets httpx's own transport."""
     async with http_session() as session:
-        yield httpx.AsyncClient(mounts={base_url.removesuffix("/v1"): _Transport(session)}, timeout=None)
+        yield httpx.AsyncClient(mounts={base_url.removesuffix("/v1"): AiohttpTransport(session)}, timeout=None)
 
 
-class _Transport(httpx.AsyncBaseTransport):
+class AiohttpTransport(httpx.AsyncBaseTransport):
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session, self._loop = session, asyncio.get_running_loop()
 
