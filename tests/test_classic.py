@@ -1,8 +1,6 @@
 """Classic environments under real Verifiers releases, through the same gateway as v1 ones."""
 
-import functools
 import json
-import os
 import random
 
 import pyarrow as pa
@@ -10,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
+from support.classic import GAME, TIES, game_for
 from support.engine import Say, sampled_tokens, trained_tokens
 from support.hub import local_hub
-from support.packages import ECHO, ROOT, assert_refused, contents, write_package
+from support.packages import ECHO, assert_refused, contents, write_package
 from support.rollouts import rig_for
 from support.runs import episodes, quick
 
@@ -24,53 +23,11 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.worker.replies import completion
 
-GAME = (ROOT / "tests/envs/classic_game.py").read_text()
-# What ties the game to a release, by a real change in Verifiers, and the day on which it is published.
-TIES = {
-    "0.3.1": ("", "2026-09-01"),
-    # Gone by 0.3.1, with the rest of the old v1.
-    "0.1.14": ("from verifiers.v1.toolset import Toolset", "2026-06-01"),
-    # A task's name as plain text loads under any release, and fails in an episode from 0.1.14 on.
-    "0.1.9.post3": (
-        "plain_rows = rows\ndef rows(numbers): return plain_rows(numbers).add_column('task', ['quiz'] * len(numbers))",
-        "2026-01-20",
-    ),
-    # So does this signature, from 0.1.8 on.
-    "0.1.7.post0": (
-        "async def done(self, messages, state, **kwargs): return len(replies(messages)) >= 2\nGame.is_completed = done",
-        "2025-11-10",
-    ),
-    # This never fails, but from the day that messages became objects it would see no reply.
-    "0.1.3.post0": (
-        "seen = replies\ndef replies(messages): return seen([m for m in messages if isinstance(m, dict)]) or ['']",
-        "2025-09-08",
-    ),
-}
 RELEASES = ["0.3.1", *(pytest.param(release, marks=pytest.mark.slow) for release in list(TIES)[1:])]
 
 
-@pytest.fixture(scope="module")
-def game_for(shared_store):
-    """Installs from a local Hub, with no pin, the game that was written for a release."""
-    store = os.environ["SKYVF_HOME"]
-
-    @functools.cache
-    def installed(release):
-        tie, day = TIES[release]
-        env_id = f"era-{release.replace('.', '-')}/classic-game"
-        with local_hub() as hub, pytest.MonkeyPatch.context() as patch:
-            patch.setenv("PRIME_API_BASE_URL", hub.url)
-            patch.setenv("SKYVF_HOME", store)
-            hub.publish(env_id, f"{GAME}\n{tie}\n", day=day)
-            environment = install(Store(), env_id, Reporter())
-        assert environment.verifiers == release
-        return environment
-
-    return installed
-
-
 @pytest.fixture(params=RELEASES)
-def game(request, game_for):
+def game(request):
     return game_for(request.param)
 
 
@@ -109,21 +66,17 @@ async def test_a_shuffled_batch_is_exact_and_a_fault_costs_only_its_own_episode(
     assert output["rollout_metrics"]["environment/fragile_metric/mean"] == pytest.approx((1 / 3 + 1 / 5) / 2)
 
 
-async def test_tools_are_called_and_a_bad_call_is_scored(game, tokenizer):
+async def test_a_bad_tool_call_is_scored_and_an_outage_fails_unless_the_policy_chose_the_address(game, tokenizer):
     good = '<tool_call>{"name": "add", "arguments": {"b":3,  "a":2}}</tool_call>'
     scripts = {"1_0": [good, "Done"], "1_1": ['<tool_call>{"name": "add", "argum', "Oops!"]}
-    async with rig_for(tokenizer, game) as rig:
-        output = await rig.generate(rows_for(scripts), scripts, args={"tools": True})
-    rig.assert_exact(output)
-    assert "sum=5" in rig.text(output, 0)
-    assert output["rewards"] == pytest.approx([1.4, 1.5])
-
-
-async def test_a_tool_whose_service_is_down_fails_unless_the_policy_chose_the_address(game, tokenizer):
     call = '<tool_call>{"name": "add", "arguments": {"a": 503, "b": %s}}</tool_call>'
-    scripts = {"1_0": [call % "1", "Done"], "1_1": [call % '"http://nowhere"', "Done"]}
+    down = {"1_0": [call % "1", "Done"], "1_1": [call % '"http://nowhere"', "Done"]}
     async with rig_for(tokenizer, game, max_retries=0) as rig:
         output = await rig.generate(rows_for(scripts), scripts, args={"tools": True})
+        rig.assert_exact(output)
+        assert "sum=5" in rig.text(output, 0)
+        assert output["rewards"] == pytest.approx([1.4, 1.5])
+        output = await rig.generate(rows_for(down), down, args={"tools": True})
     assert output["stop_reasons"] == ["error", "stop"]
 
 
@@ -136,6 +89,7 @@ async def test_a_group_is_scored_together_and_fails_together(game, tokenizer):
     assert output["stop_reasons"][3:] == ["error", "error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
 async def test_a_group_that_is_compared_is_retried_whole(game, tokenizer):
     scripts = {"1_0": [Say([], status=500), "x", "a"], "1_1": ["x", "ab", "x", "abc"]}
@@ -165,16 +119,29 @@ async def test_a_fault_in_disguise_is_not_a_reward(game, tokenizer):
     assert output["stop_reasons"] == ["error", "error", "stop"]
 
 
-@pytest.mark.parametrize("game", ["0.3.1"], indirect=True)
-def test_only_datasets_that_really_exist_are_used(game, skyvf, tmp_path):
-    def prepare(*flags, **args):
-        return skyvf("prepare", game.id, "--output-dir", tmp_path, "--env-args", json.dumps(args), *flags)
+@pytest.fixture
+def prepare(skyvf, tmp_path):
+    def run(*flags, **args):
+        return skyvf("prepare", game_for("0.3.1").id, "--output-dir", tmp_path, "--env-args", json.dumps(args), *flags)
 
-    def answers(name):
+    return run
+
+
+@pytest.fixture
+def answers(tmp_path):
+    def read(name):
         return [json.loads(row["payload"])["answer"] for row in pq.read_table(tmp_path / name)["verifiers"].to_pylist()]
 
+    return read
+
+
+def test_an_evaluation_dataset_is_the_validation_file(prepare, answers):
     assert "Left out 1 training task" in prepare().stderr
     assert (answers("train.parquet"), answers("validation.parquet")) == ([0, 1, 2, 3, 4], [5, 6])
+
+
+@pytest.mark.slow
+def test_only_datasets_that_really_exist_are_used(prepare, answers, tmp_path):
     assert prepare(evaluation=0).returncode == 0
     assert sorted(answers("train.parquet") + answers("validation.parquet")) == list(range(6))
     assert_refused(prepare(train=0), "only an evaluation dataset", "--train-split eval")
@@ -183,7 +150,7 @@ def test_only_datasets_that_really_exist_are_used(game, skyvf, tmp_path):
     assert_refused(prepare("--eval-split", "eval", evaluation=0), "has no 'eval' dataset")
 
     # As one of env.validation, it needs no training tasks.
-    manifest = export(game, ExportRequest({"train": 0}), tmp_path, Reporter(), validation_only=True)
+    manifest = export(game_for("0.3.1"), ExportRequest({"train": 0}), tmp_path, Reporter(), validation_only=True)
     assert (list(manifest.files), answers("validation.parquet")) == (["validation.parquet"], [-1, 0])
 
 
@@ -202,14 +169,9 @@ def test_what_no_release_would_fix_ends_the_search_at_once(skyvf, home, empty_st
     assert contents(empty_store) is None
 
 
-@pytest.mark.parametrize(
-    "classic",
-    [["0.3.1"], pytest.param(["0.1.7.post0", "0.1.9.post3", "0.1.14", "0.3.1"], marks=pytest.mark.slow)],
-    ids="+".join,
-)
-async def test_unpinned_hub_environments_of_several_releases_share_a_batch(
-    game_for, tokenizer, tmp_path, monkeypatch, classic
-):
+@pytest.mark.slow
+async def test_unpinned_hub_environments_of_several_releases_share_a_batch(tokenizer, tmp_path, monkeypatch):
+    classic = ["0.1.7.post0", "0.1.9.post3", "0.1.14", "0.3.1"]
     homes = [game_for(release) for release in classic]
     with local_hub() as hub:
         monkeypatch.setenv("PRIME_API_BASE_URL", hub.url)
@@ -236,7 +198,8 @@ async def test_unpinned_hub_environments_of_several_releases_share_a_batch(
     assert output["rewards"] == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("kind", "rewards"), [("odd", [1, 1]), pytest.param("group", [1, 2], marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rewards"), [("odd", [1, 1]), ("group", [1, 2])])
 async def test_rows_reach_the_environment_as_it_made_them(game, tokenizer, tmp_path, kind, rewards):
     tasks = {f"{number}_0": task for number, task in enumerate(exported(game, tmp_path, kind=kind))}
     async with rig_for(tokenizer, game) as rig:
@@ -244,7 +207,8 @@ async def test_rows_reach_the_environment_as_it_made_them(game, tokenizer, tmp_p
     assert (output["stop_reasons"], output["rewards"]) == (["stop", "stop"], rewards)
 
 
-@pytest.mark.parametrize("game", ["0.3.1", pytest.param("0.1.9.post3", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.slow
+@pytest.mark.parametrize("game", ["0.3.1", "0.1.9.post3"], indirect=True)
 async def test_a_rubrics_own_scoring_is_used_or_the_release_is_refused(game, tokenizer):
     scripts = {"1_0": ["four"], "1_1": [Say([2])]}
     async with rig_for(tokenizer, game, max_retries=0) as rig:
@@ -254,7 +218,7 @@ async def test_a_rubrics_own_scoring_is_used_or_the_release_is_refused(game, tok
             await rig.generator.generate(rig.batch(rows_for(scripts), args={"kind": "old score"}))
 
 
-async def test_a_judge_gets_the_question_and_the_users_key_and_is_not_trained(game_for, tokenizer, monkeypatch):
+async def test_a_judge_gets_the_question_and_the_users_key_and_is_not_trained(tokenizer, monkeypatch):
     seen = []
 
     async def judge(request):
@@ -273,7 +237,7 @@ async def test_a_judge_gets_the_question_and_the_users_key_and_is_not_trained(ga
 
 
 @pytest.mark.slow
-async def test_a_groups_rows_from_an_older_release_find_their_member(game_for, tokenizer, tmp_path):
+async def test_a_groups_rows_from_an_older_release_find_their_member(tokenizer, tmp_path):
     tasks = {f"{n}_0": task for n, task in enumerate(exported(game_for("0.1.9.post3"), tmp_path, kind="group"))}
     async with rig_for(tokenizer, game_for("0.3.1")) as rig:
         assert (await rig.generate(tasks, args={"kind": "group"}))["rewards"] == [1, 2]
@@ -292,6 +256,7 @@ def test_a_fault_that_shows_only_after_a_tool_call_counts_against_a_release(skyv
     assert "After a call to an unknown tool" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("release", "kind", "phrase"),
     [
@@ -301,7 +266,7 @@ def test_a_fault_that_shows_only_after_a_tool_call_counts_against_a_release(skyv
         ("0.3.1", "batches", "replaces Verifiers' `_run_group_states`"),
     ],
 )
-def test_what_cannot_be_trained_on_is_refused_by_name(game_for, skyvf, home, release, kind, phrase):
+def test_what_cannot_be_trained_on_is_refused_by_name(skyvf, home, release, kind, phrase):
     assert_refused(skyvf("prepare", game_for(release).id, "--env-args", json.dumps({"kind": kind})), phrase)
 
 
@@ -312,10 +277,9 @@ def original_rows(answers):
     return [{"data_source": "verifiers/classic-game", **{k: v for k, v in r.items() if k != "info"}} for r in rows]
 
 
-@pytest.mark.parametrize(
-    ("validation", "held_out"), [(range(4), []), pytest.param(range(3, 6), [4, 5], marks=pytest.mark.slow)]
-)
-def test_parquet_from_skyrls_own_integration_trains(game_for, skyvf, home, tiny_model, validation, held_out):
+@pytest.mark.slow
+@pytest.mark.parametrize(("validation", "held_out"), [(range(4), []), (range(3, 6), [4, 5])])
+def test_parquet_from_skyrls_own_integration_trains(skyvf, home, tiny_model, validation, held_out):
     for name, answers in (("train", range(4)), ("validation", validation)):
         pq.write_table(pa.Table.from_pylist(original_rows(answers)), home / f"{name}.parquet")
     before = contents(home)
@@ -324,7 +288,7 @@ def test_parquet_from_skyrls_own_integration_trains(game_for, skyvf, home, tiny_
     assert "The validation file repeats the training file" in result.stderr
     assert before.items() <= contents(home).items()
 
-    def answers(phase):
+    def played(phase):
         found = set()
         for episode in episodes(home / "run", phase):
             question, *_, reply = (message["content"] for message in json.loads(episode["messages"]))
@@ -332,15 +296,17 @@ def test_parquet_from_skyrls_own_integration_trains(game_for, skyvf, home, tiny_
             assert episode["reward"] == pytest.approx(answer + len(reply.strip()) / 10)
         return sorted(found)
 
-    assert (answers("train"), answers("eval")) == ([0, 1, 2, 3], held_out)
+    assert (played("train"), played("eval")) == ([0, 1, 2, 3], held_out)
 
 
-async def test_such_rows_play_in_a_stock_trainer_and_need_their_environment(game_for, tokenizer, empty_store):
+async def test_such_rows_play_in_a_stock_trainer_and_need_their_environment(tokenizer, request):
+    game = game_for("0.3.1")
+    empty_store = request.getfixturevalue("empty_store")
     (extras,) = original_rows([7])
     batch = {"prompts": [extras.pop("prompt")], "env_extras": [extras]}
     async with rig_for(tokenizer, None) as rig:
         with pytest.raises(UserError, match="skyvf install OWNER/classic-game"):
             await rig.generator.generate(batch)
-        Store().add(game := game_for("0.3.1"))
+        Store().add(game)
         (empty_store / "builds").symlink_to(game.build.parent)
         assert (await rig.generator.generate(batch))["rewards"] == pytest.approx([7.2])

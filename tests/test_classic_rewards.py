@@ -9,20 +9,16 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
-from support.packages import ROOT, write_package
+from support.classic import scoring_for
 from support.rollouts import rig_for
 
 from skyrl_verifiers.commands.check.evidence import Call, Evidence
 from skyrl_verifiers.commands.check.findings import judge
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.environments.install import install
 from skyrl_verifiers.environments.process import inspecting
-from skyrl_verifiers.environments.store import Store
-from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.rollouts import read_rollouts, write_rollouts
 from skyrl_verifiers.worker.replies import completion, error_body
 
-SOURCE = (ROOT / "tests/envs/classic_scoring.py").read_text()
 NEWEST, OLDEST = "0.3.1", "0.1.3.post0"
 ONE_TURN = {
     "a_0": ["no idea"],
@@ -44,22 +40,15 @@ GAMES = {
 slow = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
+@functools.cache
+def installed(release):
     """The environment under a release, and the payload of its task."""
-
-    @functools.cache
-    def under(release):
-        folder = write_package(tmp_path_factory.mktemp("scoring"), "scoring", SOURCE, [f"verifiers=={release}"])
-        environment = install(Store(), str(folder), Reporter())
-        with inspecting(environment) as worker:
-            return environment, json.loads(next(worker.tasks({}, ["train"])[1])["payload"])
-
-    return under
+    with inspecting(environment := scoring_for(release)) as worker:
+        return environment, json.loads(next(worker.tasks({}, ["train"])[1])["payload"])
 
 
 @pytest.fixture(scope="module")
-def play(installed, tokenizer, tmp_path_factory):
+def play(tokenizer, tmp_path_factory):
     """Plays batches of scripts in one worker, and closes it."""
 
     async def play_batches(*batches, release=NEWEST, **args):
@@ -72,9 +61,9 @@ def play(installed, tokenizer, tmp_path_factory):
                     outputs.append(await rig.generate(dict.fromkeys(scripts, task), scripts, args=args))
                     sessions += [call.session for call in rig.engine.calls]
         named = {f"{episode.group}_{episode.sample}": episode for episode in episodes}
-        seats = {name: episode.trajectories[0] for name, episode in named.items() if episode.trajectories}
+        agents = {name: episode.trajectories[0] for name, episode in named.items() if episode.trajectories}
         return SimpleNamespace(
-            release=release, episodes=named, seats=seats, outputs=outputs, sessions=sessions, log=log_file.read_text()
+            release=release, episodes=named, agents=agents, outputs=outputs, sessions=sessions, log=log_file.read_text()
         )
 
     return play_batches
@@ -87,9 +76,9 @@ def played(request, play):
 
 
 def test_an_error_that_the_reply_provoked_scores_0_and_is_trained_and_counted(played, tmp_path):
-    assert [played.seats[name].reward for name in ("a_0", "a_1", "a_7", "a_8")] == [0.25, 1.25, 0.25, 0.25]
+    assert [played.agents[name].reward for name in ("a_0", "a_1", "a_7", "a_8")] == [0.25, 1.25, 0.25, 0.25]
     assert all(played.outputs[0]["loss_masks"][0])
-    assert played.seats["a_0"].metrics["correct"] == 0
+    assert played.agents["a_0"].metrics["correct"] == 0
     assert played.outputs[0]["rollout_metrics"]["rollout/num_reward_errors"] == 3
     write_rollouts(tmp_path, 1, "train", [played.episodes["a_0"], played.episodes["a_1"]])
     errors = [json.loads(row["reward_errors"]) for row in read_rollouts(tmp_path, 1, "train")]
@@ -109,22 +98,22 @@ def test_an_outage_is_a_failure_however_it_is_wrapped_or_weighted(played):
 
 
 def test_a_failed_scorer_scores_the_same_transcript_again(played):
-    assert played.seats["a_3"].reward == 1.25
+    assert played.agents["a_3"].reward == 1.25
     assert [len(played.episodes[name].retried) for name in ("a_1", "a_2", "a_3")] == [0, 1, 1]
     assert [played.sessions.count(name) for name in ONE_TURN] == [1] * len(ONE_TURN)
 
 
 def test_a_metric_without_a_value_costs_no_episode(played):
-    assert (played.seats["a_6"].reward, played.seats["a_1"].metrics["metric"]) == (1.25, 1)
-    assert "metric" not in played.seats["a_6"].metrics
+    assert (played.agents["a_6"].reward, played.agents["a_1"].metrics["metric"]) == (1.25, 1)
+    assert "metric" not in played.agents["a_6"].metrics
 
 
 def test_dates_and_bytes_reach_the_reward_and_messages_pass_for_dicts(played):
-    assert [played.seats["a_1"].metrics[name] for name in ("dated", "only_dicts")] == [1, 1]
+    assert [played.agents["a_1"].metrics[name] for name in ("dated", "only_dicts")] == [1, 1]
 
 
 def test_step_rewards_land_on_their_own_turns_and_clean_up_always_runs_once(played, tokenizer):
-    assert played.seats["a_1"].turn_rewards == []  # The rubric's copy of the episode's reward is no step's own.
+    assert played.agents["a_1"].turn_rewards == []  # The rubric's copy of the episode's reward is no step's own.
     if played.release == OLDEST:  # It has neither steps nor handlers.
         return
     output = played.outputs[1]
@@ -148,14 +137,14 @@ def test_step_rewards_land_on_their_own_turns_and_clean_up_always_runs_once(play
 @slow
 async def test_an_environments_own_time_limit_is_scored_and_a_long_teardown_ends(play):
     played = await play({"a_0": ["wait = 2"]}, seconds=5, teardown_seconds=7)
-    assert (played.seats["a_0"].reward, played.seats["a_0"].stop_reason) == (1.25, "timeout")
+    assert (played.agents["a_0"].reward, played.agents["a_0"].stop_reason) == (1.25, "timeout")
     assert "<torn down True>" in played.log
 
 
 @slow
 async def test_steps_make_the_reward_of_an_environment_that_has_no_other(play):
     played = await play({"a_0": ["0.5", "2", "end"]}, kind="steps only")
-    assert played.seats["a_0"].reward == 2.5
+    assert played.agents["a_0"].reward == 2.5
     assert [reward for _, reward in played.outputs[0]["turn_rewards"][0]] == [0.5, 2.0, 0.0]
 
 
@@ -172,7 +161,7 @@ async def test_a_group_function_errs_or_fails_for_its_whole_group(play):
 async def test_a_broken_or_stuck_math_pool_is_a_failure_and_is_replaced(play):
     answers = {"a_0": 2, "b_0": 7, "c_0": 8, "d_0": 2}
     played = await play(*({name: [f"\\boxed{{{answer}}}"]} for name, answer in answers.items()), kind="math")
-    assert {name: seat.reward for name, seat in played.seats.items()} == {"a_0": 1, "b_0": 0, "d_0": 1}
+    assert {name: agent.reward for name, agent in played.agents.items()} == {"a_0": 1, "b_0": 0, "d_0": 1}
     assert "BrokenProcessPool" in played.episodes["b_0"].retried[0].cause
     assert "TimeoutError" in played.episodes["c_0"].failure.cause
 
@@ -197,13 +186,13 @@ async def judge_server(seen):
 async def test_a_judge_that_is_down_is_a_failure_even_if_the_reward_hides_it(play):
     async with judge_server(seen := []) as url:
         played = await play({"a_0": ["fine"], "a_1": ["blip"], "a_2": ["down"], "a_3": ["rambling"]}, judge=url)
-    assert {name: seat.reward for name, seat in played.seats.items()} == {"a_0": 0.75, "a_1": 0.75, "a_3": 0}
+    assert {name: agent.reward for name, agent in played.agents.items()} == {"a_0": 0.75, "a_1": 0.75, "a_3": 0}
     assert (len(seen), len(played.sessions)) == (6, 4)
 
 
-async def test_a_trial_episode_does_not_call_the_judge(installed):
+async def test_a_trial_episode_does_not_call_the_judge():
     def trial(args):
-        with inspecting(installed(NEWEST)[0], args=args) as worker:
+        with inspecting(scoring_for(NEWEST), args=args) as worker:
             return worker.play_trial(args)
 
     async with judge_server(seen := []) as url:

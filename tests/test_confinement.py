@@ -154,7 +154,7 @@ def test_a_worker_gets_only_the_variables_that_are_needed_named_or_granted(nosy,
     assert succeeds(nosy, "assert 'GRADER_API_KEY' in os.environ and 'HF_TOKEN' not in os.environ")
 
 
-def test_landlock_stands_in_for_bubblewrap_and_with_neither_nothing_runs(skyvf, home, empty_store, monkeypatch):
+def test_landlock_takes_bubblewraps_place_and_with_neither_nothing_runs(skyvf, home, empty_store, monkeypatch):
     problems = {"bubblewrap": "no user namespaces"}
     monkeypatch.setattr(sandboxes, "_problem", problems.get)
     assert sandboxes.chosen_sandbox() is sandboxes.landlock

@@ -101,6 +101,7 @@ async def test_a_harness_that_streams_reaches_the_gateway_too(monkeypatch):
     import verifiers.v1 as vf
     from verifiers.v1.dialects.chat import ChatDialect
 
+    from skyrl_verifiers.worker.transport import http_session
     from skyrl_verifiers.worker.v1.client import GatewayClient
 
     events, seen = as_event_stream(completion("model", 1, {"role": "assistant", "content": "hi"}, "stop", (1, 1))), []
@@ -110,8 +111,8 @@ async def test_a_harness_that_streams_reaches_the_gateway_too(monkeypatch):
         return web.Response(text=events, content_type="text/event-stream")
 
     monkeypatch.setenv("MY_KEY", "secret")
-    async with RawTestServer(answer) as server:
-        client = GatewayClient(vf.EvalClientConfig(base_url=str(server.make_url("/v1")), api_key_var="MY_KEY"), None)
+    async with RawTestServer(answer) as server, http_session() as http:
+        client = GatewayClient(vf.EvalClientConfig(base_url=str(server.make_url("/v1")), api_key_var="MY_KEY"), http)
         reply = await client.relay(ChatDialect(), {"stream": True}, session_id="trace")
         assert b"".join([chunk async for chunk in reply.chunks]).decode() == events
         await client.close()

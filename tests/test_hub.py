@@ -183,6 +183,26 @@ def test_a_busy_or_broken_hub_is_asked_again_after_longer_and_longer_pauses(hub,
     assert Hub().download("will/wordle@0.1.0", home).url == hub.url + path
 
 
+async def test_a_signed_address_is_asked_for_as_it_is_and_gets_no_login_from_netrc(hub, home):
+    (home / ".netrc").write_text("default login me password mine\n")
+    signed = "/a%7Eb/source.tar.gz?credential=me%2Ftoday&signature=%3Dx"
+    hub.publish("will/wordle", "")
+    hub.files |= {signed: archive_of({"pyproject.toml": b""}), "/moved": hub.url + signed}
+    for path in (signed, "/moved"):
+        hub.files["/api/v1/environmentshub/will/wordle/@latest"] = json.dumps({"package_url": path}).encode()
+        assert (Hub().download("will/wordle", home).path / "pyproject.toml").exists()
+    assert {key for _, key in hub.requests} == {None}
+
+
+def test_the_users_proxy_is_used(hub, home, monkeypatch):
+    with local_hub() as proxy:
+        for name, value in {"http_proxy": proxy.url, "no_proxy": "", "NO_PROXY": ""}.items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises(UserError, match="has no environment"):
+            Hub().download("will/wordle", home)
+    assert (proxy.requests, hub.requests) == ([(f"{hub.url}/api/v1/environmentshub/will/wordle/@latest", None)], [])
+
+
 def test_an_id_means_the_same_in_any_case(hub, home):
     path, store = hub.publish("will/wordle", ""), Store()
     assert store.resolve("Will/WORDLE@1.0RC1").id == "will/wordle@1.0RC1"

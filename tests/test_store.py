@@ -9,6 +9,7 @@ from support.packages import assert_refused, commit_all, contents, run, write_pa
 from uv import find_uv_bin
 
 from skyrl_verifiers.environments.command import in_use
+from skyrl_verifiers.environments.install import bundled
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.names import likely_name
 
@@ -108,8 +109,8 @@ def test_a_folder_is_not_mistaken_for_the_bundled_environment_of_its_name(skyvf,
     assert_refused(skyvf("install", "reverse_words"), "./reverse_words")
 
 
-def test_a_folders_fingerprint_follows_its_data_but_not_our_output(scenarios, home):
-    environment = replace(scenarios, id=str(write_package(home / "echo")))
+def test_a_folders_fingerprint_follows_its_data_but_not_our_output(home):
+    environment = replace(bundled("reverse-words"), kind="folder", id=str(write_package(home / "echo")))
     prints = [environment.fingerprint()]
     for name in ("runs/one/logs/trainer.log", "data/train.parquet"):
         (home / "echo" / name).parent.mkdir(parents=True)
@@ -119,7 +120,7 @@ def test_a_folders_fingerprint_follows_its_data_but_not_our_output(scenarios, ho
 
 
 def test_a_record_from_a_later_release_is_not_misread(skyvf, empty_store):
-    assert skyvf("install", "reverse-words").returncode == 0
+    Store().add(bundled("reverse-words"))
     (record,) = empty_store.glob("records/*.json")
     record.write_text(json.dumps({"format_version": 99}))
     assert_refused(skyvf("envs"), "later release")

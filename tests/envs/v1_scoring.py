@@ -51,11 +51,11 @@ class Tasks(vf.Taskset[Task, vf.TasksetConfig]):
         return [Task(Data(prompt="Go.", **VALUES), self.config.task)]
 
 
-class Seats(vf.EnvConfig):
+class Agents(vf.EnvConfig):
     player: vf.AgentConfig = vf.AgentConfig()
 
 
-class Game(vf.Env[Seats]):
+class Game(vf.Env[Agents]):
     async def run(self, task, agents):
         async with agents.player.interaction(task) as player:
             if (await player.turn()).last_reply == "go on":

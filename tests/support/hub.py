@@ -12,13 +12,14 @@ from threading import Thread
 KEY = "a-key-for-the-local-hub"
 
 
-def wheel(name, version, source, requires=("verifiers",)):
+def wheel(name, version, source, requires=("verifiers",), more=None):
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n" + "".join(
         f"Requires-Dist: {r}\n" for r in requires
     )
     info, data = f"{name}-{version}.dist-info", io.BytesIO()
     files = {
         f"{name}.py": source,
+        **(more or {}),
         f"{info}/METADATA": metadata,
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
     }
@@ -75,11 +76,13 @@ class LocalHub(ThreadingHTTPServer):
         self.files = {}
         """`files` maps a path to its bytes, or to the address that it redirects to."""
 
-    def publish(self, env_id, source, version="0.1.0", requires=("verifiers",), url_dependencies=(), day="2026-09-01"):
-        """Returns the wheel's path."""
+    def publish(
+        self, env_id, source, version="0.1.0", requires=("verifiers",), url_dependencies=(), day="2026-09-01", more=None
+    ):
+        """Returns the wheel's path. `more` holds further files for it."""
         name = env_id.split("/")[1]
         module = name.replace("-", "_")
-        data = wheel(module, version, source, requires)
+        data = wheel(module, version, source, requires, more)
         digest = hashlib.sha256(data).hexdigest()
         path, index = f"/{env_id}/@{digest[:8]}/{module}-{version}-py3-none-any.whl", f"/{env_id}/install/simple/"
         self.files[path] = data
@@ -109,7 +112,7 @@ class LocalHub(ThreadingHTTPServer):
 @contextmanager
 def local_hub():
     with LocalHub() as hub:
-        Thread(target=hub.serve_forever, daemon=True).start()
+        Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
         finally:

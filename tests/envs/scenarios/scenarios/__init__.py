@@ -118,12 +118,12 @@ class Tasks(vf.Taskset[Task, Config]):
         return [Calculator(vf.SharedToolsetConfig())] if config.tools else []
 
 
-class Seats(vf.EnvConfig):
+class Agents(vf.EnvConfig):
     player: vf.AgentConfig = vf.AgentConfig()
     partner: vf.AgentConfig = vf.AgentConfig()
 
 
-class Game(vf.Env[Seats]):
+class Game(vf.Env[Agents]):
     async def run(self, task, agents):
         data = task.data
         if data.fault == "exit":
