@@ -33,7 +33,6 @@ def test_skyrl_still_calls_the_private_methods_that_we_override():
 
 
 def test_the_defects_of_skyrl_that_we_work_around_are_still_there():
-    from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
     from skyrl.train.utils.utils import prepare_runtime_environment
     from transformers import modeling_utils
 
@@ -44,21 +43,24 @@ def test_the_defects_of_skyrl_that_we_work_around_are_still_there():
         "backends/skyrl_train/workers/model_wrapper.py"
     )
     assert not hasattr(modeling_utils, "no_init_weights")
-    assert "to ray runtime env: {value}" in inspect.getsource(prepare_runtime_environment)
+    # It masks that one variable, and not a password in HF_ENDPOINT.
+    assert '"[REDACTED]" if var_name == "HF_TOKEN" else value' in inspect.getsource(prepare_runtime_environment)
     assert "peer_access_supported(max_num_gpus_per_node=" in inspect.getsource(prepare_runtime_environment)
-    assert "os._exit(1)" in inspect.getsource(FullyAsyncRayPPOTrainer)
+    assert "temperature if sample_support_replay else 1.0" in source("backends/skyrl_train/workers/worker.py")
+    assert "seed=seed," in source("backends/skyrl_train/inference_servers/utils.py")
+    assert 'else "0.0.0.0"' in source("backends/skyrl_train/inference_servers/common.py")
     entry_point = source("train/entrypoints/main_base.py")
     assert "trainer = self._setup_trainer()" in entry_point
     assert "self._inference_router = server_setup.router" in entry_point
     assert "aclose" not in entry_point
 
 
-def test_ray_is_restrained_whatever_the_users_environment(monkeypatch, tmp_path):
+def test_ray_is_restricted_whatever_the_users_environment(monkeypatch, tmp_path):
     """No Ray starts here: the process that would ask a cloud is only looked at."""
     from ray._private import node, ray_constants, services, worker
     from ray.dashboard.modules.usage_stats import usage_stats_head
 
-    from skyrl_verifiers.backends.ray.internals import restrained_ray
+    from skyrl_verifiers.backends.ray.internals import restricted_ray
 
     assert "services.start_api_server(" in inspect.getsource(node)
     assert "ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV" in inspect.getsource(worker)
@@ -66,7 +68,7 @@ def test_ray_is_restrained_whatever_the_users_environment(monkeypatch, tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("RAY_USAGE_STATS_ENABLED", raising=False)
     monkeypatch.setattr(services, "start_api_server", lambda: (Path.home() / "ray_bootstrap_config.yaml").is_file())
-    with restrained_ray(loopback=True):
+    with restricted_ray(loopback=True):
         assert services.start_api_server()
         assert (Path.home(), os.environ["RAY_USAGE_STATS_ENABLED"]) == (tmp_path, "0")
         assert not ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV

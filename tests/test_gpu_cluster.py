@@ -59,7 +59,7 @@ def test_the_self_test_learns_on_two_nodes_with_workers_that_a_node_built_for_it
     wait_for_step(run, 3)
     for process in psutil.Process(cluster.pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            if " ".join(process.cmdline()).startswith("ray::Host"):
+            if " ".join(process.cmdline()).startswith("ray::PoolActor"):
                 process.kill()
     run.wait()
     assert "Learned: yes" in run.stdout

@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import doors
+from support import listeners
 from support.gpus import CpuRun, in_float32, quiet_variables
 from support.leaks import files_holding
 from support.runs import episodes, metrics
@@ -38,7 +38,7 @@ def trained(scenarios, tiny_model, tmp_path_factory):
         extra = [f"run_dir={folder / 'run'}", "trainer.max_training_steps=2", "trainer.hf_save_interval=1"]
         done = CpuRun({**variables, **SECRETS}, "train", *arguments, *extra)
         with done.paused_once(folder / "run/metrics.jsonl") as processes:
-            seen = doors.look_at(processes)
+            seen = listeners.look_at(processes)
         session = variables["RAY_TMPDIR"]
         yield SimpleNamespace(done=done.wait(), run=folder / "run", arguments=arguments, session=session, seen=seen)
 

@@ -1,11 +1,11 @@
 """The projects in `skyrl_train/`, and the way from `skyvf` into their virtualenv."""
 
 import os
+import runpy
 import shutil
-import subprocess
 import sys
 import tomllib
-from importlib.metadata import requires
+from importlib.metadata import requires, version
 from urllib.parse import unquote
 
 import pytest
@@ -39,9 +39,17 @@ def locked(name):
     return (ROOT / runtime.PROJECTS[name] / runtime.LOCK).read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", runtime_locks.LOCKED)
 def test_the_lock_resolves_and_leaves_no_package_free(name):
     assert runtime_locks.resolved(name) == locked(name), runtime_locks.__doc__
+
+
+@pytest.mark.parametrize("name", runtime.PROJECTS)
+def test_a_runtime_pins_the_skyrl_and_torch_that_the_package_does(name):
+    ours = {line for line in requires("skyrl-verifiers") if line.startswith(("skyrl==", "torch=="))}
+    assert len(ours) == 2 and ours <= set(locked("fsdp" if name == "megatron" else name).split())
+    assert Requirement(project(name)["project"]["dependencies"][1]).specifier == f"=={version('skyrl')}"
 
 
 @pytest.mark.parametrize("name", runtime.PROJECTS)
@@ -101,7 +109,8 @@ class Replaced(BaseException):
     pass
 
 
-def test_on_a_gpu_the_script_sets_the_runtime_up_and_goes_on_in_it(fake_uv, empty_store, tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_on_a_gpu_the_script_sets_the_runtime_up_and_goes_on_in_it(fake_uv, empty_store, tmp_path, monkeypatch, capfd):
     def execv(*arguments):
         raise Replaced(*arguments)
 
@@ -116,8 +125,12 @@ def test_on_a_gpu_the_script_sets_the_runtime_up_and_goes_on_in_it(fake_uv, empt
     assert (virtualenv, action, str(python)) == (f"{folder}/.venv", "sync", f"{folder}/.venv/bin/python")
     assert folder.startswith(str(empty_store)) and folder.endswith("/skyrl_train")
 
-    again = subprocess.run([sys.executable, *argv[1:], "--dry-run"], capture_output=True, text=True)
-    assert all(line in again.stdout for line in ("backend: gpu", "run_name: two words", "num_engines: 4"))
+    assert argv[1:3] == ["-P", "-m"]
+    monkeypatch.setattr(sys, "argv", [*argv[3:], "--dry-run"])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module(argv[3], run_name="__main__")
+    printed = capfd.readouterr().out
+    assert all(line in printed for line in ("backend: gpu", "run_name: two words", "num_engines: 4"))
 
 
 def test_setup_names_the_way_out_and_its_choice_is_remembered(fake_uv, skyvf, monkeypatch):

@@ -10,6 +10,8 @@ from support.gpus import light_vllm, quiet_variables
 from support.packages import ROOT, run
 from support.rollouts import rig_for
 
+from skyrl_verifiers.backends.ray.engine_key import MEDIA_FIELDS
+
 ENGINE = "generator.inference_engine"
 GPUS = "trainer.placement.policy_num_gpus_per_node"
 RECIPES = {
@@ -72,6 +74,14 @@ def test_every_request_passes_vllms_own_classes(results):
     assert ours == [None] * 8
     assert "max_tokens" in no_room
     assert "max_completion_tokens" in misspelt
+
+
+def test_every_field_of_a_request_is_known_to_be_harmless_or_needs_the_key(results):
+    """After an upgrade, read whether vLLM unpickles or fetches what a new one holds."""
+    harmless = {"request_id", "token_ids", "token_offsets", "sampling_params", "model", "cache_salt", "priority"}
+    harmless |= {"stream", "stream_options", "return_token_ids", "output_mode", "parse_context", "reasoning_ended"}
+    harmless |= {"reasoning_parser_kwargs", "kv_transfer_params"}
+    assert set(results["fields"]) == harmless | set(MEDIA_FIELDS)
 
 
 def test_the_recipe_passes_skyrls_checks_and_reaches_vllm(results):

@@ -11,7 +11,7 @@ import ray
 from ray.cluster_utils import Cluster
 from transformers import AutoTokenizer
 
-from skyrl_verifiers.backends.ray.workers import worker_placement
+from skyrl_verifiers.backends.ray.cluster_pool import worker_placement
 from skyrl_verifiers.config.schema import GpuConfig
 from skyrl_verifiers.environments.store import Store
 from support.rollouts import rig_for

@@ -16,7 +16,7 @@ import psutil
 import ray
 from skyrl.backends.skyrl_train.inference_servers import setup, vllm_server_actor
 
-from support import doors as seen
+from support import listeners
 
 
 class Server(vllm_server_actor.VLLMServerActor):
@@ -40,7 +40,7 @@ def from_a_worker(client):
     # And as vLLM's engine does: a spawned process joins Ray anew, with this job's runtime_env, to start its workers.
     context = ray.get_runtime_context()
     with ProcessPoolExecutor(1, get_context("spawn")) as engine:
-        token = engine.submit(seen.in_a_new_job, context.gcs_address, context.runtime_env, "HF_TOKEN").result()
+        token = engine.submit(listeners.in_a_new_job, context.gcs_address, context.runtime_env, "HF_TOKEN").result()
     return asyncio.run(client.is_sleeping()), token
 
 
@@ -56,14 +56,14 @@ def without_the_key(url):
 
 
 if __name__ == "__main__":
-    from skyrl_verifiers.backends.ray import cluster, doors
+    from skyrl_verifiers.backends.ray import cluster, server_patches
     from support import real_servers
     from support.vllm_checks import config
 
     results, model = Path(sys.argv[1]), sys.argv[2]
     cfg = config([f"trainer.policy.model.path={model}", f"run_dir={results.parent / 'run'}"])
     engine = cfg.generator.inference_engine
-    engine.router_init_kwargs = doors.router_arguments(engine.router_init_kwargs)
+    engine.router_init_kwargs = server_patches.router_arguments(engine.router_init_kwargs)
     engine.enable_ray_prometheus_stats = False
     vllm_server_actor.VLLMServerActor = real_servers.Server
     with cluster.connected(cfg):
@@ -72,7 +72,7 @@ if __name__ == "__main__":
             processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
             found = {
                 "urls": [client.proxy_url, *client.server_urls],
-                "listeners": seen.listeners(processes),
+                "listeners": listeners.listeners(processes),
                 "worker": ray.get(ray.remote(num_cpus=0)(real_servers.from_a_worker).remote(client)),
                 "server": without_the_key(client.server_urls[0]),
                 "router": without_the_key(client.proxy_url),

@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 
 from skyrl_verifiers.backends.micro_batches import MicroBatches
-from skyrl_verifiers.backends.ray.fsdp_workers import Mended, MendedReference
+from skyrl_verifiers.backends.ray.fsdp_workers import PatchedReference, PatchedWorker
 from support import cpu_ranks
 
 
-class Policy(Mended, cpu_ranks.Policy):
+class Policy(PatchedWorker, cpu_ranks.Policy):
     pass
 
 
-class Reference(MendedReference, cpu_ranks.Reference):
+class Reference(PatchedReference, cpu_ranks.Reference):
     pass
 
 

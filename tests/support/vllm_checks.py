@@ -44,8 +44,9 @@ def config(overrides):
 
 if __name__ == "__main__":
     sys.path.append(sys.argv[1])
-    from support.vllm_server import validate
+    from support.vllm_server import GenerateRequest, validate
 
     checks = {"requests": validate, "recipes": engine_arguments, "preflight": preflight}
     results = {kind: [outcome(checks[kind], case) for case in cases] for kind, cases in json.load(sys.stdin).items()}
+    results["fields"] = list(GenerateRequest.model_fields)
     Path(sys.argv[2]).write_text(json.dumps(results))

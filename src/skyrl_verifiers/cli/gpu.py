@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from skyrl_verifiers import machine
-from skyrl_verifiers.backends.ray import fitness, runtime
+from skyrl_verifiers.backends.ray import machine_checks, runtime
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.errors import RunError
 
@@ -19,7 +19,7 @@ TEST_DEFAULTS = (
 
 def setup(args: Namespace, terminal: Terminal) -> None:
     name = runtime.choose(given=args.runtime)
-    fitness.check(machine.all_nvidia_gpus())
+    machine_checks.check(machine.all_nvidia_gpus())
     python = runtime.set_up(name, terminal)
     terminal.result(f"The GPU runtime '{name}' is ready. On a cluster, start Ray with {python.with_name('ray')}.")
 

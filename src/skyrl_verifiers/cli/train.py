@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.text import Text
 
 from skyrl_verifiers import machine
-from skyrl_verifiers.backends.ray import fitness, runtime
+from skyrl_verifiers.backends.ray import machine_checks, runtime
 from skyrl_verifiers.cli.figures import excerpt
 from skyrl_verifiers.cli.settings import loading_skyrl, show_only, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
@@ -74,7 +74,7 @@ def _enter_gpu_runtime(strategy: str, bfloat16: bool, again: list[str], terminal
             "backend=gpu needs an NVIDIA GPU on Linux, and nvidia-smi and CUDA_VISIBLE_DEVICES show none. Join a "
             "cluster with RAY_ADDRESS, or rehearse here with backend=local."
         )
-    fitness.check(gpus, bfloat16)
+    machine_checks.check(gpus, bfloat16)
     runtime.enter(strategy, again, terminal)
 
 

@@ -16,7 +16,8 @@ from ray.exceptions import RayError
 from skyrl.backends.skyrl_train.utils.ppo_utils import sync_registries
 
 from skyrl_verifiers.backends.base import Job
-from skyrl_verifiers.backends.ray import cluster, doors, job_secrets, preflight
+from skyrl_verifiers.backends.ray import cluster, job_secrets, preflight, server_patches
+from skyrl_verifiers.backends.ray.cluster_pool import worker_placement
 from skyrl_verifiers.backends.ray.experiment import VerifiersExperiment
 from skyrl_verifiers.backends.ray.internals import (
     mute_unfinished_sessions,
@@ -24,7 +25,6 @@ from skyrl_verifiers.backends.ray.internals import (
     set_up_trainer,
     stop_router,
 )
-from skyrl_verifiers.backends.ray.workers import worker_placement
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import RunError, describe
@@ -57,7 +57,7 @@ def on_gpus(job: Job) -> Iterator[tuple[ResumableTrainer, str]]:
     cfg, reporter, engine = job.plan.cfg, job.reporter, job.plan.cfg.generator.inference_engine
     job.log_to_file()
     mute_unfinished_sessions()
-    engine.router_init_kwargs = doors.router_arguments(engine.router_init_kwargs)
+    engine.router_init_kwargs = server_patches.router_arguments(engine.router_init_kwargs)
     with _checked(job.plan, job.run, reporter, job.worker_log) as workers, ExitStack() as stack:
         if not job_secrets.uses_token():
             reporter.warn(NO_TOKEN)

@@ -19,18 +19,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from skyrl.env_vars import SKYRL_RAY_PG_TIMEOUT_IN_S
 from skyrl.train.utils.utils import run_p2p_access_check
 
-from skyrl_verifiers.backends.ray import doors, engine_key, job_secrets
-from skyrl_verifiers.backends.ray.internals import restrained_ray, worker_variables
+from skyrl_verifiers.backends.ray import engine_key, job_secrets, server_patches
+from skyrl_verifiers.backends.ray.internals import restricted_ray, worker_variables
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.machine import cluster_address, has_module
 
 NO_REPORTS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # Left alone, each library listens on an outer interface that it picks.
-ON_LOOPBACK = {"VLLM_HOST_IP": doors.LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
-# SkyRL forwards these for its trainer and its own generators. Our trainer runs in this process.
-TRAINERS_OWN = ("WANDB_", "MLFLOW_", "DAYTONA_", "MODAL_", "UV_")
+ON_LOOPBACK = {"VLLM_HOST_IP": server_patches.LOOPBACK, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 # A job that has just ended holds its GPUs a little longer.
 RELEASE_SECONDS = 20
 
@@ -73,16 +71,12 @@ def connected(cfg: RunConfig) -> Iterator[None]:
     os.environ.pop("RAY_ENABLE_AUTO_CONNECT", None)  # The workers would inherit our guard against a stray start.
     if address is None:
         os.environ.pop("RAY_ADDRESS", None)
-    doors.close()
-    with patch.dict(os.environ, own), restrained_ray(loopback):
+    server_patches.apply()
+    with patch.dict(os.environ, own), restricted_ray(loopback):
         variables = worker_variables(cfg, lambda: _peer_access(cfg, address)) | own
         variables["SKYRL_LOG_FILE"] = str(Path(cfg.trainer.log_path) / f"infra-{datetime.now():%y%m%d_%H%M%S}.log")
         # The workers of a Ray that we start inherit our variables.
-        sent = {
-            name: value
-            for name, value in variables.items()
-            if not name.startswith(TRAINERS_OWN) and (address or os.environ.get(name) != value)
-        }
+        sent = {name: value for name, value in variables.items() if address or os.environ.get(name) != value}
         with _session(address, sent):
             check_capacity(cfg)
             yield
@@ -92,7 +86,7 @@ def _has_engines_elsewhere(cfg: RunConfig) -> bool:
     """Those must be able to reach our workers for the weights."""
     engine = cfg.generator.inference_engine
     urls = filter(None, [engine.external_proxy_url, *(engine.external_server_urls or [])])
-    return any(urlsplit(url).hostname not in ("localhost", doors.LOOPBACK, "::1") for url in urls)
+    return any(urlsplit(url).hostname not in ("localhost", server_patches.LOOPBACK, "::1") for url in urls)
 
 
 def own_variables(loopback: bool) -> dict[str, str]:
@@ -125,7 +119,7 @@ def _session(address: str | None, variables: dict[str, str]) -> Iterator[None]:
                 "this machine alone, unset RAY_ADDRESS."
             ) from error
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler exits at once, and ours saves first.
-        with job_secrets.lent(runtime_env["env_vars"][job_secrets.ENTRY], secret):
+        with job_secrets.shared_with_workers(runtime_env["env_vars"][job_secrets.ENTRY], secret):
             yield
 
 
@@ -159,7 +153,8 @@ def check_capacity(cfg: RunConfig) -> None:
 def check_claims(claims: list[placement.Claim], cluster: list[Node], free: int) -> None:
     """SkyRL would wait three minutes for a placement that cannot be had, or for ever."""
     wanted, present = sum(claim.gpus for claim in claims), sum(node.gpus for node in cluster)
-    needs = f"This run needs {wanted} GPU(s): {', '.join(f'{claim.gpus} for {claim.holder}' for claim in claims)}."
+    shares = ", ".join(f"{claim.gpus} for {claim.holder}" for claim in claims)
+    needs = f"This run needs {count(wanted, 'GPU')}: {shares}."
     if wanted > present:
         shared = ", or colocate them with trainer.placement.colocate_all=true" if len(claims) > 1 else ""
         raise UserError(
@@ -175,7 +170,7 @@ def check_claims(claims: list[placement.Claim], cluster: list[Node], free: int) 
         for _ in range(claim.nodes):
             if max(room) < claim.gpus_per_node:
                 raise UserError(
-                    f"No node has {claim.gpus_per_node} GPUs left for {claim.holder}. Lower its trainer.placement."
-                    "*_num_gpus_per_node, and raise its *_num_nodes."
+                    f"No node has {count(claim.gpus_per_node, 'GPU')} left for {claim.holder}. Lower its "
+                    "trainer.placement.*_num_gpus_per_node, and raise its *_num_nodes."
                 )
             room[room.index(min(left for left in room if left >= claim.gpus_per_node))] -= claim.gpus_per_node

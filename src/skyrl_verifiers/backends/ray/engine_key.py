@@ -27,7 +27,7 @@ def headers() -> dict[str, str]:
     return {HEADER: os.environ[VARIABLE]} if VARIABLE in os.environ else {}
 
 
-class Guard:
+class KeyMiddleware:
     """ASGI middleware. Without the key, a server only says how it is and samples text."""
 
     def __init__(self, app: Callable[[Event, Receive, Send], Awaitable[None]]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from peft import PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
 from safetensors.torch import load_file
+from skyrl.train.config import PolicyConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from skyrl_verifiers.backends.adapters import merged
@@ -22,8 +23,7 @@ def adapter_folder(exports: Path, run: Path) -> Path:
     return folder if ours or not folder.exists() else exports / f"adapter-{run.name}"
 
 
-def save_merged(policy: Any, adapter: Path, folder: Path) -> None:
-    """`policy` is SkyRL's config of the policy."""
+def save_merged(policy: PolicyConfig, adapter: Path, folder: Path) -> None:
     # SkyRL's workers have already run any code that comes with the model.
     config = AutoConfig.from_pretrained(policy.model.path, trust_remote_code=True, **policy.model_config_kwargs)
     # The class that the workers chose, since the names of the adapter's weights follow from it.

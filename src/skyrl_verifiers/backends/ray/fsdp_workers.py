@@ -5,15 +5,17 @@ from typing import Any
 
 import ray
 from skyrl.backends.skyrl_train.workers import worker
+from skyrl.train.config import TrainerConfig
+from torch.nn import Module
 from transformers import GptOssPreTrainedModel, PreTrainedConfig, initialization, modeling_utils
 
 from skyrl_verifiers.backends.micro_batches import MicroBatches
 
 
-class Mended:
+class PatchedWorker:
     """Each worker is a process of its own, so what is replaced here stays with it."""
 
-    cfg: Any
+    cfg: TrainerConfig
 
     def init_model(self, model_path: str, *args: Any, **kwargs: Any) -> None:
         # On every rank but the first, the critic imports this from where transformers no longer has it.
@@ -24,8 +26,8 @@ class Mended:
         super().init_model(model_path, *args, **kwargs)  # type: ignore[misc]
 
 
-class MendedReference(Mended):
-    model: Any
+class PatchedReference(PatchedWorker):
+    model: Module
 
     def init_model(self, *args: Any, **kwargs: Any) -> None:
         super().init_model(*args, **kwargs)
@@ -40,7 +42,7 @@ def _keep_gpt_oss_attention() -> None:
     GptOssPreTrainedModel.get_correct_attn_implementation = lambda *_, **__: "eager"  # type: ignore[method-assign]
 
 
-def score_at(model: Any, temperature: float) -> None:
+def score_at(model: Module, temperature: float) -> None:
     """SkyRL scores the reference at temperature 1, so a KL term would pull even an untrained policy away from it."""
     model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"temperature": temperature}), with_kwargs=True
@@ -51,13 +53,13 @@ def worker_classes() -> list[Any]:
     """Ray's actor classes for the policy, the critic and the reference."""
     from skyrl.backends.skyrl_train.workers.fsdp import fsdp_worker  # It needs flash-attn, which Megatron may lack.
 
-    class PolicyWorker(Mended, fsdp_worker.FSDPPolicyWorkerBase):
+    class PolicyWorker(PatchedWorker, fsdp_worker.FSDPPolicyWorkerBase):
         pass
 
-    class CriticWorker(Mended, fsdp_worker.FSDPCriticWorkerBase):
+    class CriticWorker(PatchedWorker, fsdp_worker.FSDPCriticWorkerBase):
         pass
 
-    class RefWorker(MendedReference, fsdp_worker.FSDPRefWorkerBase):
+    class RefWorker(PatchedReference, fsdp_worker.FSDPRefWorkerBase):
         pass
 
     return [ray.remote(num_gpus=1)(kind) for kind in (PolicyWorker, CriticWorker, RefWorker)]

@@ -17,20 +17,25 @@ import ray
 from loguru import logger
 from ray._private import ray_constants, services
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import RemoteInferenceClient
+from skyrl.train.config import SkyRLTrainConfig
+from skyrl.train.entrypoints.main_base import BasePPOExp
 from skyrl.train.utils import utils as skyrl_utils
 
+# SkyRL forwards these for its trainer and its own generators. Our trainer runs in this process.
+TRAINER_ONLY = ("WANDB_", "MLFLOW_", "DAYTONA_", "MODAL_", "UV_")
 
-def set_up_trainer(experiment: Any) -> Any:
+
+def set_up_trainer(experiment: BasePPOExp) -> Any:
     """The first half of `BasePPOExp.run`. The second neither closes the generator nor stops the router."""
     return experiment._setup_trainer()
 
 
-def stop_router(experiment: Any) -> None:
+def stop_router(experiment: BasePPOExp) -> None:
     if router := experiment._inference_router:
         router.shutdown()
 
 
-def scrape_only_if_served(cfg: Any) -> None:
+def scrape_only_if_served(cfg: SkyRLTrainConfig) -> None:
     """A Ray without its `default` extra gives -1 for a node's metrics port, and SkyRL fails on connecting to that."""
     if any(node["Alive"] and node["MetricsExportPort"] < 0 for node in ray.nodes()):
         cfg.generator.inference_engine.enable_ray_prometheus_stats = cfg.trainer.enable_ray_gpu_monitor = False
@@ -45,8 +50,8 @@ def mute_unfinished_sessions() -> None:
     logging.getLogger(RemoteInferenceClient.__module__).addFilter(is_news)
 
 
-def worker_variables(cfg: Any, peer_access: Callable[[], bool]) -> dict[str, str]:
-    """What SkyRL sets for its workers. Left alone it logs HF_TOKEN, and may start a Ray to ask for peer access."""
+def worker_variables(cfg: SkyRLTrainConfig, peer_access: Callable[[], bool]) -> dict[str, str]:
+    """What SkyRL sets for its workers. It would log their values, and may start a Ray to ask for peer access."""
 
     def supported(max_num_gpus_per_node: int) -> bool:
         return max_num_gpus_per_node > 1 and peer_access()
@@ -54,13 +59,15 @@ def worker_variables(cfg: Any, peer_access: Callable[[], bool]) -> dict[str, str
     logger.disable(skyrl_utils.__name__)
     try:
         with patch.object(skyrl_utils, "peer_access_supported", supported):
-            return skyrl_utils.prepare_runtime_environment(cfg)
+            variables = skyrl_utils.prepare_runtime_environment(cfg)
     finally:
         logger.enable(skyrl_utils.__name__)
+    variables.pop(cfg.trainer.grafana_annotations.token_env_var, None)  # Only SkyRL's own entry point annotates.
+    return {name: value for name, value in variables.items() if not name.startswith(TRAINER_ONLY)}
 
 
 @contextmanager
-def restrained_ray(loopback: bool) -> Iterator[None]:
+def restricted_ray(loopback: bool) -> Iterator[None]:
     """In this block Ray uploads no folder, reports no usage and asks no cloud which one it is."""
     # Under `uv run`, Ray would upload the current folder and have each worker build a virtualenv from it.
     variables = {"RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}

@@ -18,7 +18,7 @@ from ray._raylet import (  # type: ignore[attr-defined]
 from ray.exceptions import RayError
 from ray.experimental import internal_kv
 
-from skyrl_verifiers.backends.ray import doors
+from skyrl_verifiers.backends.ray import server_patches
 from skyrl_verifiers.files import replacing
 from skyrl_verifiers.secrets import Redactor, is_secret_variable, remember
 
@@ -54,7 +54,7 @@ def uses_token() -> bool:
 
 
 def runtime_env(variables: dict[str, str]) -> tuple[dict[str, Any], dict[str, str]]:
-    """What Ray is told of a job with these variables, and those of them that are left for `lent`."""
+    """What Ray is told of a job with these variables, and those of them that are left for `shared_with_workers`."""
     redact = Redactor()
     secret = {
         name: value for name, value in variables.items() if is_secret_variable(name, value) or redact(value) != value
@@ -66,7 +66,7 @@ def runtime_env(variables: dict[str, str]) -> tuple[dict[str, Any], dict[str, st
 
 
 @contextmanager
-def lent(entry: str, variables: dict[str, str]) -> Iterator[None]:
+def shared_with_workers(entry: str, variables: dict[str, str]) -> Iterator[None]:
     """The job's workers find these variables in the memory of Ray's head, until the block ends."""
     internal_kv._internal_kv_put(entry, json.dumps(variables))
     try:
@@ -79,7 +79,7 @@ def lent(entry: str, variables: dict[str, str]) -> Iterator[None]:
 def set_up_worker() -> None:
     """Ray calls this in each worker of the job, before any task."""
     os.environ.update(json.loads(internal_kv._internal_kv_get(os.environ[ENTRY])))
-    doors.close()
+    server_patches.apply()
 
 
 def redact_log(path: Path) -> None:

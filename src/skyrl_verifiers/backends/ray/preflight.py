@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from skyrl.backends.skyrl_train.inference_servers.utils import build_vllm_cli_args
 from transformers import AutoConfig
 
-from skyrl_verifiers.backends.ray import cluster, fitness, host
+from skyrl_verifiers.backends.ray import cluster, machine_checks
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.architecture import trusts_remote_code
 from skyrl_verifiers.config.renamed import ENGINE
@@ -82,7 +82,6 @@ def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
         return
     trainer = cfg.trainer
     models = [getattr(trainer, role).model.path for role in placement.roles(placement.reading(cfg))]
-    modules = ["vllm", "flash_attn", *["megatron"] * (trainer.strategy == "megatron")]
     with (
         making_folder(Path(trainer.ckpt_path)),
         tempfile.NamedTemporaryFile(dir=run.path, prefix=".shared-") as in_run,
@@ -90,20 +89,21 @@ def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
     ):
         paths = {in_run.name: str(run.path), by_checkpoints.name: trainer.ckpt_path}
         paths |= {path: path for path in models if Path(path).is_dir()}
-        reports = [ray.remote(host.survey).options(**node.pinned).remote(modules, list(paths)) for node in others]
+        task = ray.remote(machine_checks.report_node)
+        reports = [task.options(**node.pinned).remote(trainer.strategy, list(paths)) for node in others]
         for node, report in zip(others, reports, strict=True):
             try:
                 found = ray.get(report)
             except RayError as error:
-                found = host.Survey("", [describe(getattr(error, "cause", error))], [])
+                found = machine_checks.NodeReport("", [describe(getattr(error, "cause", error))], [], [])
             if found.missing_modules or found.version != version("skyrl-verifiers"):
                 lack = ", ".join(found.missing_modules) or f"it has skyrl-verifiers {found.version}"
                 raise UserError(
                     f"Ray on the node {node.address} does not run in this GPU runtime ({lack}). Run `skyvf gpu setup` "
                     "there, and start Ray with the `ray` that it names."
                 )
-            if faults := ray.get(ray.remote(fitness.node_faults).options(**node.pinned).remote()):
-                raise UserError("\n".join([f"The node {node.address} cannot run vLLM.", *faults]))
+            if found.faults:
+                raise UserError("\n".join([f"The node {node.address} cannot run vLLM.", *found.faults]))
             for path in found.missing_paths:
                 raise UserError(
                     f"The node {node.address} does not see {paths[path]}. Put run_dir, trainer.ckpt_path and any "

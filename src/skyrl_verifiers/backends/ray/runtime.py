@@ -25,9 +25,10 @@ VARIABLE = "SKYVF_RUNTIME"
 LOCK = "requirements.lock"
 
 
-def is_complete(strategy: str) -> bool:
-    """Whether this interpreter can train on GPUs as it is. A virtualenv that the user made counts too."""
-    return all(map(has_module, ("vllm", "flash_attn", *["megatron"] * (strategy == "megatron"))))
+def missing_modules(strategy: str) -> list[str]:
+    """What this interpreter lacks to train on GPUs. A virtualenv that the user made counts too."""
+    needed = ["vllm", "flash_attn", *["megatron"] * (strategy == "megatron")]
+    return [name for name in needed if not has_module(name)]
 
 
 def choose(strategy: str = "fsdp", given: str | None = None) -> str:
@@ -79,7 +80,7 @@ def pinning(project: Path) -> list[str]:
 
 def enter(strategy: str, arguments: list[str], reporter: Reporter) -> None:
     """Unless this interpreter will do, replace this process with the runtime's `python -m *arguments`."""
-    if is_complete(strategy):
+    if not missing_modules(strategy):
         # vLLM runs programs of its virtualenv, such as ninja, by name.
         os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)])
         return

@@ -2,19 +2,25 @@
 
 from typing import Any
 
+from skyrl.backends.skyrl_train.inference_servers.base import (
+    InferenceEngineInput,
+    InferenceEngineInterface,
+    InferenceEngineOutput,
+)
+
 from skyrl_verifiers.backends.seeds import Seeds
 
 
 class SeededClient:
     """SkyRL's inference client for calls of one prompt. Each gets its own seed, whichever engine it is routed to."""
 
-    def __init__(self, client: Any, run_seed: int) -> None:
+    def __init__(self, client: InferenceEngineInterface, run_seed: int) -> None:
         self._client, self._seeds = client, Seeds(run_seed)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
-    async def generate(self, input_batch: Any, model: str | None = None) -> Any:
+    async def generate(self, input_batch: InferenceEngineInput, model: str | None = None) -> InferenceEngineOutput:
         (prompt,), (session,) = input_batch["prompt_token_ids"], input_batch["session_ids"]
         # A session's name holds its epoch. The weights' version is left out, since a resumed run counts it anew.
         params = {"seed": self._seeds.draw(session, prompt), **input_batch["sampling_params"]}

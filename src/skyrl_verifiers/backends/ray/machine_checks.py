@@ -6,10 +6,13 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
+from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 from packaging.version import Version
 
+from skyrl_verifiers.backends.ray.runtime import missing_modules
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.machine import Gpu, all_nvidia_gpus
 
@@ -28,9 +31,19 @@ def check(gpus: list[Gpu], bfloat16: bool = False) -> None:
         raise UserError("\n".join(found))
 
 
-def node_faults() -> list[str]:
+@dataclass(frozen=True)
+class NodeReport:
+    version: str
+    missing_modules: list[str]
+    missing_paths: list[str]
+    faults: list[str]
+
+
+def report_node(strategy: str, paths: list[str]) -> NodeReport:
     """For a task on a node with GPUs, to which Ray has given none of them."""
-    return [*_driver_faults(all_nvidia_gpus()), *_compiler_faults()]
+    unseen = [path for path in paths if not Path(path).exists()]
+    faults = [*_driver_faults(all_nvidia_gpus()), *_compiler_faults()]
+    return NodeReport(version("skyrl-verifiers"), missing_modules(strategy), unseen, faults)
 
 
 def _driver_faults(gpus: list[Gpu]) -> list[str]:

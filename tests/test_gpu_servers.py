@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 import httpx
 import pytest
+from loguru import logger
+from skyrl.train.config import SkyRLTrainConfig
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.routing import Route
@@ -14,7 +16,7 @@ from support.gpus import light_vllm, quiet_variables
 from support.packages import run
 from support.vllm_checks import config
 
-from skyrl_verifiers.backends.ray import cluster, engine_key, job_secrets
+from skyrl_verifiers.backends.ray import cluster, engine_key, internals, job_secrets
 from skyrl_verifiers.errors import UserError
 
 ENGINE = "generator.inference_engine"
@@ -44,7 +46,7 @@ async def test_without_the_key_a_server_only_samples_text(monkeypatch, path, bod
             yield character.encode()
 
     monkeypatch.setenv(engine_key.VARIABLE, KEY)
-    app = engine_key.Guard(Starlette(routes=[Route("/{path:path}", echo, methods=["POST"])]))
+    app = engine_key.KeyMiddleware(Starlette(routes=[Route("/{path:path}", echo, methods=["POST"])]))
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1") as client:
         reply = await client.post(path, content=in_pieces(), headers={engine_key.HEADER: key} if key else {})
     assert (reply.status_code, reply.json() == body) == ((200, True) if served else (401, False))
@@ -63,6 +65,20 @@ def test_no_secret_is_in_what_ray_is_told_of_a_job():
     told, apart = job_secrets.runtime_env({**secret, "NCCL_DEBUG": "INFO"})
     assert apart == secret
     assert told["env_vars"].keys() == {"NCCL_DEBUG", job_secrets.ENTRY}
+
+
+def test_the_workers_get_no_token_of_the_trainers_and_no_value_is_logged(monkeypatch):
+    mirror = "https://me:not-a-password@mirror.example"
+    for name, value in {"HF_ENDPOINT": mirror, "WANDB_API_KEY": KEY, "GRAFANA_API_TOKEN": KEY}.items():
+        monkeypatch.setenv(name, value)
+    cfg, logged = SkyRLTrainConfig(), []
+    cfg.trainer.grafana_annotations.enabled = True
+    sink = logger.add(logged.append)
+    variables = internals.worker_variables(cfg, lambda: True)
+    logger.remove(sink)
+    assert variables["HF_ENDPOINT"] == mirror
+    assert KEY not in variables.values()
+    assert not logged
 
 
 def test_a_secret_that_a_worker_printed_is_taken_out_of_its_log(monkeypatch, tmp_path):
@@ -97,9 +113,9 @@ def listen():
     print(*(one.laddr.ip for one in psutil.Process().net_connections() if one.laddr.port == store.port))
 
 if __name__ == "__main__":
-    from skyrl_verifiers.backends.ray import doors, job_secrets
+    from skyrl_verifiers.backends.ray import server_patches, job_secrets
 
-    doors.close()
+    server_patches.apply()
     assert not {"torch", "vllm", "skyrl"} & sys.modules.keys()
     multiprocessing.get_context("spawn").Process(target=listen).start()
 """

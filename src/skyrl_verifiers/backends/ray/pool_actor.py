@@ -1,74 +1,62 @@
-"""What we run on another node of the cluster. It imports neither torch nor SkyRL."""
+"""The Ray actor that holds an environment's workers on another node. It imports neither torch nor SkyRL."""
 
 import asyncio
 import os
 import tempfile
 from dataclasses import dataclass, replace
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
+from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.environments.copies import PackedEnvironment, build_copy, find_copy
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.machine import has_module
 from skyrl_verifiers.rollout.pool import WorkerLost, WorkerPool, allow_open_files, default_size
 from skyrl_verifiers.secrets import Redactor, redact, remember
 from skyrl_verifiers.worker.wire import Outcome
 
 
 @dataclass(frozen=True)
-class Survey:
-    version: str
-    missing_modules: list[str]
-    missing_paths: list[str]
+class PoolSpec:
+    """What a node needs in order to start an environment's workers."""
+
+    environment: Environment
+    identity: str
+    job: dict[str, Any]
+    options: RolloutOptions
+    variables: dict[str, str]
+    """They travel here because Ray logs an actor's `runtime_env`."""
+    forwarded: list[str]
+    """Those of the variables that are the user's own, and so may be secret."""
+    gateway_host: str
 
 
-def survey(modules: list[str], paths: list[str]) -> Survey:
-    return Survey(
-        version("skyrl-verifiers"),
-        [name for name in modules if not has_module(name)],
-        [path for path in paths if not Path(path).exists()],
-    )
-
-
-class Host:
-    """A Ray actor that holds one environment's workers. A problem is returned as text, since Ray wraps exceptions."""
+class PoolActor:
+    """It returns its errors, with secrets masked, since Ray would wrap those that it raised."""
 
     def __init__(self) -> None:
-        self._environment: Environment | None = None
         self._pool: WorkerPool | None = None
         self._plays: dict[int, asyncio.Task[list[Outcome]]] = {}
         self._log = tempfile.TemporaryFile("a+", encoding="utf-8")  # noqa: SIM115 - It lasts as long as the actor.
         self._log_read = 0
 
-    async def find(self, environment: Environment, identity: str) -> bool:
-        self._environment = await asyncio.to_thread(find_copy, Store(), environment, identity)
-        return self._environment is not None
-
-    async def build(self, parcel: PackedEnvironment) -> str | None:
-        try:
-            self._environment = await asyncio.to_thread(build_copy, Store(), parcel)
-        except (UserError, OSError) as error:
-            return redact(str(error))
-        return None
-
-    async def set_variables(self, variables: dict[str, str], forwarded: list[str], gateway_host: str) -> None:
-        """They come as an argument because Ray logs an actor's `runtime_env`."""
-        for name in forwarded:
-            remember(variables[name], name)
-        os.environ.update(variables)
+    async def prepare(self, spec: PoolSpec) -> Environment | None:
+        """Take on the variables, and return this node's copy of the environment if it has one."""
+        for name in spec.forwarded:
+            remember(spec.variables[name], name)
+        os.environ.update(spec.variables)
         direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
-        os.environ["no_proxy"] = ",".join(filter(None, [direct, gateway_host]))
+        os.environ["no_proxy"] = ",".join(filter(None, [direct, spec.gateway_host]))
+        return await asyncio.to_thread(find_copy, Store(), spec.environment, spec.identity)
 
-    async def start(self, job: dict[str, Any], size: int | None, episodes: int) -> str | None:
-        assert self._environment is not None
-        allow_open_files(episodes)
-        self._pool = WorkerPool(self._environment, job, size or default_size(), self._log)
+    async def start(self, spec: PoolSpec, copy: Environment | PackedEnvironment) -> str | None:
+        allow_open_files(spec.options.max_concurrent)
         try:
+            if isinstance(copy, PackedEnvironment):
+                copy = await asyncio.to_thread(build_copy, Store(), copy)
+            self._pool = WorkerPool(copy, spec.job, spec.options.num_workers or default_size(), self._log)
             await self._pool.started()
-        except UserError as error:
+        except (UserError, OSError) as error:
             return redact(str(error))
         return None
 

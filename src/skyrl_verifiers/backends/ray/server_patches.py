@@ -1,4 +1,4 @@
-"""Narrow the sockets that SkyRL, vLLM and torch would open on every interface. None of them has a setting for it.
+"""Make the servers of SkyRL, vLLM and torch listen on one address, and ask for the run's key. None has such a setting.
 
 Each library is changed only once it is imported: Ray gives a worker its GPUs after our set-up has run there, and a
 library that is imported before that may take all of them.
@@ -20,30 +20,30 @@ from skyrl_verifiers.backends.ray import engine_key
 LOOPBACK = "127.0.0.1"
 SKYRL = "skyrl.backends.skyrl_train"
 # SkyRL gives each server so many ports to choose from.
-PORTS_A_SERVER = 100
+PORTS_PER_SERVER = 100
 
 
 @cache
-def close() -> None:
+def apply() -> None:
     """For this process, and those that it spawns."""
     hooks = {
-        "torch.distributed": _narrow_stores,
-        f"{SKYRL}.inference_servers.vllm_server_actor": _narrow_servers,
-        f"{SKYRL}.inference_servers.vllm_router": _narrow_router,
-        f"{SKYRL}.inference_servers.remote_inference_client": _key_client,
-        f"{SKYRL}.weight_sync.control_plane": _key_weight_sender,
+        "torch.distributed": _bind_stores,
+        f"{SKYRL}.inference_servers.vllm_server_actor": _bind_and_guard_servers,
+        f"{SKYRL}.inference_servers.vllm_router": _bind_router,
+        f"{SKYRL}.inference_servers.remote_inference_client": _add_key_to_client,
+        f"{SKYRL}.weight_sync.control_plane": _add_key_to_weight_sender,
     }
     for module, hook in hooks.items():
         wrapt.register_post_import_hook(hook, module)
     prepare = spawn.get_preparation_data
-    spawn.get_preparation_data = lambda name: prepare(name) | {__name__: _ClosedOnArrival()}
+    spawn.get_preparation_data = lambda name: prepare(name) | {__name__: _ApplyWhenUnpickled()}
 
 
-class _ClosedOnArrival:
+class _ApplyWhenUnpickled:
     """vLLM's engines are spawned processes, in which Ray sets nothing up. They unpickle this as they start."""
 
     def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return close, ()
+        return apply, ()
 
 
 def _listen(host: str, port: int) -> socket.socket | None:
@@ -58,13 +58,13 @@ def _listen(host: str, port: int) -> socket.socket | None:
 
 
 def _reserve(host: str, first: int) -> tuple[int, socket.socket]:
-    for port in range(first, first + PORTS_A_SERVER):
+    for port in range(first, first + PORTS_PER_SERVER):
         if listener := _listen(host, port):
             return listener.getsockname()[1], listener
-    raise RuntimeError(f"The {PORTS_A_SERVER} ports from {first} on are all taken at {host}.")
+    raise RuntimeError(f"The {PORTS_PER_SERVER} ports from {first} on are all taken at {host}.")
 
 
-def _narrow_stores(distributed: ModuleType) -> None:
+def _bind_stores(distributed: ModuleType) -> None:
     """A TCP store listens everywhere, whichever host it is given, unless it is handed a socket."""
     start = distributed.TCPStore.__init__
 
@@ -79,14 +79,14 @@ def _narrow_stores(distributed: ModuleType) -> None:
     distributed.TCPStore.__init__ = start_on_its_host
 
 
-def _narrow_servers(actor: Any) -> None:
+def _bind_and_guard_servers(actor: Any) -> None:
     """A server listens where it is advertised: on its Ray node's address, which on one machine is loopback."""
     build_app = actor.build_app
 
     def build_guarded_app(*args: Any, **kwargs: Any) -> Any:
         app = build_app(*args, **kwargs)
         # vLLM has already built the stack, so `add_middleware` would refuse.
-        app.middleware_stack = engine_key.Guard(app.middleware_stack or app.build_middleware_stack())
+        app.middleware_stack = engine_key.KeyMiddleware(app.middleware_stack or app.build_middleware_stack())
         return app
 
     actor.build_app = build_guarded_app
@@ -99,7 +99,7 @@ def router_arguments(given: dict[str, Any]) -> dict[str, Any]:
     return {"host": LOOPBACK, "prometheus_host": LOOPBACK} | given
 
 
-def _narrow_router(router: Any) -> None:
+def _bind_router(router: Any) -> None:
     start = router.VLLMRouter.start
 
     def start_and_name_its_host(self: Any) -> str:
@@ -112,7 +112,7 @@ def _narrow_router(router: Any) -> None:
     router.find_and_reserve_port = lambda first: _reserve(LOOPBACK, first)
 
 
-def _key_client(client: Any) -> None:
+def _add_key_to_client(client: Any) -> None:
     get_session = client.RemoteGenerateClient._get_session
 
     async def get_session_with_key(self: Any) -> Any:
@@ -123,7 +123,7 @@ def _key_client(client: Any) -> None:
     client.RemoteGenerateClient._get_session = get_session_with_key
 
 
-def _key_weight_sender(control_plane: Any) -> None:
+def _add_key_to_weight_sender(control_plane: Any) -> None:
     start = control_plane.SkyrlWeightSyncClient.__init__
 
     def start_with_key(self: Any, *args: Any, **kwargs: Any) -> None:

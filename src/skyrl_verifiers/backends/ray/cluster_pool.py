@@ -13,7 +13,7 @@ import ray
 from ray.exceptions import RayError
 
 from skyrl_verifiers.backends.ray import cluster
-from skyrl_verifiers.backends.ray.host import Host
+from skyrl_verifiers.backends.ray.pool_actor import PoolActor, PoolSpec
 from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.config.schema import GpuConfig
 from skyrl_verifiers.environments import copies
@@ -38,7 +38,7 @@ def worker_placement(config: GpuConfig) -> WorkerPlacement:
     for name in config.forward_variables:
         if name not in os.environ:
             raise UserError(f"gpu.forward_variables names {name}, which is not set. Export it, or take it out.")
-    placement = ClusterPlacement(ray.util.get_node_ip_address(), "the cluster", config)
+    placement = ClusterPlacement(ray.util.get_node_ip_address(), "the cluster", config=config)
     if not placement.nodes():
         raise UserError(
             f"No node of the cluster fits gpu.worker_nodes={config.worker_nodes}. Give trainer, all, cpu, or the name "
@@ -47,14 +47,13 @@ def worker_placement(config: GpuConfig) -> WorkerPlacement:
     return placement
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ClusterPlacement(WorkerPlacement):
-    config: GpuConfig | None = None
+    config: GpuConfig
     only: str | None = None
     """The id of the one node to use."""
 
     def nodes(self) -> list[cluster.Node]:
-        assert self.config is not None
         wanted = self.config.worker_nodes
         return [
             node
@@ -67,53 +66,32 @@ class ClusterPlacement(WorkerPlacement):
         return [replace(self, name=f"the node {node.address}", only=node.id) for node in self.nodes()]
 
     def pool(self, environment: Environment, job: dict[str, Any], options: RolloutOptions, log: IO[str] | None) -> Pool:
-        assert self.config is not None
         names = [name for name in (*self.config.forward_variables, *key_variables(job["args"])) if name in os.environ]
         variables = {
             name: os.environ[name] for name in (*names, CONFINE, ALLOW_READ, ALLOW_WRITE) if name in os.environ
         }
         variables[ALLOW_VARIABLES] = ",".join([*granted_variables(), *names])
-        parcel = cache(lambda: ray.put(copies.pack(environment)))
-        order = Order(environment, copies.identity(environment), parcel, job, options, variables, names, self.host)
-        return ClusterPool(self.nodes, order, log)
+        spec = PoolSpec(environment, copies.identity(environment), job, options, variables, names, self.host)
+        return ClusterPool(self.nodes, spec, log)
 
 
-@dataclass(frozen=True)
-class Order:
-    """What a node needs in order to start an environment's workers."""
+class NodePool:
+    """The workers on one node. `packed` is called only if that node lacks the environment."""
 
-    environment: Environment
-    identity: str
-    parcel: Callable[[], Any]
-    """Packed only if a node lacks the environment."""
-    job: dict[str, Any]
-    options: RolloutOptions
-    variables: dict[str, str]
-    forwarded: list[str]
-    """Those of the variables that are the user's own, and so may be secret."""
-    gateway_host: str
-
-
-class NodeWorkers:
-    def __init__(self, node: cluster.Node, order: Order, log: IO[str] | None) -> None:
+    def __init__(self, node: cluster.Node, spec: PoolSpec, packed: Callable[[], Any], log: IO[str] | None) -> None:
         self._node, self._log = node, log
-        self._host: Any = ray.remote(Host).options(**node.pinned, max_concurrency=MOST_CALLS).remote()
+        self._actor: Any = ray.remote(PoolActor).options(**node.pinned, max_concurrency=MOST_CALLS).remote()
         self._tickets = itertools.count()
-        self.load = 0
         self.episode_ids: set[str] = set()
         self.lost = False
-        self.starting = asyncio.create_task(self._start(order))
+        self.starting = asyncio.create_task(self._start(spec, packed))
         self._copying_log = asyncio.create_task(self._copy_log())
 
-    async def _start(self, order: Order) -> str | None:
+    async def _start(self, spec: PoolSpec, packed: Callable[[], Any]) -> str | None:
         """What went wrong, if anything."""
-        host, problem = self._host, None
         try:
-            await host.set_variables.remote(order.variables, order.forwarded, order.gateway_host)
-            if not await host.find.remote(order.environment, order.identity):
-                problem = await host.build.remote(order.parcel())
-            options = order.options
-            problem = problem or await host.start.remote(order.job, options.num_workers, options.max_concurrent)
+            copy = await self._actor.prepare.remote(spec)
+            problem: str | None = await self._actor.start.remote(spec, copy or packed())
         except UserError as error:
             problem = str(error)
         except RayError as error:
@@ -124,22 +102,20 @@ class NodeWorkers:
 
     async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]:
         ticket = next(self._tickets)
-        self.load += 1
         self.episode_ids.update(episode_ids)
         try:
             if problem := await asyncio.shield(self.starting):
                 raise WorkerLost(problem)
-            await self._host.begin.remote(ticket, payload, episode_ids)
+            await self._actor.begin.remote(ticket, payload, episode_ids)
             on_start()
-            outcomes = await self._host.outcomes.remote(ticket)
+            outcomes = await self._actor.outcomes.remote(ticket)
         except asyncio.CancelledError:
-            self._host.cancel.remote(ticket)
+            self._actor.cancel.remote(ticket)
             raise
         except RayError as error:
             self.lost = True
             raise WorkerLost(f"The workers on the node {self._node.address} were lost.") from error
         finally:
-            self.load -= 1
             self.episode_ids.difference_update(episode_ids)
         if isinstance(outcomes, WorkerLost):
             raise outcomes
@@ -147,21 +123,21 @@ class NodeWorkers:
 
     async def check(self, episode_id: str) -> None:
         with suppress(RayError):  # `play` hears of that too.
-            await self._host.check.remote(episode_id)
+            await self._actor.check.remote(episode_id)
 
     async def close(self) -> None:
         self.starting.cancel()
         self._copying_log.cancel()
         try:
             with suppress(RayError, TimeoutError):
-                self._write(await asyncio.wait_for(self._host.close.remote(), 2 * GRACE_SECONDS))
+                self._write(await asyncio.wait_for(self._actor.close.remote(), 2 * GRACE_SECONDS))
         finally:
-            ray.kill(self._host)
+            ray.kill(self._actor)
 
     async def _copy_log(self) -> None:
         try:
             while True:
-                self._write(await self._host.read_log.remote())
+                self._write(await self._actor.read_log.remote())
                 await asyncio.sleep(LOG_SECONDS)
         except RayError:
             self.lost = True
@@ -175,41 +151,42 @@ class NodeWorkers:
 class ClusterPool:
     """A node that is lost is left out. One that joins, or comes back, is used."""
 
-    def __init__(self, nodes: Callable[[], list[cluster.Node]], order: Order, log: IO[str] | None) -> None:
-        self.classic = order.environment.api == "classic"
-        self._nodes, self._order, self._log = nodes, order, log
-        self._workers: dict[str, NodeWorkers] = {}
+    def __init__(self, nodes: Callable[[], list[cluster.Node]], spec: PoolSpec, log: IO[str] | None) -> None:
+        self.classic = spec.environment.api == "classic"
+        self._nodes, self._spec, self._log = nodes, spec, log
+        self._packed = cache(lambda: ray.put(copies.pack(spec.environment)))
+        self._pools: dict[str, NodePool] = {}
         self._closing: list[asyncio.Task[None]] = []
         self._refresh()
 
     async def started(self) -> None:
-        for problem in await asyncio.gather(*(asyncio.shield(node.starting) for node in self._workers.values())):
+        for problem in await asyncio.gather(*(asyncio.shield(node.starting) for node in self._pools.values())):
             if problem:
                 raise UserError(problem)
 
     async def play(self, payload: str, episode_ids: list[str], on_start: Callable[[], None]) -> list[Outcome]:
         overdue = asyncio.get_running_loop().time() - self._refreshed > REFRESH_SECONDS
-        if overdue or all(node.lost for node in self._workers.values()):
+        if overdue or all(node.lost for node in self._pools.values()):
             self._refresh()
-        usable = [node for node in self._workers.values() if not node.lost]
+        usable = [node for node in self._pools.values() if not node.lost]
         if not usable:
             raise WorkerLost("No node that fits gpu.worker_nodes is left in the cluster.")
         # A node that is still building would hold the batch up.
-        chosen = min(usable, key=lambda node: (not node.starting.done(), node.load))
+        chosen = min(usable, key=lambda node: (not node.starting.done(), len(node.episode_ids)))
         return await chosen.play(payload, episode_ids, on_start)
 
     async def check(self, episode_id: str) -> None:
-        for node in list(self._workers.values()):
+        for node in list(self._pools.values()):
             if episode_id in node.episode_ids:
                 await node.check(episode_id)
 
     async def close(self) -> None:
-        await asyncio.gather(*self._closing, *(node.close() for node in self._workers.values()))
+        await asyncio.gather(*self._closing, *(node.close() for node in self._pools.values()))
 
     def _refresh(self) -> None:
         self._refreshed = asyncio.get_running_loop().time()
-        for key in [key for key, node in self._workers.items() if node.lost]:
-            self._closing.append(asyncio.create_task(self._workers.pop(key).close()))
+        for key in [key for key, node in self._pools.items() if node.lost]:
+            self._closing.append(asyncio.create_task(self._pools.pop(key).close()))
         for node in self._nodes():
-            if node.id not in self._workers:
-                self._workers[node.id] = NodeWorkers(node, self._order, self._log)
+            if node.id not in self._pools:
+                self._pools[node.id] = NodePool(node, self._spec, self._packed, self._log)
