@@ -32,7 +32,7 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the processes that share them out finish together."""
-    items.sort(key=lambda item: item.path.name not in ("test_quick_start.py", "test_train.py"))
+    items.sort(key=lambda item: item.path.name not in ("test_gpu_launcher.py", "test_scripts.py", "test_train.py"))
 
 
 @pytest.fixture(scope="session", autouse=True)

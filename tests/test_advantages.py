@@ -12,7 +12,7 @@ from skyrl_verifiers.algorithms.advantages import normalised, over_sampled_token
 from skyrl_verifiers.algorithms.collapse import DEVIATION, ENTROPY, GAPS, signs
 from skyrl_verifiers.algorithms.groups import Spread, kept_groups, spreads
 from skyrl_verifiers.config.methods import AdvantageOptions, FilterOptions
-from skyrl_verifiers.trainer.selection import spans_of_groups
+from skyrl_verifiers.trainer.batch import spans_of_groups
 from skyrl_verifiers.types import Episode, Failure, Trajectory
 
 
@@ -118,10 +118,10 @@ def test_a_batch_of_equal_rewards_leaves_top_p_nothing_and_a_share_is_not_rounde
     assert spans_of_groups(list("aabccc"), 2) == [(0, 3), (3, 6)]
 
 
-def test_a_spread_leaves_out_failures_and_does_not_compare_seats():
+def test_a_spread_leaves_out_failures_and_does_not_compare_agents():
     def episode(group, **rewards):
-        seats = [Trajectory(seat, reward, [], "stop", 1, 0, {}, []) for seat, reward in rewards.items()]
-        return Episode(None, "x", group, 0, seats, None if seats else Failure("broke", None, []), 0)
+        agents = [Trajectory(agent, reward, [], "stop", 1, 0, {}, []) for agent, reward in rewards.items()]
+        return Episode(None, "x", group, 0, agents, None if agents else Failure("broke", None, []), 0)
 
     episodes = [episode("a", p=0), episode("a", p=2), episode("a", p=4), episode("a"), episode("b", p=1), episode("b")]
     episodes += [episode("c", first=1, second=-1)] * 2

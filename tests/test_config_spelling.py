@@ -162,6 +162,7 @@ def test_other_env_args_are_refused_with_the_place(skyvf, text, cause):
     assert_refused(skyvf("prepare", "reverse-words", "--env-args", text), cause)
 
 
+@pytest.mark.slow
 def test_quoted_numbers_and_a_tilde_in_env_args_export_the_same_tasks(skyvf, home):
     import pyarrow.parquet as pq
 

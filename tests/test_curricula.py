@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from skyrl_verifiers.algorithms.curricula.base import curriculum_for
 from skyrl_verifiers.algorithms.curricula.buffer import Buffer, Entry, Level
 from skyrl_verifiers.algorithms.curricula.scores import score
-from skyrl_verifiers.algorithms.curricula.teachers import teacher_for
 from skyrl_verifiers.config.methods import CurriculumOptions
 from skyrl_verifiers.types import Trajectory
 
@@ -85,7 +85,7 @@ class Run:
     """Of four samples, task n has n % 5 successes."""
 
     def __init__(self, failing=False, **options):
-        self.teacher = teacher_for(CurriculumOptions(**options), Numbers(), batch_size=4, seed=1)
+        self.curriculum = curriculum_for(CurriculumOptions(**options), Numbers(), batch_size=4, seed=1)
         self.scouted, self.failing = [], failing
 
     def play(self, levels):
@@ -98,8 +98,8 @@ class Run:
     async def steps(self, count):
         batches = []
         for step in range(count):
-            batches.append(await self.teacher.choose(step, self.scout))
-            self.teacher.observe(batches[-1], self.play(batches[-1]))
+            batches.append(await self.curriculum.next_batch(step, self.scout))
+            self.curriculum.observe(batches[-1], self.play(batches[-1]))
         return batches
 
 
@@ -112,7 +112,7 @@ async def test_sfl_draws_half_of_each_batch_evenly_from_the_most_learnable_and_t
     assert len(run.scouted) == 20
     await run.steps(1)
     assert len(run.scouted) == 40
-    assert [entry.level.row > 800 and entry.score for entry in run.teacher.buffer.entries] == [0.25] * 4
+    assert [entry.level.row > 800 and entry.score for entry in run.curriculum.buffer.entries] == [0.25] * 4
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ async def test_plr_fills_first_then_replays_whole_batches_at_its_rate():
     assert replays[:3] == [False] * 3
     assert np.mean(replays) == pytest.approx(0.8, abs=0.05)
     assert not run.scouted
-    assert min(entry.score for entry in run.teacher.buffer.entries) > 0
+    assert min(entry.score for entry in run.curriculum.buffer.entries) > 0
 
 
 async def test_robust_plr_trains_only_on_what_it_has_scored():
@@ -156,8 +156,8 @@ async def test_a_saved_teacher_goes_on_as_it_would_have_and_failures_enter_no_bu
     for stop in range(1, 8):
         whole, resumed = Run(**options), Run(**options)
         await whole.steps(stop)
-        resumed.teacher.restore(json.loads(json.dumps(whole.teacher.state())))
+        resumed.curriculum.restore(json.loads(json.dumps(whole.curriculum.state())))
         assert await resumed.steps(6) == await whole.steps(6)
     broken = Run(failing=True, **options)
     assert [len(batch) for batch in await broken.steps(2)] == [4, 4]
-    assert not broken.teacher.buffer.entries
+    assert not broken.curriculum.buffer.entries

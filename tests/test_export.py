@@ -82,6 +82,7 @@ def test_a_loaders_error_does_not_show_a_key(prepare, monkeypatch):
     assert_refused(prepare(fault="leak", judge_api_key="env:MY_KEY"), "the service refused <env:MY_KEY>")
 
 
+@pytest.mark.slow
 def test_a_failed_export_leaves_the_earlier_one_whole(prepare, tmp_path):
     assert prepare().returncode == 0
     before = contents(tmp_path)
@@ -128,6 +129,7 @@ def test_an_endless_taskset_with_too_few_distinct_tasks_is_given_up():
         HoldOut(Spool(tasks_of(itertools.cycle([0, 1])), io.StringIO()), 10, 5, 0)
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_number_of_tasks(tmp_path):
     def peak(count):
         tracemalloc.start()

@@ -27,8 +27,8 @@ from skyrl_verifiers.rollout.episodes import join_all
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.isolation import Attempt, CrashIsolator
 from skyrl_verifiers.rollout.protocol import BadRequest, parse_request
+from skyrl_verifiers.trainer.batch import trainable_rows
 from skyrl_verifiers.trainer.budget import FailureBudget
-from skyrl_verifiers.trainer.selection import trainable_rows
 from skyrl_verifiers.types import Episode, Failure
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_REQUEST, LARGEST_TASK
 from skyrl_verifiers.worker.tasks import stored_text
@@ -113,6 +113,7 @@ async def test_a_slow_sibling_of_a_deadly_episode_is_not_taken_for_a_block(token
     assert not [failure for failure in played[0].retried if "blocked" in failure.cause]
 
 
+@pytest.mark.slow
 async def test_an_engine_that_never_replies_costs_one_episode_and_overlapping_batches_share_a_limit(
     tokenizer, scenarios
 ):
@@ -140,6 +141,7 @@ async def test_by_default_a_whole_batch_is_in_play_at_once(tokenizer, scenarios)
         await asyncio.gather(batch, return_exceptions=True)
 
 
+@pytest.mark.slow
 async def test_waiting_for_a_slot_or_a_busy_worker_is_not_the_environments_time(tokenizer, scenarios):
     async with rig_for(tokenizer, scenarios, num_workers=1, env_timeout=4, max_retries=0, max_concurrent=60) as rig:
         batches = [
@@ -151,6 +153,7 @@ async def test_waiting_for_a_slot_or_a_busy_worker_is_not_the_environments_time(
         assert [output["rollout_metrics"]["rollout/num_retries"] for output in outputs] == [0, 0]
 
 
+@pytest.mark.slow
 async def test_a_worker_that_dies_as_it_starts_is_replaced_and_closing_ends_a_batch(
     tokenizer, scenarios, tmp_path, monkeypatch
 ):
@@ -289,6 +292,7 @@ def test_the_budget_is_spent_by_steps_in_a_row():
         budget.spend(step(3), trainable=True)
 
 
+@pytest.mark.slow
 def test_a_spent_budget_or_a_full_disk_stops_a_run_that_can_be_resumed(skyvf, scenarios, home, tiny_model, monkeypatch):
     budget = ["env.args.fault=sometimes", "rollout.max_failed_share=0", "trainer.max_training_steps=5"]
     result = skyvf("train", "scenarios", "run_dir=run", *quick(tiny_model), *budget, "trainer.eval_interval=-1")

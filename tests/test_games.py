@@ -57,6 +57,7 @@ async def play(tokenizer, attempts):
     return output
 
 
+@pytest.mark.slow
 def test_exported_splits_are_disjoint_and_the_same_in_any_process(boards):
     train, validation = ([tuple(board_in(row["prompt"][-1]["content"])) for row in rows] for rows in boards)
     assert (len(set(train)), len(set(validation))) == (1500, 256)
@@ -83,6 +84,7 @@ async def test_an_independent_solver_earns_11_less_a_tenth_a_move_on_every_board
         assert [place for place, _ in placed] == ends
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["sokoban", "wordle", "frozen-lake"])
 async def test_a_baseline_scores_what_its_replies_score_when_the_policy_gives_them(name, boards, tokenizer, tmp_path):
     rows = boards[0][:6] if name == "sokoban" else prepared(tmp_path, name, 6, 0)[0]
@@ -172,6 +174,7 @@ def test_sokoban_ppo_is_the_run_of_grl(resolved, backend):
     assert (config["backend"], config["generator.eval_sampling_params.temperature"]) == (backend, 0)
 
 
+@pytest.mark.slow
 def test_sokoban_ppo_trains_a_policy_and_a_critic_from_a_warm_start(skyvf, home):
     small = ["env.args={num_train: 40, num_eval: 4}", "trainer.train_batch_size=4", "generator.n_samples_per_prompt=2"]
     small += ["trainer.max_training_steps=2", "generator.sampling_params.max_generate_length=10", "backend=local"]
@@ -197,6 +200,7 @@ def test_sokoban_ppo_trains_a_policy_and_a_critic_from_a_warm_start(skyvf, home)
     assert [row["step"] for row in metrics(home / "moved")] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_an_edited_level_file_is_exported_again(skyvf, home, tiny_model):
     two = "#####\n#@$.#\n#####\n\n######\n#@$ .#\n######\n\n"
     (home / "mine.xsb").write_text(two)

@@ -212,7 +212,7 @@ async def test_a_failed_episode_is_masked_counted_and_given_its_groups_mean(rig,
     assert output["rollout_metrics"]["environment/judged/mean"] == pytest.approx(10 / 3)
 
 
-async def test_a_frozen_seat_is_not_trained(rig):
+async def test_a_frozen_agent_is_not_trained(rig):
     output = await rig.generate({"a_0": {"partner": "frozen", "score": 1}})
     player, _partner = rig.engine.calls
     assert trained_tokens(output) == sampled_tokens([player])

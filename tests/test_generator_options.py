@@ -21,7 +21,7 @@ async def test_turn_and_token_budgets_end_an_episode_which_is_then_scored(tokeni
     assert len(output["prompt_token_ids"][1] + output["response_ids"][1]) == 120
 
 
-async def test_a_seats_own_limit_is_a_true_stop_reason(tokenizer, scenarios):
+async def test_an_agents_own_limit_is_a_true_stop_reason(tokenizer, scenarios):
     async with rig_for(tokenizer, scenarios) as rig:
         args = {"player": {"max_turns": 4, "max_output_tokens": 20}}
         output = await rig.generate({"a_0": MANY_TURNS, "a_1": MANY_TURNS}, {"a_1": ["word " * 30]}, args=args)
@@ -72,7 +72,7 @@ async def test_without_append_only_the_template_may_rewrite_history(tokenizer, s
         ),
     ],
 )
-async def test_unsafe_seats_are_refused_before_any_episode(tokenizer, scenarios, args, message):
+async def test_unsafe_agents_are_refused_before_any_episode(tokenizer, scenarios, args, message):
     async with rig_for(tokenizer, scenarios) as rig:
         with pytest.raises(UserError, match=message):
             await rig.generate({"a_0": {}}, args=args)

@@ -22,6 +22,7 @@ from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.runs.folder import RunFolder
 
 
+@pytest.mark.slow
 def test_a_node_builds_an_environment_from_its_lock_with_no_shared_disk(tmp_path):
     wheel = build_wheel(write_package(tmp_path / "here" / "my env"))
     here, there = Store(tmp_path / "here" / "store"), Store(tmp_path / "there")
@@ -64,6 +65,7 @@ async def test_the_gateway_listens_on_the_address_that_it_is_given_and_no_other(
             await http.get(gateway.base_url.replace("127.0.0.2", "127.0.0.1"))
 
 
+@pytest.mark.slow
 def test_an_environment_that_cannot_play_is_found_by_the_scripted_rollout(scenarios, tiny_model, home):
     overrides = ["backend=gpu", f"trainer.policy.model.path={tiny_model}", "env.args.fault=raise"]
     run = RunFolder(home / "run")

@@ -8,7 +8,10 @@ from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
 from skyrl.train.trainer import RayPPOTrainer
 
 from skyrl_verifiers.backends.ray.asynchronous import AsynchronousTrainer, SingleTasks
-from skyrl_verifiers.backends.ray.trainer import GpuTrainer
+from skyrl_verifiers.backends.ray.backend import RayBackend
+from skyrl_verifiers.runs.checkpoints import Progress
+from skyrl_verifiers.trainer.checkpointer import Checkpointer
+from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
 STEPS_AN_EPOCH, BATCH = 3, 2
 
@@ -35,7 +38,11 @@ def resume(tmp_path, monkeypatch):
         trainer = kind.__new__(kind)
         trainer.cfg = SimpleNamespace(trainer=SimpleNamespace(ckpt_path=tmp_path, update_ref_every_epoch=True))
         trainer.dispatch, trainer.ref_model, trainer.tokenizer = Workers(step), True, None
-        trainer._start = trainer._trained = trainer.committed = SimpleNamespace(step=step, batches_drawn=0)
+        start = Progress(step)
+        trainer._run = SimpleNamespace(start=start, inputs=SimpleNamespace(cfg=trainer.cfg))
+        trainer.checkpointer = Checkpointer(trainer.cfg.trainer, start, save_models=None)
+        trainer._models = RayBackend(trainer._run)
+        trainer._models.trainer = trainer
         trainer.train_dataloader = SingleTasks(range(STEPS_AN_EPOCH), BATCH if kind is AsynchronousTrainer else 1, int)
         if step:
             trainer.load_checkpoints()
@@ -46,11 +53,11 @@ def resume(tmp_path, monkeypatch):
 
 def end_epoch(trainer, step, committed):
     trainer.dispatch.policy, trainer.global_step = step, step + isinstance(trainer, AsynchronousTrainer)
-    trainer._trained, trainer.committed = SimpleNamespace(step=step), SimpleNamespace(step=committed)
+    trainer.checkpointer.trained, trainer.checkpointer.committed = Progress(step), Progress(committed)
     trainer.update_ref_with_policy()
 
 
-@pytest.mark.parametrize("kind", [GpuTrainer, AsynchronousTrainer])
+@pytest.mark.parametrize("kind", [VerifiersTrainer, AsynchronousTrainer])
 @pytest.mark.parametrize(("step", "reference"), [(2, 0), (4, 3), (7, 6)])
 def test_a_resumed_run_gets_the_reference_of_its_checkpoint(resume, kind, step, reference):
     first = resume(kind, 0)
@@ -60,8 +67,8 @@ def test_a_resumed_run_gets_the_reference_of_its_checkpoint(resume, kind, step, 
 
 
 def test_a_run_saved_at_an_epochs_end_renews_its_reference(resume):
-    end_epoch(resume(GpuTrainer, 0), 3, committed=3)
-    assert resume(GpuTrainer, 6).dispatch.reference == 6
+    end_epoch(resume(VerifiersTrainer, 0), 3, committed=3)
+    assert resume(VerifiersTrainer, 6).dispatch.reference == 6
 
 
 def test_asynchronous_epochs_may_end_at_any_step(resume):

@@ -15,7 +15,7 @@ from skyrl_verifiers.data.schema import ExportedTask, write_tasks
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.trainer import levels
+from skyrl_verifiers.trainer.task_source import TaskSource
 from skyrl_verifiers.types import Task
 from skyrl_verifiers.worker.classic.adapter import is_single_turn
 from skyrl_verifiers.worker.tasks import classic_task, content_hash
@@ -169,7 +169,7 @@ def test_another_environment_repeats_a_question_but_not_a_game(dataset):
 
 
 def test_a_mutant_with_a_validation_prompt_is_not_trained_on(dataset):
-    source = levels.LevelSource(dataset([task("Board 1"), task("Board 2")]), dataset([task("Board 3")]), 0, Reporter())
+    source = TaskSource(dataset([task("Board 1"), task("Board 2")]), dataset([task("Board 3")]), 0, Reporter())
     mutants = [task("Board 3", seed=7), task("Board 4")]
 
     def mutate(parent, seed):

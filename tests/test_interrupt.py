@@ -53,6 +53,7 @@ def test_a_signal_saves_stops_everything_and_prints_a_command_that_resumes(train
     assert [row["step"] for row in metrics(home / "my run")] == list(range(last + 3))
 
 
+@pytest.mark.slow
 def test_after_kill_9_no_worker_stays_and_no_step_is_logged_twice(training, skyvf, home):
     process, workers = training("trainer.ckpt_interval=2")
     process.kill()

@@ -14,7 +14,8 @@ from skyrl_verifiers.algorithms.losses import policy_loss
 from skyrl_verifiers.algorithms.worker_loss import PREFIX, finished_metrics
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
-from skyrl_verifiers.trainer.updates import EPISODE_SCORES, UpdatingTrainer, configured_loss
+from skyrl_verifiers.trainer.trainer import VerifiersTrainer
+from skyrl_verifiers.trainer.updates import EPISODE_SCORES, configured_loss
 
 VECTORS = json.loads((Path(__file__).parent / "data" / "policy_loss_vectors.json").read_text())
 RESULTS = [
@@ -61,8 +62,8 @@ def as_the_workers_get_it(cfg, given):
         }
     )
     batch.metadata = {"response_length": 6, EPISODE_SCORES: given["episode_scores"].tolist()}
-    trainer = UpdatingTrainer.__new__(UpdatingTrainer)
-    trainer.cfg, trainer._own_loss = cfg, True
+    trainer = VerifiersTrainer.__new__(VerifiersTrainer)
+    trainer.cfg = cfg
     return trainer._normalize_advantages(batch, [(0, 4)], [(0, 2), (2, 4)])
 
 

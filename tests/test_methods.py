@@ -35,6 +35,7 @@ def spy(monkeypatch, method):
     return batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("presets", "metric"),
     [
@@ -80,6 +81,7 @@ def test_the_filter_takes_groups_out_before_the_model_sees_them(train, home, mon
     assert last["policy/policy_lr"] == pytest.approx(1e-3 * 2.5 / 12)  # The last four of twelve updates.
 
 
+@pytest.mark.slow
 def test_with_no_signal_updates_are_skipped_and_the_run_can_stop(train, home, tiny_model, monkeypatch):
     scored = spy(monkeypatch, "forward")
     result = train(
@@ -94,6 +96,7 @@ def test_with_no_signal_updates_are_skipped_and_the_run_can_stop(train, home, ti
     assert largest_difference(home / "run/model", tiny_model) == 0
 
 
+@pytest.mark.slow
 def test_a_games_turn_rewards_reach_the_tokens_that_earned_them(train, home, monkeypatch):
     trained = spy(monkeypatch, "forward_backward_from_staged")
     train(
@@ -132,6 +135,7 @@ def test_accel_resumes_with_the_same_tasks_and_keeps_validation_out(train, skyvf
     assert len(saved["curriculum"]["entries"]) == 8
 
 
+@pytest.mark.slow
 def test_accel_says_so_when_the_environment_cannot_mutate(skyvf, home, tiny_model):
     result = skyvf("train", "scenarios", "run_dir=run", "curriculum=accel", *quick(tiny_model))
     assert_refused(result, "curriculum=accel", "scenarios", "curriculum=plr")

@@ -30,6 +30,7 @@ def drawn(run):
     return [(row["step"], row["data_source"], row["task_id"]) for row in episodes(run)]
 
 
+@pytest.mark.slow
 def test_a_mix_keeps_its_weights_and_its_metrics_apart_and_resumes_exactly(skyvf, scenarios, home, tiny_model):
     (home / "mix.yaml").write_text(MIX)
     train = ["train", "--config", "mix.yaml", *quick(tiny_model)]

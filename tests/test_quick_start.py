@@ -8,9 +8,8 @@ from support.packages import ROOT, run
 from support.runs import metrics
 
 
-@pytest.mark.parametrize(
-    "overrides", [[], *(pytest.param([f"trainer.seed={seed}"], marks=pytest.mark.slow) for seed in (1, 2))], ids=str
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("overrides", [[], ["trainer.seed=1"], ["trainer.seed=2"]], ids=str)
 def test_the_model_learns_to_reverse_words(home, empty_store, overrides):
     output = run(Path(sys.executable).with_name("skyvf"), "train", "reverse-words", *overrides).stdout
     (folder,) = home.glob("runs/*")

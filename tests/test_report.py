@@ -75,14 +75,14 @@ def test_tasks_are_paired_by_identity_and_failures_are_not_rewards(report, tmp_p
     assert None not in [pair["after"]["reward"] for pair in shown["pairs"]]
 
 
-def test_each_environment_and_seat_has_its_own_answer_though_they_share_task_ids(report, tmp_path):
+def test_each_environment_and_agent_has_its_own_answer_though_they_share_task_ids(report, tmp_path):
     folder = new_run(tmp_path / "run")
     for step, (up, down) in enumerate([(LOW, HIGH), (HIGH, LOW)]):
         episodes = [played(n, x, "up", metrics={"success": 1 - step}) for n, x in enumerate(up)]
         episodes += [played(n, x, "down") for n, x in enumerate(down)]
         log(folder, step, held_out=episodes + [played(n, {"x": x, "o": -x}, "duel") for n, x in enumerate(up)])
     data = report(folder)
-    answers = {(one["environment"], one["seat"]): one for one in data["runs"][0]["answers"]}
+    answers = {(one["environment"], one["agent"]): one for one in data["runs"][0]["answers"]}
     assert {key: one["verdict"] for key, one in answers.items()} == {
         ("up", ""): "better",
         ("down", ""): "worse",
@@ -199,6 +199,7 @@ def test_long_text_loses_its_middle_and_says_how_much():
     assert sum(len(block["text"] + block.get("end", "")) for block in many) <= 2000
 
 
+@pytest.mark.slow
 def test_100_000_episodes_and_thousands_of_steps_fit_alone_and_beside_others(report, tmp_path):
     folder, rng = new_run(tmp_path / "run"), random.Random(0)
     costly = "<\x01\N{GRINNING FACE}" * 20_000  # Each of these takes four to six bytes in the page.

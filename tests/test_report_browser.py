@@ -160,8 +160,8 @@ def test_runs_are_overlaid_and_markup_stays_text_everywhere(show, tmp_path):
         call = {"function": {"name": MARKUP, "arguments": MARKUP}}
         messages = [*chat(MARKUP + BREAKOUT, MARKUP), {"role": "assistant", "content": "", "tool_calls": [call]}]
         for step in range(2):
-            seats = {MARKUP: step * (index + 1), "other": 0}
-            episodes = [played(n, seats, MARKUP, 0, messages, MARKUP, {MARKUP: 1}) for n in range(8)]
+            agents = {MARKUP: step * (index + 1), "other": 0}
+            episodes = [played(n, agents, MARKUP, 0, messages, MARKUP, {MARKUP: 1}) for n in range(8)]
             failed = replace(played(9, MARKUP, MARKUP), retried=[Failure(MARKUP, None, [])])
             log(run, step, [failed, *episodes] * step, episodes, TRAINER)
         runs.append(run)

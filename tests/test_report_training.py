@@ -28,6 +28,7 @@ def undocumented(keys):
     return sorted(name for name in names if not any(re.fullmatch(pattern, name) for pattern in patterns))
 
 
+@pytest.mark.slow
 def test_the_page_follows_a_run_through_a_crash_a_stop_and_its_end(train, skyvf, home, monkeypatch):
     page, seen, stops = home / "run/report.html", [], [KeyboardInterrupt(), ZeroDivisionError()]
     generate = VerifiersTrainer.generate
@@ -53,7 +54,7 @@ def test_the_page_follows_a_run_through_a_crash_a_stop_and_its_end(train, skyvf,
     assert (shown["status"], shown["steps"], shown["warnings"]) == ("finished", 2, [])
     assert len(shown["episodes"]) == len(episodes(home / "run")) + len(episodes(home / "run", "eval"))
     *duel, solo = shown["answers"]
-    assert [(one["environment"], one["seat"]) for one in duel] == [("duel", "partner"), ("duel", "player")]
+    assert [(one["environment"], one["agent"]) for one in duel] == [("duel", "partner"), ("duel", "player")]
     rows = metrics(home / "run")
     gain = rows[-1]["eval/verifiers_solo/avg_score"] - rows[0]["eval/verifiers_solo/avg_score"]
     assert solo["reward"]["range"][1] == pytest.approx(gain, abs=1e-5)

@@ -422,7 +422,7 @@ async def test_a_classic_environments_own_sampling_args_hold(tokenizer, tmp_path
 
 
 @pytest.mark.slow
-async def test_a_v1_seats_own_sampling_holds_and_its_tool_may_return_a_lone_surrogate(tokenizer, tmp_path):
+async def test_a_v1_agents_own_sampling_holds_and_its_tool_may_return_a_lone_surrogate(tokenizer, tmp_path):
     source = (ROOT / "tests/envs/v1_files.py").read_text()
     environment = install(Store(), str(write_package(tmp_path / "files", "v1-files", source)), Reporter())
     script = ['<tool_call>{"name": "files_name", "arguments": {}}</tool_call>', Say(tokenizer.encode("x</guess>."))]

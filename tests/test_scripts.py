@@ -51,6 +51,7 @@ def test_arguments_and_variables_reach_the_config_unchanged(home):
     )
 
 
+@pytest.mark.slow
 def test_the_runs_status_is_the_scripts():
     assert_refused(script("run_verifiers.sh", "trainer.epoch=1", ENV_ID="reverse-words"), "trainer.epochs")
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from skyrl_verifiers.runs.statistics import mean_of, paired_gain, pass_at_k, share_of
+from skyrl_verifiers.estimates import mean_of, paired_gain, pass_at_k, share_of
 
 TASKS, TRIALS = 100, 1500
 

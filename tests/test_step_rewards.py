@@ -21,10 +21,10 @@ def trained(*played, classic=True, by_turn=True, replies=([1], [1], [1]), **opti
         for number, turn in enumerate(turns)
     }
     session = SimpleNamespace(calls=calls, classic=classic, failure=None, cutoffs={})
-    seats = [AgentOutcome("agent", reward, list(calls), turn_rewards=steps) for steps, reward in played]
+    agents = [AgentOutcome("agent", reward, list(calls), turn_rewards=steps) for steps, reward in played]
     episodes = [
-        Episode(Task("game", "{}", "a", "{}"), "game", "a", sample, join(session, Outcome([seat])), None, 0.0)
-        for sample, seat in enumerate(seats)
+        Episode(Task("game", "{}", "a", "{}"), "game", "a", sample, join(session, Outcome([agent])), None, 0.0)
+        for sample, agent in enumerate(agents)
     ]
     output = generator_output(episodes, 0, step_wise=False, mask_truncated=False)
     assert output["rewards"] == [reward for _, reward in played]

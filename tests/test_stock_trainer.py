@@ -7,7 +7,8 @@ from skyrl.train.dataset import PromptDataset
 from skyrl.train.trainer import RayPPOTrainer
 
 from skyrl_verifiers import VerifiersGenerator
-from skyrl_verifiers.backends.local.backend import LocalBackend
+from skyrl_verifiers.backends.local.backend import load_engine, load_policy
+from skyrl_verifiers.backends.local.dispatch import LocalDispatch
 from skyrl_verifiers.config.local import FIXED
 from skyrl_verifiers.config.schema import LocalConfig
 
@@ -15,6 +16,9 @@ from skyrl_verifiers.config.schema import LocalConfig
 class Tracker(list):
     def log(self, data, step, commit):
         self.append(data)
+
+    def update_summary(self, summary):
+        pass
 
     def finish(self):
         pass
@@ -35,13 +39,15 @@ def test_skyrls_stock_trainer_config_and_dataset_train_with_it(skyvf, scenarios,
     }
     cfg = SkyRLTrainConfig.from_cli_overrides(FIXED | settings)
     cfg.local = LocalConfig()
-    backend, tracker = LocalBackend(cfg, tokenizer), Tracker()
-    generator = VerifiersGenerator(cfg.generator, backend.engine, tokenizer, tiny_model)
+    policy, tracker = load_policy(cfg), Tracker()
+    engine = load_engine(cfg, tokenizer, policy)
+    generator = VerifiersGenerator(cfg.generator, engine, tokenizer, tiny_model)
     train, validation = (
         PromptDataset(f"{tmp_path}/{name}.parquet", tokenizer, 512, 0) for name in ("train", "validation")
     )
-    trainer = RayPPOTrainer(cfg, tracker, tokenizer, train, backend.engine, generator, eval_dataset=validation)
-    backend.attach(trainer)
+    trainer = RayPPOTrainer(cfg, tracker, tokenizer, train, engine, generator, eval_dataset=validation)
+    trainer.dispatch = LocalDispatch(cfg.trainer, policy, engine, trainer.total_training_steps)
+    trainer.ref_model = True
     asyncio.run(trainer.train())
     assert len(tracker) == 3
     assert all(step["rollout/num_failed"] > 0 and step["policy/grad_norm"] > 0 for step in tracker[1:])

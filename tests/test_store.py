@@ -20,6 +20,7 @@ def first_prompt(folder):
     return pq.read_table(folder / "train.parquet")["prompt"][0].as_py()[0]["content"]
 
 
+@pytest.mark.slow
 def test_a_folder_is_installed_listed_and_follows_its_edits(skyvf, home, empty_store):
     folder = write_package(home / "my envs" / "echo")
     # The settings of a project around the user must not reach the environment's install.

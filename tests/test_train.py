@@ -12,7 +12,7 @@ from support.packages import assert_refused, contents
 from support.runs import episodes, largest_difference, metrics, quick
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from skyrl_verifiers.trainer.selection import spans_after_removal
+from skyrl_verifiers.trainer.batch import spans_after_removal
 from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
 
@@ -116,6 +116,7 @@ def test_a_resumed_run_is_the_same_as_an_unbroken_one(train, skyvf, home, tiny_m
     )
 
 
+@pytest.mark.slow
 def test_resuming_refuses_changed_data_and_takes_no_step_too_many(train, skyvf, data, home):
     shutil.copytree(data, home / "copy")
     assert train(f"env.data_dir={home}/copy").returncode == 0
@@ -184,6 +185,7 @@ def test_a_run_in_which_everything_fails_stops_and_says_why(train, home, evaluat
     assert not (home / "run/model").exists()
 
 
+@pytest.mark.slow
 def test_a_history_that_is_rewritten_trains_in_step_wise_mode(train, home):
     assert_refused(train("env.args.fault=rewrite"), "generator.step_wise_trajectories=true")
     assert not (home / "run").exists()
@@ -191,7 +193,7 @@ def test_a_history_that_is_rewritten_trains_in_step_wise_mode(train, home):
     assert metrics(home / "run")[-1]["generate/batch_num_seq"] == 2 * 4 * 3
 
 
-def test_each_seat_is_compared_only_with_the_same_seat(train, home, monkeypatch):
+def test_each_agent_is_compared_only_with_the_same_agent(train, home, monkeypatch):
     advantages, update = [], VerifiersTrainer.train_critic_and_policy
 
     def noting(self, batch):
@@ -226,6 +228,7 @@ def test_state_that_json_would_change_survives_and_a_key_is_never_stored(train, 
     assert not any(data and b"sk-not" in data for data in contents(home / "run").values())
 
 
+@pytest.mark.slow
 def test_dynamic_sampling_fills_a_batch_across_the_end_of_an_epoch(train, home):
     overrides = [
         "trainer.algorithm.dynamic_sampling.type=filter",
@@ -243,6 +246,7 @@ def test_dynamic_sampling_fills_a_batch_across_the_end_of_an_epoch(train, home):
     assert sum(step.get("rollout/num_episodes", 0) for step in metrics(home / "short")) <= 4 * 20
 
 
+@pytest.mark.slow
 def test_a_default_batch_shrinks_to_a_small_dataset_with_no_validation(skyvf, scenarios, home, tiny_model):
     assert skyvf("prepare", "scenarios", "--num-train", 3, "--num-eval", 0).returncode == 0
     overrides = [item for item in quick(tiny_model) if "train_batch_size" not in item]
@@ -260,7 +264,10 @@ def test_a_default_batch_shrinks_to_a_small_dataset_with_no_validation(skyvf, sc
         ("trainer.critic.model.path=/no/such/critic", "trainer.critic.model.path"),
         ("data.train_data=[missing.parquet]", "missing.parquet does not exist"),
         ("data.train_data={data}/manifest.json", "not a readable Parquet file"),
-        ("data.train_data={data}/train.parquet data.val_data={data}/train.parquet", "also training tasks"),
+        (
+            "data.train_data={data}/train.parquet data.val_data={data}/train.parquet",
+            "the held-out reward would mislead",
+        ),
         ("data.train_data={data}/train.parquet env.args.size=5", "env.args cannot change them"),
         ("env.id=reverse-words", "holds the tasks of"),
         ("env.args.sise=5", "Did you mean 'size'"),

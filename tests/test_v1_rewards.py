@@ -51,6 +51,6 @@ def test_values_that_json_lacks_reach_the_reward_unchanged(played):
     assert played[1]["rollout_metrics"]["environment/intact/mean"] == 1
 
 
-async def test_the_time_limit_of_the_policys_seat_is_scored(play):
+async def test_the_time_limit_of_the_policys_agent_is_scored(play):
     _, output, _ = await play(lambda engine: {"a_0": ["go on", engine.say("late", delay=600)]}, rollout=5)
     assert (output["rewards"], output["stop_reasons"]) == ([1], ["timeout"])

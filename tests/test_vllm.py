@@ -69,6 +69,7 @@ def results(tokenizer, scenarios, tiny_model, tmp_path_factory):
     return json.loads(file.read_text())
 
 
+@pytest.mark.slow
 def test_every_request_passes_vllms_own_classes(results):
     *ours, no_room, misspelt = results["requests"]
     assert ours == [None] * 8
@@ -76,6 +77,7 @@ def test_every_request_passes_vllms_own_classes(results):
     assert "max_completion_tokens" in misspelt
 
 
+@pytest.mark.slow
 def test_every_field_of_a_request_is_known_to_be_harmless_or_needs_the_key(results):
     """After an upgrade, read whether vLLM unpickles or fetches what a new one holds."""
     harmless = {"request_id", "token_ids", "token_offsets", "sampling_params", "model", "cache_salt", "priority"}
@@ -84,6 +86,7 @@ def test_every_field_of_a_request_is_known_to_be_harmless_or_needs_the_key(resul
     assert set(results["fields"]) == harmless | set(MEDIA_FIELDS)
 
 
+@pytest.mark.slow
 def test_the_recipe_passes_skyrls_checks_and_reaches_vllm(results):
     arguments = dict(zip(RECIPES, results["recipes"], strict=True))
     assert all("/models--Qwen--Qwen2.5-1.5B-Instruct/" in own.pop("model") for own in arguments.values())
@@ -100,6 +103,7 @@ def test_the_recipe_passes_skyrls_checks_and_reaches_vllm(results):
     assert arguments == dict.fromkeys(arguments, plain)
 
 
+@pytest.mark.slow
 def test_an_argument_that_vllm_would_ignore_or_fail_on_is_refused_first(results):
     for phrase, result in zip(PREFLIGHT.values(), results["preflight"], strict=True):
         assert result is None if phrase is None else result.startswith("UserError") and phrase in result

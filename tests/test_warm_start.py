@@ -75,6 +75,7 @@ def test_the_loss_is_the_mean_cross_entropy_of_the_trained_tokens(scratch, share
     assert last < first / 2
 
 
+@pytest.mark.slow
 def test_an_environment_without_an_oracle_is_refused_and_leaves_no_run(skyvf, home, tiny_model):
     model = f"trainer.policy.model.path={tiny_model}"
     result = skyvf("train", "reverse-words", "run_dir=run", "env.args.num_tasks=20", model, "warm_start.steps=2")

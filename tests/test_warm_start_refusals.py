@@ -9,6 +9,7 @@ WARMED = ["train", "frozen-lake", "run_dir=run", "warm_start.steps=1", "warm_sta
 SMALL = ["env.args.num_train=8", "env.args.num_eval=2"]
 
 
+@pytest.mark.slow
 def test_a_refusal_after_the_warm_start_keeps_the_model_and_says_how_to_use_it(skyvf, home, tiny_model):
     too_long = "generator.inference_engine.engine_init_kwargs.max_model_len=100000"
     refused = skyvf(*WARMED, *SMALL, *quick(tiny_model), too_long)

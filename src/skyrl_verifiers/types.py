@@ -6,6 +6,8 @@ from typing import Any
 
 Message = dict[str, Any]
 """A chat message, as in OpenAI's chat completions."""
+SUCCESS = "success"
+"""The metric by which an environment says that a task was solved."""
 
 
 @dataclass(frozen=True)

@@ -16,12 +16,12 @@ def chat(prompt, reply="A reply."):
 
 
 def played(task, reward, env="game", sample=0, messages=None, stop="stop", metrics=None):
-    """`reward` is a number, a number for each seat, or the cause of a failure."""
+    """`reward` is a number, a number for each agent, or the cause of a failure."""
     messages = messages or chat(f"Task {task}")
-    seats = {} if isinstance(reward, str) else reward if isinstance(reward, dict) else {"player": reward}
+    agents = {} if isinstance(reward, str) else reward if isinstance(reward, dict) else {"player": reward}
     rows = [Row([0], [1, 2], [1, 1], [0.0, 0.0])]
-    trajectories = [Trajectory(seat, x, rows, stop, 1, 2, metrics or {}, messages) for seat, x in seats.items()]
-    failure = None if seats else Failure(reward, f"Traceback of {reward}", messages[:1])
+    trajectories = [Trajectory(agent, x, rows, stop, 1, 2, metrics or {}, messages) for agent, x in agents.items()]
+    failure = None if agents else Failure(reward, f"Traceback of {reward}", messages[:1])
     return Episode(Task(env, "{}", str(task), "{}"), f"verifiers/{env}", str(task), sample, trajectories, failure, 0.1)
 
 

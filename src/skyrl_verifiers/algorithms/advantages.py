@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from statistics import fmean, stdev
-from typing import Any
 
 import torch
 from skyrl.backends.skyrl_train.utils.ppo_utils import compute_advantages_and_returns, masked_whiten
+from skyrl.train.config import AlgorithmConfig
+from skyrl.train.generators.base import GeneratorOutput
 from torch import Tensor
 
 from skyrl_verifiers.config.methods import AdvantageOptions
@@ -28,16 +29,16 @@ def normalised(rewards: Sequence[float], method: str) -> tuple[list[float], floa
 
 
 def token_rewards(
-    output: dict[str, Any], scores: list[float], sources: dict[str, str], options: AdvantageOptions, by_turn: bool
+    output: GeneratorOutput, scores: list[float], sources: dict[str, str], options: AdvantageOptions, by_turn: bool
 ) -> list[list[float]]:
     """Each row's reward for each token. `scores` are the rows' raw rewards, and `sources` each group's environment."""
     if by_turn and (extras := output.get("step_extras")):
         scores = [score + extra for score, extra in zip(scores, extras, strict=True)]
-    # A seat's part in an episode counts once, however many rows it has.
+    # An agent's part in an episode counts once, however many rows it has.
     parts = [(name.instance_id, name.repetition_id) for name in output["trajectory_ids"]]
     groups: dict[Hashable, dict[tuple[str, int], float]] = defaultdict(dict)
-    for part, seat, score in zip(parts, output["agents"], scores, strict=True):
-        peers = {"task": (part[0], seat), "environment": (sources[part[0]], seat), "batch": None}[options.grouping]
+    for part, agent, score in zip(parts, output["agents"], scores, strict=True):
+        peers = {"task": (part[0], agent), "environment": (sources[part[0]], agent), "batch": None}[options.grouping]
         groups[peers][part] = score
     results: dict[tuple[str, int], tuple[float, float]] = {}
     for members in groups.values():
@@ -54,7 +55,7 @@ def token_rewards(
 
 
 def over_sampled_tokens(
-    rewards: Tensor, values: Tensor | None, mask: Tensor, algorithm: Any, whiten: bool
+    rewards: Tensor, values: Tensor | None, mask: Tensor, algorithm: AlgorithmConfig, whiten: bool
 ) -> tuple[Tensor, Tensor]:
     """The advantages and returns of SkyRL's gae or reinforce++, which alone would discount across observations."""
     mask = (mask > 0).to(rewards)

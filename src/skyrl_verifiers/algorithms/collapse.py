@@ -6,6 +6,7 @@ from itertools import takewhile
 from statistics import fmean
 
 from skyrl_verifiers.config.methods import CollapseOptions
+from skyrl_verifiers.errors import count
 from skyrl_verifiers.reporter import Reporter
 
 Row = Mapping[str, float | None]
@@ -50,22 +51,22 @@ def _watched(row: Row) -> Row:
 
 def signs(history: Sequence[Row], patience: int) -> list[Sign]:
     """Those that have held for at least `patience` steps. `history` has a row for each training step."""
-    no_spread = _faded(history, DEVIATION, patience)
+    no_spread, lasted = _faded(history, DEVIATION, patience), count(patience, "step")
     found = [
         Sign(
-            f"Rewards have hardly differed within the trained groups for {patience} steps ({DEVIATION}), so there is "
+            f"Rewards have hardly differed within the trained groups for {lasted} ({DEVIATION}), so there is "
             "little to learn from. Change the tasks' difficulty or the filter, or try curriculum=sfl.",
             _streak(history, lambda row: no_spread(row) or 0 in (row.get(KEPT), row.get(KEPT_DEVIATION))),
             no_signal=True,
         ),
         Sign(
-            f"Entropy has been under a tenth of its first level for {patience} steps ({ENTROPY}). Unless the tasks "
+            f"Entropy has been under a tenth of its first level for {lasted} ({ENTROPY}). Unless the tasks "
             "are solved, lower the learning rate, or set trainer.algorithm.use_entropy_loss=true.",
             _streak(history, _faded(history, ENTROPY, patience)),
         ),
         Sign(
-            f"The sampler's and the trainer's logprobs have differed by over {WIDE_GAP} on average for {patience} "
-            "steps. Check the engine's dtype and sampling settings, and how stale its weights are.",
+            f"The sampler's and the trainer's logprobs have differed by over {WIDE_GAP} on average for {lasted}. "
+            "Check the engine's dtype and sampling settings, and how stale its weights are.",
             _streak(history, _wide_gap),
         ),
     ]

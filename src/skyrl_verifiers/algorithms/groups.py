@@ -14,7 +14,8 @@ from skyrl_verifiers.types import Episode, Trajectory
 PLACES = 9
 LINEAR_SLACK = 0.01
 
-Seats = dict[str, list[Trajectory]]
+ByAgent = dict[str, list[Trajectory]]
+"""One group's episodes, by agent."""
 
 
 @dataclass(frozen=True)
@@ -24,24 +25,24 @@ class Spread:
     mean: float
 
 
-def comparable(episodes: Iterable[Episode]) -> dict[str, Seats]:
-    """For each group, the seats that were played at least twice. A failed episode has no part in any."""
-    groups: dict[str, Seats] = defaultdict(lambda: defaultdict(list))
+def comparable(episodes: Iterable[Episode]) -> dict[str, ByAgent]:
+    """For each group, the agents that were played at least twice. A failed episode has no part in any."""
+    groups: dict[str, ByAgent] = defaultdict(lambda: defaultdict(list))
     for episode in episodes:
         for trajectory in episode.trajectories:
             groups[episode.group][trajectory.agent].append(trajectory)
     return {
         group: enough
-        for group, seats in groups.items()
-        if (enough := {seat: played for seat, played in seats.items() if len(played) > 1})
+        for group, agents in groups.items()
+        if (enough := {agent: played for agent, played in agents.items() if len(played) > 1})
     }
 
 
 def spreads(episodes: Iterable[Episode]) -> dict[str, Spread]:
-    """Of raw rewards. Seats are not compared with each other: a group has the mean of its seats' figures."""
+    """Of raw rewards. Agents are not compared with each other: a group has the mean of its agents' figures."""
     result = {}
-    for group, seats in comparable(episodes).items():
-        rewards = [[trajectory.reward for trajectory in played] for played in seats.values()]
+    for group, agents in comparable(episodes).items():
+        rewards = [[trajectory.reward for trajectory in played] for played in agents.values()]
         result[group] = Spread(fmean(map(stdev, rewards)), fmean(map(max, rewards)), fmean(map(fmean, rewards)))
     return result
 

@@ -1,14 +1,16 @@
 """ROLL's six policy-gradient losses, with ROLL's names for their parameters and metrics."""
 
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor
 
-__all__ = ["policy_loss"]
+from skyrl_verifiers.config.registry import LOSSES
 
 LARGEST_LOG_RATIO = 20.0
 TOKENS = "tokens"
@@ -48,11 +50,11 @@ Terms = tuple[Tensor, dict[str, Tensor]]
 """Each token's loss, and each token's part in each metric."""
 
 
-def _vanilla(batch: Tokens) -> Terms:
+def vanilla(batch: Tokens) -> Terms:
     return batch.reinforce, {}
 
 
-def _ppo(
+def ppo(
     batch: Tokens,
     pg_clip: float = 0.2,
     pg_clip_low: float = 0.2,
@@ -71,13 +73,13 @@ def _ppo(
     return loss, {"ppo_ratio_low_clipfrac": under, "ppo_ratio_high_clipfrac": over, "ppo_ratio_clipfrac": under | over}
 
 
-def _tis(batch: Tokens, tis_lower_bound: float = 0.0, tis_upper_bound: float = 1.0) -> Terms:
+def tis(batch: Tokens, tis_lower_bound: float = 0.0, tis_upper_bound: float = 1.0) -> Terms:
     under, over = batch.ratio < tis_lower_bound, batch.ratio > tis_upper_bound
     loss = batch.ratio.clamp(tis_lower_bound, tis_upper_bound) * batch.reinforce
     return loss, {"tis_lower_clipfrac": under, "tis_upper_clipfrac": over, "tis_total_clipfrac": under | over}
 
 
-def _topr(batch: Tokens, topr_positive_weight: float = 1.0, topr_negative_weight: float = 1.0) -> Terms:
+def topr(batch: Tokens, topr_positive_weight: float = 1.0, topr_negative_weight: float = 1.0) -> Terms:
     weight = torch.where(batch.positive, topr_positive_weight, topr_negative_weight * batch.ratio.clamp(max=1))
     first_token = batch.mask.cumsum(-1) == 1
     return weight * batch.reinforce, {
@@ -87,7 +89,7 @@ def _topr(batch: Tokens, topr_positive_weight: float = 1.0, topr_negative_weight
     }
 
 
-def _cispo(
+def cispo(
     batch: Tokens, cispo_epsilon_low: float = 0.1, cispo_epsilon_high: float = 0.1, cispo_use_unified_mask: bool = False
 ) -> Terms:
     low, high = 1 - cispo_epsilon_low, 1 + cispo_epsilon_high
@@ -105,7 +107,7 @@ def _cispo(
     }
 
 
-def _kimi15(batch: Tokens, kimi15_tau: float = 0.1) -> Terms:
+def kimi15(batch: Tokens, kimi15_tau: float = 0.1) -> Terms:
     regulariser = kimi15_tau / 2 * batch.log_ratio**2
     return batch.reinforce + regulariser, {
         "kimi15_policy_grad_magnitude": (batch.advantages * batch.log_ratio).abs(),
@@ -113,15 +115,13 @@ def _kimi15(batch: Tokens, kimi15_tau: float = 0.1) -> Terms:
     }
 
 
-VARIANTS: dict[str, Callable[..., Terms]] = {
-    "vanilla": _vanilla,
-    "ppo": _ppo,
-    "tis": _tis,
-    "topr": _topr,
-    "cispo": _cispo,
-    "kimi15": _kimi15,
-}
-PARAMETERS = {name: list(signature(function).parameters)[1:] for name, function in VARIANTS.items()}
+def _function(variant: str) -> Callable[..., Terms]:
+    return pkgutil.resolve_name(LOSSES[variant])
+
+
+@cache
+def parameters(variant: str) -> list[str]:
+    return list(signature(_function(variant)).parameters)[1:]
 
 
 def policy_loss(
@@ -160,12 +160,12 @@ def policy_loss(
 
 def token_losses(variant: str, batch: Tokens, params: Mapping[str, Any]) -> tuple[Tensor, dict[str, float]]:
     """Each token's loss, and sums that can be added up over micro-batches before they become metrics."""
-    if variant not in VARIANTS:
-        raise ValueError(f"There is no variant '{variant}'. Choose from: {', '.join(VARIANTS)}.")
-    if unknown := set(params).difference(*PARAMETERS.values()):
-        takes = ", ".join(PARAMETERS[variant]) or "none"
+    if variant not in LOSSES:
+        raise ValueError(f"There is no variant '{variant}'. Choose from: {', '.join(LOSSES)}.")
+    if unknown := set(params).difference(*map(parameters, LOSSES)):
+        takes = ", ".join(parameters(variant)) or "none"
         raise ValueError(f"No loss has the parameter '{min(unknown)}'. Those of {variant} are: {takes}.")
-    losses, parts = VARIANTS[variant](batch, **{name: params[name] for name in PARAMETERS[variant] if name in params})
+    losses, parts = _function(variant)(batch, **{name: params[name] for name in parameters(variant) if name in params})
     sums = {name: (part.detach() * batch.mask).sum().item() for name, part in {TOKENS: batch.mask, **parts}.items()}
     return losses * batch.mask, {name: float(total) for name, total in sums.items()}
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import apply_off_policy_correction
+from skyrl.train.config import AlgorithmConfig
 from torch import Tensor
 
 from skyrl_verifiers.algorithms.losses import Tokens, metrics_from_sums, token_losses
@@ -40,7 +41,7 @@ class WorkerLoss:
         log_probs: Tensor,
         old_log_probs: Tensor,
         advantages: Tensor,
-        config: Any,
+        config: AlgorithmConfig,
         loss_mask: Tensor,
         rollout_logprobs: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, float]]:

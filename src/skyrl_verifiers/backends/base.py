@@ -1,67 +1,63 @@
-"""What a backend is given, and the parts that both backends build alike."""
+"""A backend is where a run's models live: the engine that samples, and the workers that train."""
 
-import copy
-from dataclasses import dataclass
-from functools import partial
-from typing import IO, Any
+import pkgutil
+from contextlib import AbstractContextManager
+from pathlib import Path
 
-from loguru import logger
-from skyrl.train.utils.trajectory_logging import TrajectoryLogger
+from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
 
-from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.config.registry import BACKENDS
 from skyrl_verifiers.rollout.generator import VerifiersGenerator
 from skyrl_verifiers.rollout.pool import WorkerPlacement
-from skyrl_verifiers.runs.checkpoints import Progress
-from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.runs.inputs import RunInputs
-from skyrl_verifiers.runs.rollouts import write_rollouts
+from skyrl_verifiers.trainer.context import RunContext
 from skyrl_verifiers.trainer.loggers import Loggers
-from skyrl_verifiers.trainer.resumable import ResumableTrainer
+from skyrl_verifiers.trainer.skyrl_internals import HookedTrainer
+from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
 
-@dataclass(frozen=True)
-class Job:
-    plan: RunInputs
-    run: RunFolder
-    start: Progress
-    reporter: Reporter
-    loggers: Loggers
-    worker_log: IO[str]
+class Backend:
+    trainer: VerifiersTrainer
+    """It is set by `started`, before the models are built."""
+
+    def __init__(self, run: RunContext) -> None:
+        self.run = run
+
+    def check(self) -> None:
+        """Refuse now whatever `started` would refuse, before work that a refusal would waste."""
+
+    def started(self, loggers: Loggers) -> AbstractContextManager[str]:
+        """In the block, `trainer` has its engine and its models. It gives where they are, such as "8 GPUs"."""
+        raise NotImplementedError
+
+    def build_models(self, *worker_classes: type) -> None:
+        """Give the trainer its `dispatch`, which counts its optimiser's steps in `num_updates`."""
+        raise NotImplementedError
+
+    def renew_reference(self) -> None:
+        """Make the reference model a copy of the policy."""
+        HookedTrainer.update_ref_with_policy(self.trainer)
+
+    def restore_reference(self) -> None:
+        """For a backend whose checkpoint of the policy does not bring the reference with it."""
+
+    async def release_engines(self) -> None:
+        """Sampling is over. Saving may need the memory that the engines hold."""
+
+    def export_policy(self, folder: Path) -> None:
+        self.trainer.dispatch.save_hf_model("policy", str(folder), self.trainer.tokenizer)
 
     def generator(
         self,
-        engine: Any,
+        engine: InferenceEngineInterface,
         model_name: str,
         placement: WorkerPlacement,
         kind: type[VerifiersGenerator] = VerifiersGenerator,
     ) -> VerifiersGenerator:
-        cfg = self.plan.cfg
-        arguments = cfg.generator, engine, self.plan.tokenizer, model_name, cfg.rollout
-        return kind(*arguments, reporter=self.reporter, worker_log=self.worker_log, placement=placement)
+        run, cfg = self.run, self.run.inputs.cfg
+        arguments = cfg.generator, engine, run.inputs.tokenizer, model_name, cfg.rollout
+        return kind(*arguments, reporter=run.reporter, worker_log=run.worker_log, placement=placement)
 
-    def trainer(
-        self, kind: type[ResumableTrainer], engine: Any, generator: VerifiersGenerator, colocate_pg: Any = None
-    ) -> ResumableTrainer:
-        """A trainer that has no models yet."""
-        plan = self.plan
-        trainer = kind(
-            copy.deepcopy(plan.cfg),  # It notes in the config where to resume from, which config.yaml must not say.
-            self.loggers,
-            plan.tokenizer,
-            plan.data.train,
-            engine,
-            generator,
-            colocate_pg=colocate_pg,
-            eval_dataset=plan.data.validation or None,
-            record=partial(write_rollouts, self.run.rollouts),
-            reporter=self.reporter,
-            start=self.start,
-            history=[row for row in self.run.read_metrics() if 0 < row["step"] <= self.start.step],
-        )
-        self.log_to_file()  # SkyRL has just set up a log with colours and a background queue.
-        trainer.trajectory_logger = TrajectoryLogger()
-        return trainer
 
-    def log_to_file(self) -> None:
-        logger.remove()
-        logger.add(self.run.logs / "trainer.log", level="INFO", colorize=False, diagnose=False)
+def backend_for(run: RunContext) -> Backend:
+    """It is imported only now, since SkyRL's entry point changes the process that imports it."""
+    return pkgutil.resolve_name(BACKENDS[run.inputs.cfg.backend])(run)

@@ -6,10 +6,10 @@ out the ranks with empty micro-batches, which pull every averaged metric towards
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.backends.skyrl_train.workers.worker_utils import SampleBasedBatchIterator
 
 
@@ -31,7 +31,9 @@ def cuts(costs: Sequence[int], budget: int, at_least: int = 1) -> list[int]:
 class MicroBatches(SampleBasedBatchIterator):
     """In place of SkyRL's `get_microbatch_iterator`. Rows stay in order, so a group's rows stay together."""
 
-    def __init__(self, data: Any, micro_batch_size: int, max_tokens_per_microbatch: int, packed: bool = True) -> None:
+    def __init__(
+        self, data: TrainingInputBatch, micro_batch_size: int, max_tokens_per_microbatch: int, packed: bool = True
+    ) -> None:
         self.data, mask = data, data["attention_mask"]
         if max_tokens_per_microbatch <= 0:
             self._bounds = [*range(0, len(data), micro_batch_size), len(data)]
@@ -45,5 +47,5 @@ class MicroBatches(SampleBasedBatchIterator):
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[TrainingInputBatch]:
         return (self.data[start:end] for start, end in pairwise(self._bounds))

@@ -1,13 +1,12 @@
 """The command line's grammar."""
 
 import argparse
-from typing import Any
 
 ENV_HELP = "owner/name[@version] on the Hub, a bundled or installed name, a folder, a wheel or a git+ URL"
 
 
 class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import version  # Slower to import than all else that `--help` needs.
 
         print(f"skyrl-verifiers {version('skyrl-verifiers')}")

@@ -8,11 +8,11 @@ from rich.text import Text
 from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards, row
 from skyrl_verifiers.cli.settings import loading_skyrl, require_counts, show_only, silenced, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.errors import RunError
+from skyrl_verifiers.errors import RunError, count
 
 if TYPE_CHECKING:
     from skyrl_verifiers.commands.check.audit import Standing
-    from skyrl_verifiers.commands.check.check import Example, Outcome, Section
+    from skyrl_verifiers.commands.check.check import CheckResult, Example, Section
 
 # Around trained tokens, for a terminal without colour.
 OPEN, CLOSE = "[[", "]]"
@@ -46,7 +46,7 @@ def check(args: Namespace, terminal: Terminal) -> None:
         raise RunError(f"Training would fail, or would not teach the task ({codes}).")
 
 
-def _print(outcome: "Outcome", terminal: Terminal) -> None:
+def _print(outcome: "CheckResult", terminal: Terminal) -> None:
     if outcome.example:
         _print_example(outcome.example, terminal)
     for name, section in outcome.environments.items():
@@ -87,10 +87,10 @@ def _print_example(example: "Example", terminal: Terminal) -> None:
         terminal.result(text)
 
 
-def _print_section(name: str, section: "Section", outcome: "Outcome", terminal: Terminal) -> None:
+def _print_section(name: str, section: "Section", outcome: "CheckResult", terminal: Terminal) -> None:
     scores, budget = section.scores, section.budget
-    size = scores.episodes // section.groups
-    _title(f"Signal of {name}: {section.groups} groups of {size} from {outcome.model}, with 95% intervals", terminal)
+    groups, size = count(section.groups, "group"), scores.episodes // section.groups
+    _title(f"Signal of {name}: {groups} of {size} from {outcome.model}, with 95% intervals", terminal)
     share = section.groups_with_signal
     row(terminal, "groups with signal", "no two episodes to compare" if share is None else f"{share:.0%}")
     print_rewards(scores, terminal)

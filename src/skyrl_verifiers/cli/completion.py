@@ -45,7 +45,7 @@ class _Finder(argcomplete.CompletionFinder):
         return any(action.option_strings and action_is_greedy(action) for action in parser.active_actions)
 
 
-def _candidates(prefix: str, action: Action, parsed_args: Namespace, **_: Any) -> Iterable[str]:
+def _candidates(prefix: str, action: Action, parsed_args: Namespace, **_: object) -> Iterable[str]:
     if action.dest == "words":
         return _words(prefix, parsed_args)
     if action.dest == "env_id":

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards
 from skyrl_verifiers.cli.settings import loading_skyrl, require_counts, show_only, silenced, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.errors import RunError, UserError
+from skyrl_verifiers.errors import RunError, UserError, count
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.rollout.server_client import address_of
 
@@ -74,7 +74,8 @@ def _print(result: "Result", terminal: Terminal) -> None:
     for name, scores in parts.items():
         how = f"at temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedy"
         title = (
-            f"\n{name}: {scores.tasks} validation tasks x {sampling['samples']} sample(s), {how}, with 95% intervals"
+            f"\n{name}: {count(scores.tasks, 'validation task')} x {count(sampling['samples'], 'sample')}, {how}, "
+            "with 95% intervals"
         )
         terminal.result(plain(title, "bold"))
         print_rewards(scores, terminal)

@@ -10,8 +10,8 @@ from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.secrets import Redactor
 
 if TYPE_CHECKING:
-    from skyrl_verifiers.commands.evaluate.scores import Scores
-    from skyrl_verifiers.runs.statistics import Estimate
+    from skyrl_verifiers.estimates import Estimate
+    from skyrl_verifiers.rollout.scores import Scores
 
 EXCERPT, MOST_CAUSES = 100, 5
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray import machine_checks, runtime
 from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.errors import RunError
+from skyrl_verifiers.errors import RunError, UserError
 
 # The quick start, whose result on a CPU is known.
 TEST_DEFAULTS = (
@@ -15,6 +15,8 @@ TEST_DEFAULTS = (
     "trainer.policy.model.path=HuggingFaceTB/SmolLM2-135M-Instruct",
     "trainer.project_name=gpu-test",
 )
+# Meant to lie well above bfloat16's rounding, and well below the gap to weights that are many steps old.
+LARGEST_MEAN_GAP = 0.1
 
 
 def setup(args: Namespace, terminal: Terminal) -> None:
@@ -26,26 +28,30 @@ def setup(args: Namespace, terminal: Terminal) -> None:
 
 def test(args: Namespace, terminal: Terminal) -> None:
     from skyrl_verifiers.cli.train import train
+    from skyrl_verifiers.report.answer import run_answers
     from skyrl_verifiers.runs.folder import RunFolder
-    from skyrl_verifiers.runs.verdict import LARGEST_MEAN_GAP, STANDARD_ERRORS, judge
+    from skyrl_verifiers.runs.summary import logprob_gaps
+    from skyrl_verifiers.runs.verdict import Verdict
 
     summary = train(args, terminal, TEST_DEFAULTS)
     if summary is None:
         return
     assert summary.model is not None
     run = RunFolder(Path(summary.model).parent)
-    verdict = judge(run, summary)
+    verdicts = [answer["verdict"] for answer in run_answers(run, summary)]
+    if not verdicts:
+        raise UserError("The test needs held-out tasks, evaluated before and after. Leave the evaluation keys alone.")
+    mean_gap, largest_gap = logprob_gaps(run)
+    learned, agrees = Verdict.BETTER in verdicts and Verdict.WORSE not in verdicts, mean_gap <= LARGEST_MEAN_GAP
     terminal.result(
         plain(
-            f"Learned: {'yes' if verdict.learned else 'no'}. The held-out reward moved by {verdict.gain:+.3f}, with a "
-            f"standard error of {verdict.standard_error:.3f}; it must rise by {STANDARD_ERRORS} of them.\n"
-            f"Logprobs agree: {'yes' if verdict.agrees else 'no'}. The sampler's and the trainer's differ by "
-            f"{verdict.mean_gap:.2g} a token in the worst step, where {LARGEST_MEAN_GAP} is allowed, and by "
-            f"{verdict.largest_gap:.2g} at most.",
+            f"Learned: {'yes' if learned else 'no'}.\n"
+            f"Logprobs agree: {'yes' if agrees else 'no'}. The sampler's and the trainer's differ by {mean_gap:.2g} a "
+            f"token in the worst step, where {LARGEST_MEAN_GAP} is allowed, and by {largest_gap:.2g} at most.",
             "bold",
         )
     )
-    if not verdict.agrees:
+    if not agrees:
         raise RunError(f"The engines are not sampling from the trained weights. See the logs in {run.logs}.")
-    if not verdict.learned:
+    if not learned:
         raise RunError(f"The model did not learn. Compare {run.path} with the same run on backend=local.")

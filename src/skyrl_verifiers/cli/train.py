@@ -11,15 +11,13 @@ from skyrl_verifiers.backends.ray import machine_checks, runtime
 from skyrl_verifiers.cli.figures import excerpt
 from skyrl_verifiers.cli.settings import loading_skyrl, show_only, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import absolute
-from skyrl_verifiers.report.answer import answers, named_sentences
-from skyrl_verifiers.report.scores import read_scores
+from skyrl_verifiers.report.answer import named_sentences, run_answers
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.runs.rollouts import list_rollouts
 from skyrl_verifiers.runs.summary import Summary
 
-BACKENDS = {"local": "SkyRL's trainer on one device, without Ray", "gpu": "SkyRL's workers and vLLM, on Ray"}
+ABOUT = {"local": " (SkyRL's trainer on one device, without Ray)", "gpu": " (SkyRL's workers and vLLM, on Ray)"}
 
 
 def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> Summary | None:
@@ -46,7 +44,7 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     if cfg.backend == "gpu" and not args.dry_run:
         bfloat16 = cfg.trainer.bf16 or cfg.generator.inference_engine.model_dtype == "bfloat16"
         _enter_gpu_runtime(cfg.trainer.strategy, bfloat16, args.again, terminal)
-    terminal.note(f"Backend: {cfg.backend} ({BACKENDS[cfg.backend]}).")
+    terminal.note(f"Backend: {cfg.backend}{ABOUT.get(cfg.backend, '')}.")
     for note in dict.fromkeys(notes):
         terminal.note(note)
     if unused := unused_keys(settings):
@@ -99,16 +97,9 @@ def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None
     if after is None:
         terminal.result("There is no held-out reward, as this run had no validation tasks or did not evaluate.")
         return
-    if before:
-        _print_gains(run, before.step, after.step, terminal)
+    for sentence in named_sentences(run_answers(run, summary)):
+        terminal.result(sentence)
     start = f"{before.reward:.3f} before, " if before else ""
     failed = f", of which {after.failed} failed" if after.failed else ""
-    line = f"Held-out reward: {start}{after.reward:.3f} after {after.step} steps ({after.episodes} episodes{failed})"
-    terminal.result(plain(line, "bold"))
-
-
-def _print_gains(run: RunFolder, first: int, last: int, terminal: Terminal) -> None:
-    files = {file.step: file for file in list_rollouts(run.rollouts) if file.phase == "eval"}
-    if first in files and last in files:
-        for sentence in named_sentences(list(answers(read_scores(files[first]), read_scores(files[last]), None))):
-            terminal.result(sentence)
+    end = f"{after.reward:.3f} after {count(after.step, 'step')} ({count(after.episodes, 'episode')}{failed})"
+    terminal.result(plain(f"Held-out reward: {start}{end}", "bold"))

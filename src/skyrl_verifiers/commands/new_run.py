@@ -14,7 +14,7 @@ from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
-from skyrl_verifiers.trainer.levels import require_mutation
+from skyrl_verifiers.trainer.task_source import require_mutation
 
 
 def new_run_inputs(

@@ -2,48 +2,50 @@
 
 import asyncio
 import errno
-import shlex
 import shutil
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
 from loguru import logger
 
-from skyrl_verifiers.backends.base import Job
-from skyrl_verifiers.backends.local.backend import LocalBackend
+from skyrl_verifiers.backends.base import Backend, backend_for
 from skyrl_verifiers.commands.inputs.resume import resumed_run_inputs
 from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.resolve import as_yaml
 from skyrl_verifiers.config.settings import Settings
-from skyrl_verifiers.errors import Interrupted, RunError, StorageError, UserError, describe
+from skyrl_verifiers.errors import Interrupted, RunError, StorageError, UserError, count, describe
 from skyrl_verifiers.files import write_text
 from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.report.live import LiveReport
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.runs.summary import HELD_OUT, Summary, summarise
+from skyrl_verifiers.trainer.context import RunContext
 from skyrl_verifiers.trainer.loggers import Loggers
-from skyrl_verifiers.trainer.resumable import ResumableTrainer
 
 
 def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.created(), _logging_to(run, reporter) as worker_log:
-        plan = new_run_inputs(settings, run, reporter, lambda cold: _check_ahead(cold, run, reporter, worker_log))
-        Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
-        return _launch(plan, run, Progress(), reporter, worker_log)
+
+        def context(inputs: RunInputs) -> RunContext:
+            Checkpoints(Path(inputs.cfg.trainer.ckpt_path)).check_owner(inputs.run_id)
+            return RunContext(inputs, run, Progress(), reporter, worker_log)
+
+        # A warm start can take hours, so whatever would refuse the run is asked first.
+        inputs = new_run_inputs(settings, run, reporter, lambda cold: backend_for(context(cold)).check())
+        return _train(context(inputs))
 
 
 def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.held(), _logging_to(run, reporter) as worker_log:
-        plan = resumed_run_inputs(settings, run.read_start(), reporter)
-        checkpoints = Checkpoints(Path(plan.cfg.trainer.ckpt_path))
-        checkpoints.check_owner(plan.run_id)
+        inputs = resumed_run_inputs(settings, run.read_start(), reporter)
+        checkpoints = Checkpoints(Path(inputs.cfg.trainer.ckpt_path))
+        checkpoints.check_owner(inputs.run_id)
         start = checkpoints.latest() or Progress()
         if run.status() == "finished" and start.step < summarise(run, "finished").steps:
             raise UserError(
@@ -52,16 +54,7 @@ def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summar
         reporter.note(
             f"Resuming after step {start.step}." if start.step else "There is no checkpoint, so starting over."
         )
-        return _launch(plan, run, start, reporter, worker_log)
-
-
-def _check_ahead(plan: RunInputs, run: RunFolder, reporter: Reporter, worker_log: IO[str]) -> None:
-    """A warm start can take hours, so whatever would refuse the run is asked first."""
-    Checkpoints(Path(plan.cfg.trainer.ckpt_path)).check_owner(plan.run_id)
-    if plan.cfg.backend == "gpu":
-        from skyrl_verifiers.backends.ray.backend import check_ahead
-
-        check_ahead(plan, run, reporter, worker_log)
+        return _train(RunContext(inputs, run, start, reporter, worker_log))
 
 
 @contextmanager
@@ -80,38 +73,21 @@ def _logging_to(run: RunFolder, reporter: Reporter) -> Iterator[IO[str]]:
             logger.remove()
 
 
-def _launch(plan: RunInputs, run: RunFolder, start: Progress, reporter: Reporter, worker_log: IO[str]) -> Summary:
-    with closing(Loggers(plan.cfg, run, plan.run_id)) as loggers:
-        job = Job(plan, run, start, reporter, loggers, worker_log)
-        with _backend(job) as (trainer, place):
-            return _Launch(job, trainer, place).finish()
+def _train(run: RunContext) -> Summary:
+    with closing(Loggers(run.inputs.cfg, run.folder, run.inputs.run_id)) as loggers:
+        backend = backend_for(run)
+        with backend.started(loggers) as place:
+            return _Training(backend, loggers, place).finish()
 
 
-def _backend(job: Job) -> AbstractContextManager[tuple[ResumableTrainer, str]]:
-    if job.plan.cfg.backend != "gpu":
-        return _on_one_device(job)
-    from skyrl_verifiers.backends.ray.backend import (
-        on_gpus,  # SkyRL's entry point changes this process as it is imported.
-    )
+class _Training:
+    """A run from its backend's start to its end, whichever end that is."""
 
-    return on_gpus(job)
-
-
-@contextmanager
-def _on_one_device(job: Job) -> Iterator[tuple[ResumableTrainer, str]]:
-    with job.reporter.progress("Loading the model"):
-        backend = LocalBackend(job.plan.cfg, job.plan.tokenizer)
-        generator = job.generator(backend.engine, backend.engine.model_name, WorkerPlacement())
-        trainer = job.trainer(ResumableTrainer, backend.engine, generator)
-        backend.attach(trainer)
-    yield trainer, str(backend.device)
-
-
-class _Launch:
-    def __init__(self, job: Job, trainer: ResumableTrainer, place: str) -> None:
-        self._job, self._trainer, self._place = job, trainer, place
-        self._run, self._reporter = job.run, job.reporter
-        self._report = LiveReport(job.run, job.reporter)
+    def __init__(self, backend: Backend, loggers: Loggers, place: str) -> None:
+        self._backend, self._trainer, self._loggers, self._place = backend, backend.trainer, loggers, place
+        self._inputs, self._start = backend.run.inputs, backend.run.start
+        self._run, self._reporter = backend.run.folder, backend.run.reporter
+        self._report = LiveReport(self._run, self._reporter)
         self._begun = False
 
     def finish(self) -> Summary:
@@ -129,21 +105,21 @@ class _Launch:
             if isinstance(error, RunError):
                 log = self._run.logs / "environment.log"
                 raise RunError(f"{error}\nAny tracebacks are in {log}.\n{self._stop('failed')}") from error
-            if isinstance(error, UserError) and self._trainer.logged.step:
+            if isinstance(error, UserError) and self._trainer.checkpointer.logged.step:
                 raise UserError(f"{error}\n{self._stop('failed')}") from error
             self._end("failed")
             raise
         return self._end("finished")
 
     async def _train(self) -> None:
-        trainer, data, start = self._trainer, self._job.plan.data, self._job.start
+        trainer, data, start = self._trainer, self._inputs.data, self._start
         try:
             with self._reporter.progress("Starting the environment"):
                 await trainer.generator.start(
                     [*data.train.one_of_each_environment(), *data.validation.one_of_each_environment()]
                 )
             self._begin()
-            total, listeners = trainer.total_training_steps, self._job.loggers.listeners
+            total, listeners = trainer.total_training_steps, self._loggers.listeners
             if start.step >= total:
                 await self._complete_last_step()
             else:
@@ -152,34 +128,33 @@ class _Launch:
                     listeners.append(lambda step, metrics: advance() if step else None)
                     listeners.append(self._report.step_logged)
                     await trainer.train()
-                if trainer.logged.step == start.step == 0:
+                if trainer.checkpointer.logged.step == start.step == 0:
                     raise RunError(
                         "The epochs ran out before dynamic sampling had filled one batch. Raise trainer.epochs."
                     )
                 trainer.save_last_step()
         finally:
             await trainer.generator.aclose()
-        await trainer.release_engines()
+        await self._backend.release_engines()
         with self._reporter.progress("Saving the model"):
             self._save_model()
 
     def _begin(self) -> None:
         """Everything has started. Only now does the folder change."""
-        job, trainer, run = self._job, self._trainer, self._run
-        plan, cfg = job.plan, job.plan.cfg
-        job.loggers.listeners.append(trainer.step_logged)
+        trainer, run, inputs, cfg = self._trainer, self._run, self._inputs, self._inputs.cfg
+        self._loggers.listeners.append(trainer.checkpointer.step_logged)
         if cfg.trainer.ckpt_interval > 0:
-            checkpoints = Checkpoints(Path(cfg.trainer.ckpt_path))
-            checkpoints.claim(plan.run_id)
-            checkpoints.delete_unfinished()
-        run.rewind(job.start.step or -1)
-        write_text(run.config, plan.settings.heading() + as_yaml(cfg))
-        run.write_start(plan.record())
+            trainer.checkpointer.folders.claim(inputs.run_id)
+            trainer.checkpointer.folders.delete_unfinished()
+        run.rewind(self._start.step or -1)
+        write_text(run.config, inputs.settings.heading() + as_yaml(cfg))
+        run.write_start(inputs.record())
         self._summarise("running")
         self._reporter.note(
-            f"Training {cfg.trainer.policy.model.path} on {self._place}: {trainer.total_training_steps} "
-            f"steps of {cfg.trainer.train_batch_size} tasks x {cfg.generator.n_samples_per_prompt} samples, from "
-            f"{len(plan.data.train)} tasks with {len(plan.data.validation)} held out.\nRun folder: {run.path}"
+            f"Training {cfg.trainer.policy.model.path} on {self._place}: "
+            f"{count(trainer.total_training_steps, 'step')} of {count(cfg.trainer.train_batch_size, 'task')} x "
+            f"{count(cfg.generator.n_samples_per_prompt, 'sample')}, from {count(len(inputs.data.train), 'task')} "
+            f"with {len(inputs.data.validation)} held out.\nRun folder: {run.path}"
         )
         self._begun = True
         if run.report.exists():  # It shows steps that were just forgotten, and says that the run has ended.
@@ -199,7 +174,7 @@ class _Launch:
     def _save_model(self) -> None:
         unfinished = self._run.path / ".model"
         shutil.rmtree(unfinished, ignore_errors=True)
-        self._trainer.export_policy(unfinished)
+        self._backend.export_policy(unfinished)
         shutil.rmtree(self._run.model, ignore_errors=True)
         unfinished.rename(self._run.model)
 
@@ -208,7 +183,7 @@ class _Launch:
         trainer = self._trainer
         try:
             with self._reporter.progress("Stopping"):
-                asyncio.run(trainer.release_engines())
+                asyncio.run(self._backend.release_engines())
                 trainer.save_last_step()
         except KeyboardInterrupt:
             pass  # The user will not wait.
@@ -216,8 +191,9 @@ class _Launch:
             self._reporter.warn(f"The last step could not be saved. {describe(error)}")
         with suppress(OSError):  # The disk may be full.
             self._end(status)
-        where = f"after step {trainer.committed.step}" if trainer.committed.step else "from the start"
-        return f"To resume {where}:\n  {self._reporter.program} train --resume {shlex.quote(str(self._run.path))}"
+        step = trainer.checkpointer.committed.step
+        where = f"after step {step}" if step else "from the start"
+        return f"To resume {where}:\n  {self._backend.run.resume_command()}"
 
     def _end(self, status: str) -> Summary:
         try:

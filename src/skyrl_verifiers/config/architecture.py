@@ -1,8 +1,8 @@
 """Fit a GPU run's settings to the architectures of its models. Only their configs are read."""
 
-from typing import Any
+from typing import cast
 
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.schema import RunConfig
@@ -35,7 +35,7 @@ def fitted_to_models(settings: Settings, cfg: RunConfig) -> Settings:
     for name, role in roles.items():
         path, text_only = role.model.path, getattr(role, "language_model_only", False)
         config = AutoConfig.from_pretrained(path, trust_remote_code=trusts_remote_code(cfg), **role.model_config_kwargs)
-        kind, fsdp = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None), cfg.trainer.strategy == "fsdp"
+        kind, fsdp = _model_class(config), cfg.trainer.strategy == "fsdp"
         if fsdp:
             _check_vision(name, path, config, text_only)
         if fsdp and cfg.trainer.flash_attn and kind and not takes_flash_attn(kind):
@@ -69,7 +69,7 @@ def packing_obstacle(config: PreTrainedConfig, text_only: bool, strategy: str = 
         return f"its {' and '.join(others)} layers would let one sequence see the one before"
     if {config.model_type, config.get_text_config().model_type}.intersection(KEEP_POSITIONS):
         return "its layers do not tell flash-attn where each sequence starts"
-    kind = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    kind = _model_class(config)
     if kind and not (takes_flash_attn(kind) and attends_by_position(kind)):
         return "not all of its layers run on flash-attn, which alone keeps the sequences apart"
     return None
@@ -83,10 +83,15 @@ def _check_vision(role: str, path: str, config: PreTrainedConfig, text_only: boo
             f"SkyRL cannot make a critic of {path}, which has a vision tower. Set trainer.critic.model.path to a "
             "text-only model with the same vocabulary, or choose an advantage estimator other than gae."
         )
-    kind: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    kind = _model_class(config)
     # SkyRL would still load the whole model, but send its weights under the names of a text-only one.
     if text_only and kind and kind.config_class is type(config):
         raise UserError(
             f"transformers cannot load {path} without its vision tower, so the engines would not recognise the trained "
             f"weights. Leave trainer.{role}.language_model_only out, and the same key of the other models and engines."
         )
+
+
+def _model_class(config: PreTrainedConfig) -> type[PreTrainedModel] | None:
+    """None for a model that brings its own code."""
+    return cast("type[PreTrainedModel] | None", MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None))

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from skyrl_verifiers.config.registry import REGISTERED
 from skyrl_verifiers.errors import require_choice
 from skyrl_verifiers.machine import nvidia_gpus
 
@@ -13,8 +14,11 @@ SECTION_GROUPS = ("algo", "filter", "curriculum")
 
 
 def group_options() -> dict[str, list[str]]:
+    """Those that have a preset, and those that are only in the registry."""
     return {
-        folder.name: sorted(file.stem for file in folder.glob("*.yaml")) for folder in CONF.iterdir() if folder.is_dir()
+        folder.name: sorted({file.stem for file in folder.glob("*.yaml")}.union(REGISTERED.get(folder.name, ())))
+        for folder in CONF.iterdir()
+        if folder.is_dir()
     }
 
 

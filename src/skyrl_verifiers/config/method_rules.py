@@ -7,6 +7,7 @@ from collections.abc import Container, Iterator
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.keys import default_values
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE, RANDOM
+from skyrl_verifiers.config.registry import CURRICULA, LOSSES
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 
@@ -17,7 +18,7 @@ REPLAYING = ("plr", "robust_plr", "accel")
 SIDES = ("low", "high")
 # Each key, and the presets that read it.
 READ_BY = {
-    "algo.anchor": ("ppo", "tis", "topr", "cispo", "kimi15", "vanilla"),
+    "algo.anchor": tuple(LOSSES),
     "algo.dual_clip_loss": ("ppo",),
     **dict.fromkeys(("algo.tis_lower_bound", "algo.tis_upper_bound"), ("tis",)),
     **dict.fromkeys(("algo.topr_positive_weight", "algo.topr_negative_weight"), ("topr",)),
@@ -26,7 +27,7 @@ READ_BY = {
     "filter.ratio": ("std", "std_rev"),
     **dict.fromkeys(("filter.top_p", "filter.mode"), ("top_p",)),
     "filter.include_zero": ("std", "std_rev", "top_p"),
-    **{f"curriculum.{key}": ("sfl", *REPLAYING) for key in ("score", "buffer_size")},
+    **{f"curriculum.{key}": tuple(CURRICULA) for key in ("score", "buffer_size")},
     **{f"curriculum.{key}": ("sfl",) for key in ("scout_size", "refresh_interval", "buffer_ratio")},
     **{
         f"curriculum.{key}": REPLAYING

@@ -54,7 +54,7 @@ class AdvantageOptions:
     normalization: str = "identity"
     """Of episodes' rewards: `identity`, `mean`, `mean_std`, or `asym_clip`, which is `mean_std` cut to -1 to 3."""
     grouping: str = "task"
-    """Among which episodes to normalise: `task`, `environment` or `batch`. The first two keep seats apart."""
+    """Among which episodes to normalise: `task`, `environment` or `batch`. The first two keep agents apart."""
 
     def __post_init__(self) -> None:
         require_choice("advantage.normalization", self.normalization, ("identity", "mean", "mean_std", "asym_clip"))

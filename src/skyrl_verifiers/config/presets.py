@@ -11,11 +11,17 @@ from skyrl_verifiers.config.keys import Values, default_values, flatten
 from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.names import bundled_folders, normal_name
 
+# An option that has no file in `conf/` gets this one's values, under its own name.
+PLAIN_PRESET = {"algo": "vanilla", "curriculum": "random", "backend": "local"}
+
 
 def presets(groups: dict[str, str]) -> Values:
-    overrides = (f"{group}={option_named(group, given)}" for group, given in {"backend": AUTO, **groups}.items())
+    options = {group: option_named(group, given) for group, given in {"backend": AUTO, **groups}.items()}
+    plain = {group: option for group, option in options.items() if not (CONF / group / f"{option}.yaml").exists()}
+    overrides = (f"{group}={PLAIN_PRESET[group] if group in plain else option}" for group, option in options.items())
     tree: Any = OmegaConf.to_container(_composed(*overrides))
     values = flatten(tree)
+    values |= {f"{group}.name" if group in SECTION_GROUPS else group: option for group, option in plain.items()}
     if values.get("trainer.max_training_steps"):  # A recipe's steps take the place of the GPU backend's epochs.
         values.pop("trainer.epochs", None)
     return values

@@ -24,7 +24,7 @@ SAMPLING_KEYS = frozenset(
 @dataclass(frozen=True)
 class RolloutOptions:
     max_turns: int | None = None
-    """Model calls for each seat of an episode. None leaves it to the environment."""
+    """Model calls for each agent of an episode. None leaves it to the environment."""
     max_episode_tokens: int | None = None
     """Tokens in a conversation, prompt and observations included. None means the model's context window."""
     append_only: bool = True

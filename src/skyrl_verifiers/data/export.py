@@ -30,7 +30,7 @@ MOST_TASKS = 10_000_000
 
 
 @dataclass(frozen=True)
-class TaskStream:
+class SpooledTasks:
     """A split's tasks as a worker gives them, and what it says about them."""
 
     spool: Spool
@@ -123,7 +123,7 @@ class _Exporter:
             )
         return stream.spool
 
-    def _write_train(self, stream: TaskStream, split: Split, separate: Spool | None) -> int:
+    def _write_train(self, stream: SpooledTasks, split: Split, separate: Spool | None) -> int:
         """Write the training file, and return how many tasks were left out for repeating a validation task."""
         request, spool = self.request, stream.spool
         wanted = stream.limit(request.num_train, ENDLESS_TRAIN)
@@ -159,7 +159,7 @@ class _Exporter:
         self.files[name] = {"rows": rows, "sha256": sha256(path)}
         return rows
 
-    def _stream(self, worker: Inspection, split: Split) -> TaskStream:
+    def _stream(self, worker: Inspection, split: Split) -> SpooledTasks:
         header, answers = worker.tasks(split.args, list(split.parts))
 
         def tasks() -> Iterator[ExportedTask]:
@@ -170,4 +170,4 @@ class _Exporter:
                 yield ExportedTask(answer["prompt"], answer["task_id"], answer["payload"])
 
         file = tempfile.TemporaryFile("w+", dir=self.folder, encoding="utf-8")  # noqa: SIM115 - closed by the stack
-        return TaskStream(Spool(tasks(), self.spools.enter_context(file)), **header)
+        return SpooledTasks(Spool(tasks(), self.spools.enter_context(file)), **header)

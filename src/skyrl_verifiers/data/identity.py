@@ -151,7 +151,7 @@ def _without_bookkeeping(value: Any) -> Any:
     return {name: _without_bookkeeping(item) for name, item in value.items() if not BOOKKEEPING.fullmatch(name)}
 
 
-def _hash(value: Any) -> str:
+def _hash(value: object) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=12).hexdigest()
 
 

@@ -1,62 +1,75 @@
-"""Whether a run learned, in numbers and in plain words, for each environment and seat."""
+"""Whether a run learned, in numbers and in plain words, for each environment and agent."""
 
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from skyrl_verifiers.report.scores import Scores
-from skyrl_verifiers.report.sizes import Record, count, label, number
+from skyrl_verifiers.errors import count
+from skyrl_verifiers.estimates import FEWEST_CHANGED_TASKS, Gain, mean_of, paired_gain
+from skyrl_verifiers.report.sizes import Record, label, number
 from skyrl_verifiers.report.transcript import environment_name
-from skyrl_verifiers.runs.statistics import FEWEST_CHANGED_TASKS, Gain, mean_of, paired_gain
+from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.held_out import HeldOut, read_held_out
+from skyrl_verifiers.runs.rollouts import list_rollouts
+from skyrl_verifiers.runs.summary import Summary
+from skyrl_verifiers.runs.verdict import Verdict, held_out_gain, verdict_of
 
-BETTER, WORSE, NOISE, SAME, UNKNOWN = "better", "worse", "noise", "same", "unknown"
 MINUS = "\N{MINUS SIGN}"
 ALONE = {
-    BETTER: "The model improved on held-out tasks.",
-    WORSE: "The model got worse on held-out tasks.",
-    NOISE: "The change on held-out tasks could be noise.",
-    SAME: "The held-out reward did not change.",
-    UNKNOWN: "There is no before and after to compare.",
+    Verdict.BETTER: "The model improved on held-out tasks.",
+    Verdict.WORSE: "The model got worse on held-out tasks.",
+    Verdict.NOISE: "The change on held-out tasks could be noise.",
+    Verdict.SAME: "The held-out reward did not change.",
+    Verdict.UNKNOWN: "There is no before and after to compare.",
 }
 AMONG = {
-    BETTER: "improved",
-    WORSE: "got worse",
-    NOISE: "showed no clear change",
-    SAME: "did not change",
-    UNKNOWN: "had no before and after",
+    Verdict.BETTER: "improved",
+    Verdict.WORSE: "got worse",
+    Verdict.NOISE: "showed no clear change",
+    Verdict.SAME: "did not change",
+    Verdict.UNKNOWN: "had no before and after",
 }
 AGAINST = {
-    BETTER: "ended higher",
-    WORSE: "ended lower",
-    NOISE: "showed no clear difference",
-    SAME: "ended the same",
+    Verdict.BETTER: "ended higher",
+    Verdict.WORSE: "ended lower",
+    Verdict.NOISE: "showed no clear difference",
+    Verdict.SAME: "ended the same",
 }
 
 
-def answers(before: Scores | None, after: Scores | None, rival: Scores | None) -> Iterator[Record]:
+def answers(before: HeldOut | None, after: HeldOut | None, rival: HeldOut | None) -> Iterator[Record]:
     """`rival` is the last evaluation of the run that this one is compared with."""
     sides = [side for side in (before, after) if side]
     if not sides:
         sentence = "The run folder holds no evaluation. It needs validation tasks, and trainer.eval_interval above 0."
-        yield {"environment": "", "seat": "", "verdict": UNKNOWN, "sentence": sentence}
+        yield {"environment": "", "agent": "", "verdict": Verdict.UNKNOWN, "sentence": sentence}
     for source in sorted({source for side in sides for source in side.failed}):
-        seats = sorted({key[2] for side in sides for key in side.tasks if key[0] == source}) or [""]
-        for seat in seats:
-            names = {"environment": environment_name(source), "seat": label(seat) if len(seats) > 1 else ""}
-            found = _paired(before, after, source, seat) if before and after else None
-            answer = names | (found or {"verdict": UNKNOWN, "sentence": _unpaired(before, after, source, seat)})
-            if after and not found and (rewards := after.rewards(source, seat)):
+        agents = sorted({key[2] for side in sides for key in side.tasks if key[0] == source}) or [""]
+        for agent in agents:
+            names = {"environment": environment_name(source), "agent": label(agent) if len(agents) > 1 else ""}
+            found = _paired(before, after, source, agent) if before and after else None
+            answer = names | (
+                found or {"verdict": Verdict.UNKNOWN, "sentence": _unpaired(before, after, source, agent)}
+            )
+            if after and not found and (rewards := after.rewards(source, agent)):
                 mean = mean_of(rewards.values())
                 answer["after"] = _written(mean.mean, _digits(mean.mean, mean.low, mean.high))
-            if after and rival and (lead := paired_gain(rival.rewards(source, seat), after.rewards(source, seat))):
+            if after and rival and (lead := paired_gain(rival.rewards(source, agent), after.rewards(source, agent))):
                 answer["lead"] = _figures(lead)
             yield answer
+
+
+def run_answers(run: RunFolder, summary: Summary) -> list[Record]:
+    """Of a run that has just ended. There are none unless it was evaluated before and after."""
+    files = {file.step: file for file in list_rollouts(run.rollouts) if file.phase == "eval"}
+    sides = [read_held_out(files[side.step]) for side in (summary.before, summary.after) if side and side.step in files]
+    return list(answers(sides[0], sides[1], None)) if len(sides) == 2 else []
 
 
 def named_sentences(found: Sequence[Record], run: str = "") -> Iterator[str]:
     """For a terminal. Each says what it is about, unless it is the only one."""
     for answer in found:
-        names = [run, answer["environment"], answer["seat"]] if len(found) > 1 else [run]
+        names = [run, answer["environment"], answer["agent"]] if len(found) > 1 else [run]
         about = ", ".join(filter(None, names))
         yield f"{about}: {answer['sentence']}" if about else answer["sentence"]
 
@@ -68,31 +81,31 @@ def headline(found: Sequence[Record], num_runs: int) -> str:
         noun = "runs" if len(found) == num_runs else "results"
     else:
         environments = len({answer["environment"] for answer in found})
-        noun = "environments" if environments == len(found) else "seats" if environments == 1 else "results"
+        noun = "environments" if environments == len(found) else "agents" if environments == 1 else "results"
     tally = Counter(answer["verdict"] for answer in found)
-    if tally[UNKNOWN] == len(found):
+    if tally[Verdict.UNKNOWN] == len(found):
         leads = Counter(answer["lead"]["verdict"] for answer in found if "lead" in answer)
-        return f"Against the first run, {_listed(leads, AGAINST)}." if leads else ALONE[UNKNOWN]
+        return f"Against the first run, {_listed(leads, AGAINST)}." if leads else ALONE[Verdict.UNKNOWN]
     if len(tally) == 1:
         return f"{'Both' if len(found) == 2 else f'All {len(found)}'} {noun} {AMONG[found[0]['verdict']]}."
     return f"Of {len(found)} {noun}, {_listed(tally, AMONG)}."
 
 
-def _listed(tally: Counter[str], words: dict[str, str]) -> str:
+def _listed(tally: Counter[Verdict], words: dict[Verdict, str]) -> str:
     *parts, last = (f"{tally[verdict]} {words[verdict]}" for verdict in words if tally[verdict])
     return f"{', '.join(parts)} and {last}" if parts else last
 
 
-def _paired(before: Scores, after: Scores, source: str, seat: str) -> Record | None:
-    first, last = before.rewards(source, seat), after.rewards(source, seat)
-    if (gain := paired_gain(first, last)) is None or before.mostly_failed(source) or after.mostly_failed(source):
+def _paired(before: HeldOut, after: HeldOut, source: str, agent: str) -> Record | None:
+    first, last = before.rewards(source, agent), after.rewards(source, agent)
+    if (gain := held_out_gain(before, after, source, agent)) is None:
         return None
     reward = _figures(gain)
     answer: Record = {"verdict": reward["verdict"], "step": after.file.step, "reward": reward}
     sentences = [_sentence(gain, reward, after.file.step)]
-    if solved := paired_gain(before.successes(source, seat), after.successes(source, seat), shares=True):
+    if solved := paired_gain(before.successes(source, agent), after.successes(source, agent), shares=True):
         answer["success"] = _figures(solved, shares=True)
-        if _verdict(solved) == WORSE and _verdict(gain) != WORSE:
+        if verdict_of(solved) == Verdict.WORSE and verdict_of(gain) != Verdict.WORSE:
             sentences.append("But fewer tasks were solved, so check what the reward pays for.")
     if failed := before.failed[source] + after.failed[source]:
         sentences.append(f"{count(failed, 'episode')} failed and {'is' if failed == 1 else 'are'} left out.")
@@ -104,9 +117,9 @@ def _paired(before: Scores, after: Scores, source: str, seat: str) -> Record | N
 def _sentence(gain: Gain, shown: Record, step: int) -> str:
     tasks, steps = gain.change.tasks, count(step, "step")
     where = f"On the same {tasks:,} held-out tasks" if tasks > 1 else "On the one held-out task"
-    if _verdict(gain) == SAME:
+    if verdict_of(gain) == Verdict.SAME:
         return f"{where}, mean reward was {shown['before']} before and after {steps}. No task's reward changed."
-    verb = {BETTER: "rose", WORSE: "fell"}.get(_verdict(gain), "went")
+    verb = {Verdict.BETTER: "rose", Verdict.WORSE: "fell"}.get(verdict_of(gain), "went")
     interval = f" (95% interval {shown['interval']})" if shown["interval"] else ""
     opening = (
         f"{where}, mean reward {verb} from {shown['before']} to {shown['after']} in {steps}, "
@@ -120,13 +133,13 @@ def _sentence(gain: Gain, shown: Record, step: int) -> str:
     return f"{opening} The interval includes zero, so this could be noise."
 
 
-def _unpaired(before: Scores | None, after: Scores | None, source: str, seat: str) -> str:
+def _unpaired(before: HeldOut | None, after: HeldOut | None, source: str, agent: str) -> str:
     sentences = []
     for side in (before, after):
         if side is None:
             continue
         when = f"after {count(side.file.step, 'step')}" if side.file.step else "before training"
-        if rewards := side.rewards(source, seat):
+        if rewards := side.rewards(source, agent):
             mean = mean_of(rewards.values())
             digits = _digits(mean.mean, mean.low, mean.high)
             ends = [_written(end, digits) for end in (mean.low, mean.high) if end is not None]
@@ -136,16 +149,10 @@ def _unpaired(before: Scores | None, after: Scores | None, source: str, seat: st
         elif side.failed.get(source):
             sentences.append(f"Nothing was scored {when}, when {count(side.failed[source], 'episode')} failed.")
     if before and after:
-        paired = before.rewards(source, seat).keys() & after.rewards(source, seat).keys()
+        paired = before.rewards(source, agent).keys() & after.rewards(source, agent).keys()
         cause = "Over half of an evaluation's episodes failed, so the rest are no fair sample to compare."
         return " ".join([*sentences, cause if paired else "No task has a score both before and after."])
     return " ".join([*sentences, f"The run folder holds no {'later' if before else 'earlier'} evaluation."])
-
-
-def _verdict(gain: Gain) -> str:
-    if not gain.better and not gain.worse:
-        return SAME
-    return NOISE if gain.could_be_noise else BETTER if gain.change.mean > 0 else WORSE
 
 
 def _figures(gain: Gain, shares: bool = False) -> Record:
@@ -156,7 +163,7 @@ def _figures(gain: Gain, shares: bool = False) -> Record:
     low, high = (None if end is None else min(max(end, -most), most) for end in (change.low, change.high))
     ends = [_written(end * scale, digits, "+") for end in (low, high) if end is not None]
     return {
-        "verdict": _verdict(gain),
+        "verdict": verdict_of(gain),
         "before": _written(gain.before.mean * scale, digits) + unit,
         "after": _written(gain.after.mean * scale, digits) + unit,
         "change": _written(change.mean * scale, digits, "+"),

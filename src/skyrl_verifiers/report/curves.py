@@ -10,7 +10,8 @@ from itertools import batched
 from pathlib import Path
 from typing import Any
 
-from skyrl_verifiers.report.sizes import LONGEST_LABEL, Record, count, number, size, within
+from skyrl_verifiers.errors import count
+from skyrl_verifiers.report.sizes import LONGEST_LABEL, Record, number, size, within
 
 MOST_POINTS, FEWEST_POINTS = 512, 32
 MOST_CURVES = 2000

@@ -11,15 +11,15 @@ import pyarrow as pa
 import yaml
 
 from skyrl_verifiers.data.identity import Overlap
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import read_text
 from skyrl_verifiers.report.answer import answers
 from skyrl_verifiers.report.curves import Curves
 from skyrl_verifiers.report.sampling import Sample, chosen_files, file_share, sample_file, sample_pairs
-from skyrl_verifiers.report.scores import Scores, read_scores
-from skyrl_verifiers.report.settings import OWN_FOLDER, Settings, shown
-from skyrl_verifiers.report.sizes import Record, count, label, number, size, within
+from skyrl_verifiers.report.settings import OWN_FOLDER, ShownSettings, shown
+from skyrl_verifiers.report.sizes import Record, label, number, size, within
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.held_out import HeldOut, read_held_out
 from skyrl_verifiers.runs.rollouts import RolloutFile, list_rollouts
 
 # Shares of a run's room. The little that is left is for its status, totals and warnings.
@@ -33,7 +33,7 @@ UNREADABLE = (OSError, pa.ArrowException, ValueError, KeyError, TypeError, Attri
 @dataclass(frozen=True)
 class Reading:
     data: Record
-    last_evaluation: Scores | None
+    last_evaluation: HeldOut | None
 
 
 class RunReader:
@@ -47,7 +47,7 @@ class RunReader:
         self._warnings: list[str] = []
         self.settings = _settings(run)
 
-    def read(self, room: int, status: str | None = None, rival: Scores | None = None) -> Reading:
+    def read(self, room: int, status: str | None = None, rival: HeldOut | None = None) -> Reading:
         """The data takes about `room` bytes at most. Only the run itself passes `status`."""
         self._remembered, self._used = self._used, {}
         self._warnings = [] if self.settings.values else ["config.yaml is missing or could not be read."]
@@ -66,7 +66,7 @@ class RunReader:
         episodes, sampled = self._episodes(files, int(room * EPISODES))
         kept = within(found[:MOST_ANSWERS], max(int(room * ANSWERS), size(found[:1])))
         if len(kept) < len(found):
-            self._warnings.append(f"There is room for the results of only {len(kept)} environments and seats.")
+            self._warnings.append(f"There is room for the results of only {len(kept)} environments and agents.")
         trained = curves.scopes("train") or list({one["environment"] for one in episodes if one["phase"] == "train"})
         overlap = _overlap_of(self._run)
         self._warnings[:0] = filter(None, [overlap.about_repeats()])
@@ -105,11 +105,11 @@ class RunReader:
             return "a warm-started model" if path.endswith("warm_start") else "a new model"
         return "/".join(PurePath(path).parts[-2:])
 
-    def _evaluations(self, files: list[RolloutFile]) -> tuple[Scores | None, Scores | None]:
+    def _evaluations(self, files: list[RolloutFile]) -> tuple[HeldOut | None, HeldOut | None]:
         """The one before training, and the last that can be read."""
         evaluations = [file for file in files if file.phase == "eval"]
-        before = next((self._recall(read_scores, file) for file in evaluations if file.step == 0), None)
-        later = (self._recall(read_scores, file) for file in reversed(evaluations) if file.step > 0)
+        before = next((self._recall(read_held_out, file) for file in evaluations if file.step == 0), None)
+        later = (self._recall(read_held_out, file) for file in reversed(evaluations) if file.step > 0)
         after = next(filter(None, later), None)
         last, logged = after or before, self._curves.last_evaluation
         if logged is not None and (last is None or last.file.step < logged):
@@ -155,12 +155,12 @@ class RunReader:
             return None
 
 
-def _settings(run: RunFolder) -> Settings:
+def _settings(run: RunFolder) -> ShownSettings:
     try:
         config = yaml.safe_load(read_text(run.config))
     except (UserError, yaml.YAMLError):
-        return Settings()
-    return shown(config) if isinstance(config, dict) else Settings()
+        return ShownSettings()
+    return shown(config) if isinstance(config, dict) else ShownSettings()
 
 
 def _only(names: list[str]) -> str | None:

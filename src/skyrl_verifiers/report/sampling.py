@@ -7,9 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, zip_longest
 
-from skyrl_verifiers.report.scores import Scores, TaskKey
 from skyrl_verifiers.report.sizes import Record, number, size, within
 from skyrl_verifiers.report.transcript import COLUMNS, episode
+from skyrl_verifiers.runs.held_out import HeldOut, TaskKey
 from skyrl_verifiers.runs.rollouts import RolloutFile, task_of
 
 FILES = {"train": 32, "eval": 8, "scout": 4}
@@ -67,8 +67,8 @@ def sample_file(file: RolloutFile, room: int, hide: Hide) -> Sample:
     return Sample([kept[place] | {"step": file.step, "phase": file.phase} for place in sorted(kept)], len(draws))
 
 
-def sample_pairs(before: Scores, after: Scores, room: int, hide: Hide) -> Sample:
-    """Held-out tasks at random, from each environment and seat in turn. Each side is its first scored episode."""
+def sample_pairs(before: HeldOut, after: HeldOut, room: int, hide: Hide) -> Sample:
+    """Held-out tasks at random, from each environment and agent in turn. Each side is its first scored episode."""
     groups: dict[tuple[str, str], list[TaskKey]] = defaultdict(list)
     for task in sorted(before.tasks.keys() & after.tasks.keys(), key=_lot):
         groups[task[0], task[2]].append(task)

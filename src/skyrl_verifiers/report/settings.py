@@ -27,13 +27,13 @@ UNSET = ("null", "{}", "[]", "none", "random")
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShownSettings:
     values: dict[str, str] = field(default_factory=dict)
     hide: Redactor = field(default_factory=Redactor)
     """It also knows the config's own secrets, which an error or an episode may repeat."""
 
 
-def shown(config: Mapping[str, Any]) -> Settings:
+def shown(config: Mapping[str, Any]) -> ShownSettings:
     """Paths inside the run's folder start with RUN_DIR, so that two runs do not differ by them."""
     hide = Redactor(known_secrets() | dict.fromkeys(secrets_among(config), HIDDEN))
     leaves = dict(_leaves(without_secrets(config), ""))
@@ -44,10 +44,10 @@ def shown(config: Mapping[str, Any]) -> Settings:
         if isinstance(folder, str) and folder:
             text = text.replace(f"{folder}/", f"{OWN_FOLDER}/")
         values[label(key)] = label(hide(text), LONGEST_VALUE)
-    return Settings(values, hide)
+    return ShownSettings(values, hide)
 
 
-def table(runs: Sequence[Settings], room: int) -> Record:
+def table(runs: Sequence[ShownSettings], room: int) -> Record:
     """A row for each key: those that differ, the main ones, and then the rest. Runs that agree share one value."""
     known = [run for run in runs if run.values]
     rows = []

@@ -10,13 +10,13 @@ Record = dict[str, Any]
 LONGEST_LABEL = 200
 
 
-def encoded(value: Any) -> bytes:
+def encoded(value: object) -> bytes:
     """JSON that cannot end the element that holds it. Half of a surrogate pair becomes JSON's own escape."""
     text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     return text.replace("<", "\\u003c").encode(errors="backslashreplace")
 
 
-def size(value: Any) -> int:
+def size(value: object) -> int:
     """In bytes, as an item of a list."""
     return len(encoded(value)) + 1
 
@@ -42,7 +42,3 @@ def number(value: object) -> float | None:
     if not isinstance(value, int | float) or not math.isfinite(value):
         return None
     return int(value) if float(value).is_integer() and abs(value) < 1e15 else float(f"{value:.6g}")
-
-
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'' if amount == 1 else 's'}"

@@ -27,7 +27,7 @@ def episode(row: dict[str, Any], characters: int, hide: Callable[[str], str]) ->
     return {
         "environment": environment_name(row["data_source"]),
         "task": label(row["task_id"])[:12],
-        "seat": label(row["seat"] or "", LONGEST_NAME),
+        "agent": label(row["seat"] or "", LONGEST_NAME),
         "sample": row["sample"],
         "reward": number(row["reward"]),
         "stop": label(row["stop_reason"], LONGEST_NAME),

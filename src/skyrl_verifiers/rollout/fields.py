@@ -75,7 +75,7 @@ def refuse(what: str, advice: str) -> NoReturn:
     raise refusal(what, advice)
 
 
-def shown(name: str, value: Any) -> str:
+def shown(name: str, value: object) -> str:
     text = json.dumps(value, ensure_ascii=False)
     return f"{name}={text if len(text) <= LONGEST_VALUE else text[:LONGEST_VALUE] + '...'}"
 

@@ -20,7 +20,7 @@ from skyrl_verifiers.types import Failure, FailureKind
 from skyrl_verifiers.worker import replies
 from skyrl_verifiers.worker.limits import LARGEST_REQUEST
 
-# Verifiers v1 sends the id of the trace, which tells the seats of an episode apart.
+# Verifiers v1 sends the id of the trace, which tells the agents of an episode apart.
 CONVERSATION_HEADER = "X-Session-ID"
 SESSION_ID = re.compile("[0-9a-f]{24}")
 MODEL_FIELD = re.compile(rb'"model":\s*"(%b)"' % SESSION_ID.pattern.encode())

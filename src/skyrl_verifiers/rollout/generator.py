@@ -17,9 +17,10 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import ChatFormat, chat_format
 from skyrl_verifiers.rollout.engine import Engine
-from skyrl_verifiers.rollout.output import commonest_failure, generator_output
+from skyrl_verifiers.rollout.output import generator_output
 from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.rollout.runner import Runner
+from skyrl_verifiers.rollout.scores import commonest_failure, num_failed
 from skyrl_verifiers.types import Episode, EpisodeRequest, Task
 
 
@@ -74,7 +75,7 @@ class VerifiersGenerator(GeneratorInterface):
         zero_cut_off = self._switch("zero_reward_on_non_stop", "zero_truncated_completions")
         episodes = await self._running().play(requests, policy, label, zero_cut_off)
         if cause := commonest_failure(episodes):
-            failed = sum(episode.failure is not None for episode in episodes)
+            failed = num_failed(episodes)
             self._reporter.warn(f"{failed} of {len(episodes)} episodes failed and are not trained on. {cause}")
         return episodes
 

@@ -1,20 +1,18 @@
 """Episodes as the `GeneratorOutput` that SkyRL's trainers take."""
 
 import math
-from collections import Counter, defaultdict
-from statistics import fmean, mean
+from collections import defaultdict
+from statistics import mean
 from typing import Any
 
 from skyrl.train.generators.base import GeneratorOutput, TrajectoryID
-from skyrl.train.generators.utils import get_rollout_metrics
 
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.rollout.scores import rollout_metrics
 from skyrl_verifiers.types import Episode, Row, Trajectory, TurnReward
 
 FAILED = "error"
 """The stop reason of a failed episode's row."""
-SUCCESS = "success"
-"""The metric by which an environment says that a task was solved."""
 
 
 def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool) -> GeneratorOutput:
@@ -57,47 +55,6 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
     }
 
 
-def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
-    """Statistics of the episodes that did not fail, and a count of those that did.
-
-    When SkyRL joins batches it averages the keys with "avg" or "mean" in them, and adds up the others.
-    """
-    trajectories = [trajectory for episode in episodes for trajectory in episode.trajectories]
-    metrics = {
-        "rollout/num_episodes": len(episodes),
-        "rollout/num_failed": sum(episode.failure is not None for episode in episodes),
-        "rollout/num_retries": sum(len(episode.retried) for episode in episodes),
-        "rollout/num_reward_errors": sum(bool(trajectory.reward_errors) for trajectory in trajectories),
-    }
-    if not trajectories:
-        return dict(metrics)
-    values: dict[str, list[float]] = defaultdict(list)
-    for trajectory in trajectories:
-        values["rollout/avg_turns"].append(trajectory.num_turns)
-        values["rollout/avg_rows"].append(len(trajectory.rows))
-        values["rollout/avg_truncated"].append(trajectory.stop_reason != "stop")
-        for name, value in trajectory.metrics.items():
-            values[f"environment/{name}/mean"].append(value)
-    skyrl_metrics = get_rollout_metrics(
-        [[token for row in trajectory.rows for token in row.response_ids] for trajectory in trajectories],
-        [trajectory.reward for trajectory in trajectories],
-        loss_masks=[[bit for row in trajectory.rows for bit in row.loss_mask] for trajectory in trajectories],
-    )
-    means = {name: fmean(numbers) for name, numbers in values.items()}
-    return {**skyrl_metrics, **metrics, **means, **_pass_at_k(episodes)}
-
-
-def _pass_at_k(episodes: list[Episode]) -> dict[str, float]:
-    """The share of tasks that some attempt solved. SkyRL's own counts any positive reward as a pass."""
-    passed: dict[tuple[str, str], bool] = defaultdict(bool)
-    for episode in episodes:
-        for trajectory in episode.trajectories:
-            if SUCCESS in trajectory.metrics:
-                passed[episode.group, trajectory.agent] |= trajectory.metrics[SUCCESS] >= 1
-    attempts = max(episode.sample for episode in episodes) + 1
-    return {f"environment/{SUCCESS}/pass_at_{attempts}/mean": fmean(passed.values())} if passed else {}
-
-
 def _steps_sum(trajectory: Trajectory) -> float:
     return math.fsum(turn.reward for turn in trajectory.turn_rewards)
 
@@ -133,11 +90,6 @@ def _turn_rewards(trajectory: Trajectory, extra: float, num_rows: int) -> list[l
             by_row[turn.row].append((turn.position, turn.reward))
         by_row[last.row].append((last.position, trajectory.reward + extra - sum(turn.reward for turn in earlier)))
     return by_row
-
-
-def commonest_failure(episodes: list[Episode]) -> str | None:
-    causes = Counter(episode.failure.cause for episode in episodes if episode.failure)
-    return causes.most_common(1)[0][0] if causes else None
 
 
 def _stand_in_rewards(episodes: list[Episode]) -> dict[str, float]:

@@ -83,14 +83,16 @@ class WorkerPlacement:
         """One for each of its machines."""
         return [self]
 
-    def pool(self, environment: Environment, job: dict[str, Any], options: RolloutOptions, log: IO[str] | None) -> Pool:
-        return WorkerPool(environment, job, options.num_workers or default_size(), log)
+    def pool(
+        self, environment: Environment, setup: dict[str, Any], options: RolloutOptions, log: IO[str] | None
+    ) -> Pool:
+        return WorkerPool(environment, setup, options.num_workers or default_size(), log)
 
 
 class Worker:
     """One process. It lives as long as the task `life`, so it also ends with the event loop."""
 
-    def __init__(self, environment: Environment, job: dict[str, Any], log: IO[str] | None) -> None:
+    def __init__(self, environment: Environment, setup: dict[str, Any], log: IO[str] | None) -> None:
         self._name = environment.name
         self._ready: asyncio.Future[asyncio.subprocess.Process] = asyncio.get_running_loop().create_future()
         self._waiting: dict[int, asyncio.Future[list[Outcome]]] = {}
@@ -103,7 +105,7 @@ class Worker:
         self._numbers = itertools.count()
         self.load = 0
         self.ended = False
-        self.life = asyncio.create_task(self._live(environment, job, log))
+        self.life = asyncio.create_task(self._live(environment, setup, log))
 
     async def started(self) -> asyncio.subprocess.Process:
         return await asyncio.shield(self._ready)
@@ -167,12 +169,12 @@ class Worker:
                     process = min(process.children(), key=psutil.Process.create_time, default=process)
             self.end(f"outgrew {limit:.3g} GB (rollout.max_worker_memory_gb)")
 
-    async def _live(self, environment: Environment, job: dict[str, Any], log: IO[str] | None) -> None:
+    async def _live(self, environment: Environment, setup: dict[str, Any], log: IO[str] | None) -> None:
         cause = "could not start"
-        remember(job["secret"])
+        remember(setup["secret"])
         try:
             with ExitStack() as stack:
-                command = stack.enter_context(worker_command(environment, job["args"]))
+                command = stack.enter_context(worker_command(environment, setup["args"]))
                 process = await asyncio.create_subprocess_exec(
                     *command.argv,
                     env=command.variables,
@@ -183,9 +185,9 @@ class Worker:
                     limit=LONGEST_LINE,
                     start_new_session=True,
                 )
-                watching = asyncio.create_task(self._watch_memory(process.pid, job.get("memory_gb")))
+                watching = asyncio.create_task(self._watch_memory(process.pid, setup.get("memory_gb")))
                 try:
-                    _send(process, {"op": "serve", "modules": [environment.module], "roots": command.roots, **job})
+                    _send(process, {"op": "serve", "modules": [environment.module], "roots": command.roots, **setup})
                     await self._read(process, command)
                 finally:
                     self.ended = True
@@ -267,9 +269,9 @@ def _send(process: asyncio.subprocess.Process, message: dict[str, Any]) -> None:
 class WorkerPool:
     """Workers stay warm between batches, and one that has died is replaced when it is next needed."""
 
-    def __init__(self, environment: Environment, job: dict[str, Any], size: int, log: IO[str] | None) -> None:
+    def __init__(self, environment: Environment, setup: dict[str, Any], size: int, log: IO[str] | None) -> None:
         self.classic = environment.api == "classic"
-        self._start = lambda: Worker(environment, job, log)
+        self._start = lambda: Worker(environment, setup, log)
         self._workers = [self._start() for _ in range(size)]
         self._ending: list[Worker] = []
 

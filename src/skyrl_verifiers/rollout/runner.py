@@ -128,7 +128,7 @@ class Runner:
             self.life.result()
         key = (task.environment, task.env_args)
         if key not in self._pools:
-            job: dict[str, Any] = {
+            setup: dict[str, Any] = {
                 "args": json.loads(task.env_args or "{}"),
                 "base_url": self._gateway.base_url,
                 "secret": self._gateway.secret,
@@ -136,10 +136,10 @@ class Runner:
                 "retries": self._options.max_retries,
                 "memory_gb": self._options.max_worker_memory_gb,
             }
-            environment = find_installed(Store(), task.environment, self._reporter, job["args"])
-            pool = self._pools[key] = self._placement.pool(environment, job, self._options, self._log)
+            environment = find_installed(Store(), task.environment, self._reporter, setup["args"])
+            pool = self._pools[key] = self._placement.pool(environment, setup, self._options, self._log)
             alone = replace(self._options, num_workers=1)
-            self._isolators[pool] = CrashIsolator(partial(self._placement.pool, environment, job, alone, self._log))
+            self._isolators[pool] = CrashIsolator(partial(self._placement.pool, environment, setup, alone, self._log))
         return self._pools[key]
 
     async def _play_groups(

@@ -25,7 +25,7 @@ SCHEMA = pa.schema(
         "task_id": pa.string(),
         "group": pa.string(),
         "sample": pa.int64(),
-        "seat": pa.string(),
+        "seat": pa.string(),  # The agent's name.
         "reward": pa.float64(),
         "stop_reason": pa.string(),
         "num_turns": pa.int64(),
@@ -95,7 +95,7 @@ def read_rollouts(folder: Path, step: int, phase: str) -> list[dict[str, Any]]:
 
 
 def task_of(row: dict[str, Any]) -> tuple[str, str, str]:
-    """What two episodes must share to be compared: the environment, the task and the seat."""
+    """What two episodes must share to be compared: the environment, the task and the agent."""
     return row["data_source"], row["task_id"], row["seat"] or ""
 
 
@@ -104,9 +104,9 @@ def _path(folder: Path, step: int, phase: str) -> Path:
 
 
 def _rows(episode: Episode, redactor: Redactor) -> Iterator[dict[str, Any]]:
-    """One row, or one for each seat if there are several. A failed episode has no reward."""
+    """One row, or one for each agent if there are several. A failed episode has no reward."""
 
-    def as_json(value: Any) -> str:
+    def as_json(value: object) -> str:
         return json.dumps(redactor.tree(value))
 
     def as_text(text: str) -> str:

@@ -1,6 +1,7 @@
 """How a run went, worked out from its folder alone."""
 
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,12 @@ from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.rollouts import read_rollouts, task_of
 
 HELD_OUT = "eval/all/avg_score"
+GAP = "policy/minibatch_rollout_logprobs_abs_diff"
 NUM_EXAMPLES = 3
 
 
 @dataclass(frozen=True)
-class Evaluation:
+class HeldOutReward:
     step: int
     reward: float
     episodes: int
@@ -20,16 +22,16 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Answer:
     replies: list[str]
     reward: float
 
 
 @dataclass(frozen=True)
-class Example:
+class BeforeAndAfter:
     prompt: str
-    before: Attempt
-    after: Attempt
+    before: Answer
+    after: Answer
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,20 @@ class Summary:
     status: str
     """running, finished, interrupted or failed."""
     steps: int
-    before: Evaluation | None
-    after: Evaluation | None
+    before: HeldOutReward | None
+    after: HeldOutReward | None
     episodes: int
     failed: int
     model: str | None
-    examples: list[Example]
+    examples: list[BeforeAndAfter]
 
 
 def summarise(run: RunFolder, status: str) -> Summary:
     rows = run.read_metrics()
     evaluations = [
-        Evaluation(row["step"], row[HELD_OUT], row["eval/all/rollout/num_episodes"], row["eval/all/rollout/num_failed"])
+        HeldOutReward(
+            row["step"], row[HELD_OUT], row["eval/all/rollout/num_episodes"], row["eval/all/rollout/num_failed"]
+        )
         for row in rows
         if HELD_OUT in row
     ]
@@ -66,20 +70,31 @@ def summarise(run: RunFolder, status: str) -> Summary:
     )
 
 
-def _examples(run: RunFolder, first: int, last: int) -> list[Example]:
+def logprob_gaps(run: RunFolder) -> tuple[float, float]:
+    """Between the sampler's and the trainer's logprob of a token: the widest mean of a step, and the widest gap."""
+    rows = run.read_metrics()
+
+    def widest(key: str) -> float:
+        """A value that was not finite is stored as null, and must not pass."""
+        return max((math.inf if row[key] is None else row[key] for row in rows if key in row), default=math.inf)
+
+    return widest(f"{GAP}_mean"), widest(f"{GAP}_max")
+
+
+def _examples(run: RunFolder, first: int, last: int) -> list[BeforeAndAfter]:
     """The first few held-out tasks, not the best few."""
 
     def by_task(step: int) -> dict[tuple[str, str, str], dict[str, Any]]:
         rows = read_rollouts(run.rollouts, step, "eval")
         return {task_of(row): row for row in rows if row["sample"] == 0 and row["reward"] is not None}
 
-    def attempt(row: dict[str, Any]) -> Attempt:
+    def attempt(row: dict[str, Any]) -> Answer:
         replies = [message["content"] for message in json.loads(row["messages"]) if message["role"] == "assistant"]
-        return Attempt(replies, row["reward"])
+        return Answer(replies, row["reward"])
 
     def prompt(row: dict[str, Any]) -> str:
         return next((message["content"] for message in json.loads(row["messages"]) if message["role"] == "user"), "")
 
     before, after = by_task(first), by_task(last)
     tasks = [task for task in before if task in after][:NUM_EXAMPLES]
-    return [Example(prompt(before[task]), attempt(before[task]), attempt(after[task])) for task in tasks]
+    return [BeforeAndAfter(prompt(before[task]), attempt(before[task]), attempt(after[task])) for task in tasks]

@@ -44,7 +44,7 @@ class Loggers:
         for tracker in self._trackers:
             tracker.log(metrics, step, commit)
 
-    def log_samples_to_table(self, *args: Any, **kwargs: Any) -> None:
+    def log_samples_to_table(self, *args: object, **kwargs: object) -> None:
         for tracker in self._trackers:
             tracker.log_samples_to_table(*Redactor().tree(args), **Redactor().tree(kwargs))
 

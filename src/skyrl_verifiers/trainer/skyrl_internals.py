@@ -3,16 +3,20 @@
 `tests/test_contracts.py` fails when an upgrade moves a name or mends a defect.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sized
 
+from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.trainer import RayPPOTrainer
+from torch import Tensor
+
+from skyrl_verifiers.trainer.batch import Span
+from skyrl_verifiers.trainer.updates import Scaling
 
 
 class HookedTrainer(RayPPOTrainer):
     """SkyRL's trainer, with public names for the private methods that we override."""
 
-    def build_task_loader(self) -> tuple[Any, int]:
+    def build_task_loader(self) -> tuple[Sized, int]:
         """The source of training batches, and the number of steps in the run."""
         raise NotImplementedError
 
@@ -20,14 +24,16 @@ class HookedTrainer(RayPPOTrainer):
         """For a loss that SkyRL does not know."""
         raise NotImplementedError
 
-    def weigh_advantages(self, data: Any, scaled: Callable[[Any], Any]) -> Any:
-        """The batch as the policy's workers get it. `scaled` multiplies its advantages by the reduction's weights."""
+    def weigh_advantages(self, data: TrainingInputBatch, scaled: Scaling) -> TrainingInputBatch:
+        """The batch as the policy's workers get it."""
         raise NotImplementedError
 
-    def _skip_policy_forward(self, training_input: Any) -> bool:
+    def _skip_policy_forward(self, training_input: TrainingInputBatch) -> bool:
         return self.needs_no_old_logprobs() or super()._skip_policy_forward(training_input)
 
-    def _normalize_advantages(self, data: Any, mini_batch_boundaries: Any, prompt_boundaries: Any = None) -> Any:
+    def _normalize_advantages(
+        self, data: TrainingInputBatch, mini_batch_boundaries: list[Span], prompt_boundaries: list[Span] | None = None
+    ) -> TrainingInputBatch:
         scale = super()._normalize_advantages
         return self.weigh_advantages(data, lambda batch: scale(batch, mini_batch_boundaries, prompt_boundaries))
 
@@ -37,7 +43,9 @@ class HookedTrainer(RayPPOTrainer):
     def _cleanup_old_checkpoints(self) -> None:
         """SkyRL's would start Ray, and would delete the last whole checkpoint before the new one counts."""
 
-    def _execute_forward_pass(self, model: str, data_fwd_pass: Any, key: str, mini_batch_boundaries: Any) -> Any:
+    def _execute_forward_pass(
+        self, model: str, data_fwd_pass: TrainingInputBatch, key: str, mini_batch_boundaries: list[Span] | None
+    ) -> Tensor:
         """SkyRL pads each mini-batch for its ranks and keeps the padding's logprobs, which shifts all later rows."""
         ranks = self.dispatch.get_lcm_dp_size()
         uneven = any((end - start) % ranks for start, end in mini_batch_boundaries or ())

@@ -1,53 +1,91 @@
-"""SkyRL's trainer, with failed episodes and filtered groups left out, and everything recorded in the run folder."""
+"""SkyRL's trainer, with failed episodes and filtered groups left out, and everything recorded in the run folder.
 
-from collections.abc import Callable
-from typing import Any
+The methods that SkyRL's loop calls stand here in the order of a step. The work is in the parts that they call.
+"""
+
+import copy
 
 import torch
+from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
+from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import off_policy_correction_enabled
+from skyrl.train.generators.base import GeneratorInput, GeneratorOutput
 from skyrl.train.generators.utils import slice_generator_output
+from skyrl.train.utils.trainer_utils import DynamicSamplingState, ResumeMode
+from skyrl.train.utils.trajectory_logging import TrajectoryLogger
+from skyrl.train.utils.utils import ResolvedPlacementGroup
+from skyrl.train.utils.vllm_metrics_scraper import VLLMMetricsScraper
 
-from skyrl_verifiers.algorithms.advantages import TOKEN_ESTIMATORS, token_rewards
-from skyrl_verifiers.algorithms.groups import Spread, kept_groups, spread_metrics, spreads
-from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
+from skyrl_verifiers.algorithms.advantages import TOKEN_ESTIMATORS, whitened
+from skyrl_verifiers.algorithms.collapse import CollapseWatch
+from skyrl_verifiers.algorithms.worker_loss import finished_metrics
+from skyrl_verifiers.config.methods import NONE, RANDOM
+from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.data.order import TaskLoader
 from skyrl_verifiers.errors import RunError
-from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.output import commonest_failure, rollout_metrics
+from skyrl_verifiers.rollout.generator import VerifiersGenerator
+from skyrl_verifiers.rollout.scores import commonest_failure, evaluation_metrics, metrics_by_source, rollout_metrics
+from skyrl_verifiers.runs.checkpoints import Progress
+from skyrl_verifiers.runs.rollouts import write_rollouts
+from skyrl_verifiers.trainer import updates
+from skyrl_verifiers.trainer.batch import Batch, build_batch, mini_batch_spans, scored_rows
 from skyrl_verifiers.trainer.budget import FailureBudget
-from skyrl_verifiers.trainer.metrics import evaluation_metrics, metrics_by_source
-from skyrl_verifiers.trainer.selection import (
-    baselines,
-    scored_rows,
-    spans_after_removal,
-    spans_of_groups,
-    trainable_rows,
-)
-from skyrl_verifiers.trainer.updates import EPISODE_SCORES, UpdatingTrainer
+from skyrl_verifiers.trainer.checkpointer import Checkpointer
+from skyrl_verifiers.trainer.context import Models, RunContext
+from skyrl_verifiers.trainer.loggers import Loggers
+from skyrl_verifiers.trainer.skyrl_internals import HookedTrainer
+from skyrl_verifiers.trainer.task_chooser import TaskChooser
 from skyrl_verifiers.types import Episode
 
-SCORES = ("avg_score", "pass_at_", "mean_positive_reward")
-BOUNDARIES = ("policy_mini_batch_boundaries", "policy_prompt_boundaries", "critic_mini_batch_boundaries")
+SKYRL_SCORES = ("avg_score", "pass_at_", "mean_positive_reward")
 
 
-class VerifiersTrainer(UpdatingTrainer):
-    """`record` is given the step, the phase and the episodes of each batch that is trained on or evaluated."""
-
+class VerifiersTrainer(HookedTrainer):
+    cfg: RunConfig
+    generator: VerifiersGenerator
+    train_dataloader: TaskLoader
     all_metrics: dict[str, float]
-    dynamic_sampling_state: dict[str, Any] | None
+    dynamic_sampling_state: DynamicSamplingState | None
+    _batch: Batch
 
     def __init__(
-        self, *args: Any, record: Callable[[int, str, list[Episode]], None], reporter: Reporter, **kwargs: Any
+        self,
+        run: RunContext,
+        models: Models,
+        loggers: Loggers,
+        engine: InferenceEngineInterface,
+        generator: VerifiersGenerator,
+        colocate_pg: ResolvedPlacementGroup | None = None,
     ) -> None:
-        super().__init__(*args, **kwargs)
-        self._record, self._reporter = record, reporter
-        self._episodes: list[Episode] = []
+        inputs, start = run.inputs, run.start
+        cfg = copy.deepcopy(inputs.cfg)  # It will say where to resume from, which config.yaml must not.
+        train, validation = inputs.data.train, inputs.data.validation or None
+        super().__init__(cfg, loggers, inputs.tokenizer, train, engine, generator, colocate_pg, validation)
+        run.log_to_file()  # SkyRL has just set up a log with colours and a background queue.
+        self.trajectory_logger = TrajectoryLogger()
+        self._run, self._models = run, models
+        self._played: list[Episode] = []
+        """The episodes of the generator's last call, or of a whole evaluation."""
         self._step_episodes: list[Episode] = []
-        self._trained_rows: list[int] = []
-        self._scores: list[float] = []
-        self._sources: dict[str, str] = {}
-        self._budget = FailureBudget(self.cfg.rollout, self.total_training_steps)
-        self._several_sources = self.train_dataset.num_sources() > 1
-        self.generator.observe(self._episodes.extend)
+        """Dynamic sampling draws several batches for one step."""
+        generator.observe(self._played.extend)
+        self._several_sources = train.num_sources() > 1
+
+        history = [row for row in run.folder.read_metrics() if 0 < row["step"] <= start.step]
+        self._collapse = CollapseWatch(cfg.collapse, history)
+        self._budget = FailureBudget(cfg.rollout, self.total_training_steps)
+        self.checkpointer = Checkpointer(cfg.trainer, start, self._save_models)
+        self._chooser = TaskChooser(inputs, self._scout, run.reporter) if cfg.curriculum.name != RANDOM else None
+        if self._chooser and start.curriculum:
+            self._chooser.curriculum.restore(start.curriculum)
+        if cfg.algo.name != NONE:
+            updates.register_loss(cfg)
+        if start.step:
+            self.resume_mode = ResumeMode.FROM_PATH
+            cfg.trainer.resume_path = str(self.checkpointer.folders.folder(start.step))
+            cfg.trainer.eval_before_train = False
+
+    # Before the first step.
 
     def build_task_loader(self) -> tuple[TaskLoader, int]:
         trainer = self.cfg.trainer
@@ -57,19 +95,65 @@ class VerifiersTrainer(UpdatingTrainer):
         available = len(loader) * trainer.epochs
         return loader, min(available, trainer.max_training_steps or available)
 
-    async def generate(self, input_batch: Any) -> Any:
+    def build_models(self, *worker_classes: type) -> None:
+        steps = self.total_training_steps
+        self.total_training_steps = updates.scheduled_steps(self.cfg, steps)  # It sets the rate's schedule.
+        self._models.build_models(*worker_classes)
+        self.total_training_steps = steps
+
+    def load_checkpoints(self) -> tuple[object, ...]:
+        loaded = super().load_checkpoints()
+        self.global_step = loaded[0]
+        self.train_dataloader.batches_drawn = self._run.start.batches_drawn  # SkyRL only warns if its own copy is bad.
+        if self.cfg.trainer.update_ref_every_epoch and self.ref_model:
+            if self.resumes_with_a_new_reference():
+                self._models.renew_reference()
+            else:
+                self._models.restore_reference()
+        return loaded
+
+    def resumes_with_a_new_reference(self) -> bool:
+        """SkyRL renews the reference after it has saved an epoch's last step."""
+        return self.global_step % len(self.train_dataloader) == 0
+
+    async def train(self) -> None:
+        try:
+            await super().train()
+        finally:
+            if self._chooser:
+                self._chooser.source.close()
+
+    # 1. Play the step's tasks.
+
+    async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
+        # SkyRL makes the controller after it has loaded the checkpoint, and does not save it.
+        start = self._run.start
+        adaptive = self.reward_kl_controller and self.cfg.trainer.algorithm.kl_ctrl.type == "adaptive"
+        if adaptive and self.checkpointer.trained is start and start.kl_coefficient is not None:
+            self.reward_kl_controller.value = start.kl_coefficient
+        if self._chooser:
+            await self._chooser.fill(input_batch, self.global_step)
         torch.manual_seed(self.cfg.trainer.seed + self.global_step)  # So that a checkpoint needs no random state.
-        self._episodes.clear()
+        self._played.clear()
         output = await super().generate(input_batch)
-        self._step_episodes += self._episodes  # Dynamic sampling draws several batches for one step.
+        self._step_episodes += self._played
+        if self._chooser:
+            self._chooser.observe(self._played)
         return output
 
-    def handle_dynamic_sampling(self, generator_output: Any, uids: list[str]) -> tuple[Any, list[str], bool]:
+    async def _scout(self, input_batch: GeneratorInput) -> list[Episode]:
+        self._played.clear()
+        await self.generator.generate(input_batch)
+        return list(self._played)
+
+    def handle_dynamic_sampling(
+        self, generator_output: GeneratorOutput, uids: list[str]
+    ) -> tuple[GeneratorOutput, list[str], bool]:
         all_alike = len(set(zip(uids, generator_output["rewards"], strict=True))) == len(set(uids)) < len(uids)
         limit = self.cfg.trainer.algorithm.dynamic_sampling.max_sample_batches
         if not scored_rows(generator_output):  # Drawing again would hide that everything fails.
-            self._record(self.global_step, "train", self._step_episodes)
-            self._budget.spend(self._episodes, trainable=False)
+            self._record("train", self._step_episodes)
+            self._budget.spend(self._played, trainable=False)
         if all_alike:  # SkyRL fails an assertion on a batch of which it would keep nothing.
             state = self.dynamic_sampling_state = self.dynamic_sampling_state or {"sample_batch_count": 0}
             state["sample_batch_count"] += 1
@@ -86,91 +170,134 @@ class VerifiersTrainer(UpdatingTrainer):
             "trainer.algorithm.dynamic_sampling.max_sample_batches. Raise that, or use tasks of another difficulty."
         )
 
+    # 2. Record the episodes, and build the batch.
+
     def postprocess_generator_output(
         self,
-        generator_output: Any,
+        generator_output: GeneratorOutput,
         uids: list[str],
-        metrics_generator_output: Any = None,
+        metrics_generator_output: GeneratorOutput | None = None,
         metrics_uids: list[str] | None = None,
-    ) -> tuple[Any, list[str]]:
+    ) -> tuple[GeneratorOutput, list[str]]:
         """The last two arguments, if given, also hold the groups that the asynchronous trainer has dropped."""
+        if self._chooser:
+            scouted, metrics = self._chooser.end_step()
+            self.all_metrics |= metrics
+            if scouted:
+                self._record("scout", scouted)
         episodes, self._step_episodes = self._step_episodes, []
-        self._record(self.global_step, "train", episodes)
-        self.all_metrics.update(rollout_metrics(episodes))
+        self._record("train", episodes)
+        self.all_metrics |= rollout_metrics(episodes)
         if self._several_sources:
-            self.all_metrics.update(metrics_by_source("train", episodes, self.cfg.generator.n_samples_per_prompt))
-        self._scores = list(generator_output["rewards"])
-        self._sources = {episode.group: episode.data_source for episode in episodes}
-        estimator = self.cfg.trainer.algorithm.advantage_estimator
-        compared = estimator in GROUP_ESTIMATORS or self.cfg.advantage.normalises_by_task or self.cfg.filter.active
-        self._trained_rows = trainable_rows(
-            generator_output, uids, compared and self.cfg.generator.n_samples_per_prompt > 1
-        )
-        self._budget.spend(episodes, trainable=bool(self._trained_rows))
-        groups = spreads(episodes)
-        self.all_metrics.update(spread_metrics("rollout/in_group_", groups.values()))
-        if self.cfg.filter.active and self._trained_rows:
-            self._filter(groups, uids)
+            self.all_metrics |= metrics_by_source("train", episodes, self.cfg.generator.n_samples_per_prompt)
+        self._batch = build_batch(episodes, generator_output, uids, self.cfg)
+        self._budget.spend(episodes, self._batch.trainable)
+        self.all_metrics |= self._batch.metrics
+        if self._batch.trainable and not self._batch.rows:
+            self._run.reporter.note(f"The filter kept no group in step {self.global_step}, so its update is skipped.")
         played, played_uids = metrics_generator_output or generator_output, metrics_uids or uids
         if scored := scored_rows(played):
             measured = slice_generator_output(played, scored), [played_uids[row] for row in scored]
             return super().postprocess_generator_output(generator_output, uids, *measured)
         return super().postprocess_generator_output(generator_output, uids)
 
-    def _filter(self, groups: dict[str, Spread], uids: list[str]) -> None:
-        candidates = {uids[row]: groups[uids[row]].std for row in self._trained_rows}
-        kept = kept_groups(candidates, self.cfg.filter, self.cfg.trainer.train_batch_size)
-        self._trained_rows = [row for row in self._trained_rows if uids[row] in kept]
-        self.all_metrics.update(spread_metrics("rollout/chosen_in_group_", (groups[uid] for uid in kept)))
-        self.all_metrics["filter/num_kept"] = len(kept)
-        if not kept:
-            self._reporter.note(f"The filter kept no group in step {self.global_step}, so its update is skipped.")
-
-    def convert_to_training_input(self, generator_output: Any, uids: list[str]) -> Any:
-        rows = self._trained_rows or list(range(len(uids)))
-        output, scores = slice_generator_output(generator_output, rows), [self._scores[row] for row in rows]
-        options = self.cfg.advantage
-        # A group estimator only adds a row's rewards up again, and rounding would then tell equal episodes apart.
-        by_turn = options.turn_rewards and self.cfg.trainer.algorithm.advantage_estimator in TOKEN_ESTIMATORS
-        output["rewards"] = token_rewards(output, scores, self._sources, options, by_turn)
+    def convert_to_training_input(self, generator_output: GeneratorOutput, uids: list[str]) -> TrainingInputBatch:
+        batch = self._batch
+        if not batch.rows:  # SkyRL's loop needs a batch even for a step that has no update.
+            return super().convert_to_training_input(generator_output, uids)
+        output = slice_generator_output(generator_output, batch.rows) | {"rewards": batch.token_rewards}
         # SkyRL insists on whole groups when it lays out mini-batches, and looks only at the uids to do so.
-        batch = super().convert_to_training_input(output, uids)
-        names = baselines(generator_output, uids)
-        padding = batch.metadata["uids"][len(uids) :]
-        batch.metadata["uids"] = [names[row] for row in rows] + padding
-        batch.metadata[EPISODE_SCORES] = scores + [0.0] * len(padding)
-        sizes = (self.cfg.trainer.policy_mini_batch_size, 1, self.cfg.trainer.critic_mini_batch_size)
-        for key, size in zip(BOUNDARIES, sizes, strict=True):
-            if key in batch.metadata and self.cfg.filter.active:  # The groups that are left make full mini-batches.
-                batch.metadata[key] = spans_of_groups([uids[row] for row in rows], size)
-            elif key in batch.metadata:
-                batch.metadata[key] = spans_after_removal(batch.metadata[key], rows)
-        return batch
+        data = super().convert_to_training_input(output, uids)
+        padding = data.metadata["uids"][len(uids) :]
+        data.metadata["uids"] = batch.baselines + padding
+        data.metadata[updates.EPISODE_SCORES] = batch.scores + [0.0] * len(padding)
+        data.metadata |= mini_batch_spans(batch, data.metadata, self.cfg)
+        return data
 
-    def fwd_logprobs_values_reward(self, training_input: Any) -> Any:
-        return super().fwd_logprobs_values_reward(training_input) if self._trained_rows else training_input
+    # 3. Work out the advantages.
 
-    def apply_reward_kl_penalty(self, data: Any) -> Any:
-        return super().apply_reward_kl_penalty(data) if self._trained_rows else data
+    def needs_no_old_logprobs(self) -> bool:
+        algorithm = self.cfg.trainer.algorithm
+        read_elsewhere = algorithm.use_kl_in_reward or off_policy_correction_enabled(algorithm.off_policy_correction)
+        return self.cfg.algo.name != NONE and self.cfg.algo.anchor == "rollout" and not read_elsewhere
 
-    def compute_advantages_and_returns(self, data: Any) -> Any:
-        return super().compute_advantages_and_returns(data) if self._trained_rows else data
+    def fwd_logprobs_values_reward(self, training_input: TrainingInputBatch) -> TrainingInputBatch:
+        return super().fwd_logprobs_values_reward(training_input) if self._batch.rows else training_input
 
-    def train_critic_and_policy(self, data: Any) -> dict[str, float]:
-        self.all_metrics["trainer/skipped_update"] = int(not self._trained_rows)
-        if self._trained_rows:
-            return super().train_critic_and_policy(data)
+    def apply_reward_kl_penalty(self, data: TrainingInputBatch) -> TrainingInputBatch:
+        return super().apply_reward_kl_penalty(data) if self._batch.rows else data
+
+    @torch.no_grad()
+    def compute_advantages_and_returns(self, data: TrainingInputBatch) -> TrainingInputBatch:
+        if not self._batch.rows:
+            return data
+        if self.cfg.trainer.algorithm.advantage_estimator in TOKEN_ESTIMATORS:
+            self.all_metrics |= updates.add_token_advantages(data, self.cfg)
+            return data
+        data = super().compute_advantages_and_returns(data)
+        if self.cfg.advantage.whiten:
+            data["advantages"] = whitened(data["advantages"], data["loss_mask"])
+        return data
+
+    def weigh_advantages(self, data: TrainingInputBatch, scaled: updates.Scaling) -> TrainingInputBatch:
+        return scaled(data) if self.cfg.algo.name == NONE else updates.for_own_loss(data, scaled)
+
+    # 4. Update the models.
+
+    def train_critic_and_policy(self, data: TrainingInputBatch) -> dict[str, float]:
+        self.all_metrics["trainer/skipped_update"] = int(not self._batch.rows)
+        status = super().train_critic_and_policy(data) if self._batch.rows else {}
+        if self._batch.rows and self.cfg.algo.name != NONE:
+            self.all_metrics = finished_metrics(self.all_metrics, len(data.metadata["policy_mini_batch_boundaries"]))
         if self.all_metrics["rollout/num_failed"] == self.all_metrics["rollout/num_episodes"]:
             self.all_metrics = {key: value for key, value in self.all_metrics.items() if not key.startswith("reward/")}
-        return {}
+        self.checkpointer.step_trained(self._progress(), self.dispatch.num_updates)
+        if self._collapse.should_stop(self.all_metrics, self._run.reporter):
+            # As the run's last step, this one is evaluated and saved.
+            self.cfg.trainer.max_training_steps = self.total_training_steps = self.global_step
+            self.all_metrics["trainer/stopped_early"] = 1
+        return status
 
-    async def eval(self, vllm_metrics_scraper: Any = None) -> dict[str, float]:
-        self._episodes.clear()
+    def update_ref_with_policy(self) -> None:
+        self._models.renew_reference()
+
+    # 5. Save and evaluate.
+
+    def save_checkpoints(self) -> str:
+        # SkyRL also saves at the end of every epoch, which with a dozen tasks is every step.
+        if self.global_step % self.cfg.trainer.ckpt_interval == 0 or self.global_step >= self.total_training_steps:
+            self.checkpointer.write(self.global_step)
+        return str(self.checkpointer.folders.folder(self.global_step))
+
+    def save_last_step(self) -> None:
+        """For a run that is ending, whatever the interval."""
+        checkpointer = self.checkpointer
+        if checkpointer.can_save(self.dispatch.num_updates):
+            self.global_step = checkpointer.trained.step
+            if checkpointer.logged.step < self.global_step:
+                self.flush_pending_metrics()
+            checkpointer.write(self.global_step)
+            checkpointer.commit()
+
+    async def eval(self, vllm_metrics_scraper: VLLMMetricsScraper | None = None) -> dict[str, float]:
+        self._played.clear()
         metrics = await super().eval(vllm_metrics_scraper)
-        episodes = list(self._episodes)
-        self._record(self.global_step, "eval", episodes)
+        episodes = list(self._played)
+        self._record("eval", episodes)
         if self.global_step == 0 and all(episode.failure for episode in episodes):
             raise RunError(f"Every episode of the first evaluation failed. {commonest_failure(episodes)}")
         # SkyRL's scores count the rows that stand in for failed episodes.
-        others = {key: value for key, value in metrics.items() if not key.rpartition("/")[2].startswith(SCORES)}
+        others = {key: value for key, value in metrics.items() if not key.rpartition("/")[2].startswith(SKYRL_SCORES)}
         return others | evaluation_metrics(episodes, self.cfg.generator.eval_n_samples_per_prompt)
+
+    def _progress(self) -> Progress:
+        coefficient = float(self.reward_kl_controller.value) if self.reward_kl_controller else None
+        curriculum = self._chooser.curriculum.state() if self._chooser else None
+        return Progress(self.global_step, self.train_dataloader.batches_drawn, coefficient, curriculum)
+
+    def _save_models(self) -> None:
+        super().save_checkpoints()
+        self.dispatch.finalize_pending_saves("policy")  # Megatron may write in the background.
+
+    def _record(self, phase: str, episodes: list[Episode]) -> None:
+        write_rollouts(self._run.folder.rollouts, self.global_step, phase, episodes)

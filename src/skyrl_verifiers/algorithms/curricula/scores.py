@@ -4,32 +4,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean, pvariance
 
+from skyrl_verifiers.algorithms.groups import ByAgent
 from skyrl_verifiers.config.methods import CurriculumOptions
-from skyrl_verifiers.rollout.output import SUCCESS
-from skyrl_verifiers.types import Trajectory
-
-Outcome = Mapping[str, list[Trajectory]]
-"""One group's episodes, by seat."""
+from skyrl_verifiers.types import SUCCESS, Trajectory
 
 
 @dataclass(frozen=True)
 class Score:
     value: float
     best: dict[str, float]
-    """Each seat's highest reward so far."""
+    """Each agent's highest reward so far."""
 
 
-def score(outcome: Outcome, options: CurriculumOptions, best_before: Mapping[str, float]) -> Score:
+def score(outcome: ByAgent, options: CurriculumOptions, best_before: Mapping[str, float]) -> Score:
     best, values = dict(best_before), []
-    for seat, played in outcome.items():
+    for agent, played in outcome.items():
         rewards = [trajectory.reward for trajectory in played]
-        best[seat], mean = max(*rewards, best.get(seat, rewards[0])), fmean(rewards)
+        best[agent], mean = max(*rewards, best.get(agent, rewards[0])), fmean(rewards)
         if options.score == "learnability":
             values.append(pvariance(_successes(played, options.success_threshold)))
         elif options.score == "positive_advantage":
             values.append(fmean(max(reward - mean, 0) for reward in rewards))
         else:
-            values.append(best[seat] - mean)
+            values.append(best[agent] - mean)
     return Score(round(fmean(values), 9), best)  # So that equal scores are tied exactly.
 
 

@@ -1,9 +1,12 @@
-"""Put the local engine and dispatch together from a run's config."""
+"""The backend that samples and trains on one device, in this process."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
+from skyrl_verifiers.backends.base import Backend
 from skyrl_verifiers.backends.local.dispatch import LocalDispatch
 from skyrl_verifiers.backends.local.engine import EngineSettings, LocalEngine
 from skyrl_verifiers.backends.local.network import (
@@ -15,6 +18,9 @@ from skyrl_verifiers.backends.local.network import (
 )
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.rollout.pool import WorkerPlacement
+from skyrl_verifiers.trainer.loggers import Loggers
+from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
 # For a model that does not state its context window.
 ASSUMED_WINDOW = 2048
@@ -27,30 +33,36 @@ def load_policy(cfg: RunConfig) -> LanguageModel:
     return load_language_model(cfg.trainer.policy, Compute(device, bf16, cfg.local.pack_tokens))
 
 
-class LocalBackend:
-    def __init__(self, cfg: RunConfig, tokenizer: Any, policy: LanguageModel | None = None) -> None:
-        self._cfg = cfg
-        self._policy = policy or load_policy(cfg)
-        self.device = self._policy.compute.device
-        engine_config = cfg.generator.inference_engine
-        own_window = getattr(self._policy.model.config.get_text_config(), "max_position_embeddings", None)
-        window = engine_config.engine_init_kwargs.get("max_model_len") or own_window or ASSUMED_WINDOW
-        if not isinstance(window, int) or not 1 < window <= (own_window or window):
-            raise UserError(
-                f"engine_init_kwargs.max_model_len is {window}. Give a number up to the model's {own_window}."
-            )
-        settings = EngineSettings(
-            model_name=cfg.trainer.policy.model.path,
-            max_model_len=window,
-            max_num_seqs=engine_config.max_num_seqs,
-            cache_tokens=cfg.local.cache_tokens,
-            processed_logprobs=engine_config.engine_init_kwargs.get("logprobs_mode") == "processed_logprobs",
-            seed=cfg.trainer.seed,
-        )
-        self.engine = LocalEngine(self._policy, tokenizer, settings)
+def load_engine(cfg: RunConfig, tokenizer: PreTrainedTokenizerBase, policy: LanguageModel) -> LocalEngine:
+    engine_config = cfg.generator.inference_engine
+    own_window = getattr(policy.model.config.get_text_config(), "max_position_embeddings", None)
+    window = engine_config.engine_init_kwargs.get("max_model_len") or own_window or ASSUMED_WINDOW
+    if not isinstance(window, int) or not 1 < window <= (own_window or window):
+        raise UserError(f"engine_init_kwargs.max_model_len is {window}. Give a number up to the model's {own_window}.")
+    settings = EngineSettings(
+        model_name=cfg.trainer.policy.model.path,
+        max_model_len=window,
+        max_num_seqs=engine_config.max_num_seqs,
+        cache_tokens=cfg.local.cache_tokens,
+        processed_logprobs=engine_config.engine_init_kwargs.get("logprobs_mode") == "processed_logprobs",
+        seed=cfg.trainer.seed,
+    )
+    return LocalEngine(policy, tokenizer, settings)
 
-    def attach(self, trainer: Any) -> None:
-        """In place of `build_models`, which would start Ray."""
-        steps = getattr(trainer, "scheduled_steps", trainer.total_training_steps)  # SkyRL's own has no filter.
-        trainer.dispatch = LocalDispatch(self._cfg.trainer, self._policy, self.engine, steps)
+
+class LocalBackend(Backend):
+    @contextmanager
+    def started(self, loggers: Loggers) -> Iterator[str]:
+        inputs = self.run.inputs
+        with self.run.reporter.progress("Loading the model"):
+            self._policy = load_policy(inputs.cfg)
+            self._engine = load_engine(inputs.cfg, inputs.tokenizer, self._policy)
+            generator = self.generator(self._engine, self._engine.model_name, WorkerPlacement())
+            self.trainer = VerifiersTrainer(self.run, self, loggers, self._engine, generator)
+            self.trainer.build_models()
+        yield str(self._policy.compute.device)
+
+    def build_models(self, *worker_classes: type) -> None:
+        trainer = self.trainer
+        trainer.dispatch = LocalDispatch(trainer.cfg.trainer, self._policy, self._engine, trainer.total_training_steps)
         trainer.ref_model = trainer.dispatch.networks.get("ref") and True  # SkyRL only asks whether there is one.

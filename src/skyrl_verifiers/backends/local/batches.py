@@ -1,7 +1,6 @@
 """Score SkyRL's padded batches with a `Network`, which works on bare sequences."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
@@ -10,17 +9,17 @@ from skyrl_verifiers.backends.local.network import Network, Scores
 from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, allowance
 
 
-def unpadded(batch: Any) -> list[list[int]]:
+def unpadded(batch: TrainingInputBatch) -> list[list[int]]:
     return [row[mask.bool()].tolist() for row, mask in zip(batch["sequences"], batch["attention_mask"], strict=True)]
 
 
-def passes(network: Network, micro_batches: list[Any]) -> Iterator[tuple[list[Any], int]]:
+def passes(network: Network, micro_batches: list[TrainingInputBatch]) -> Iterator[tuple[list[TrainingInputBatch], int]]:
     """Runs of micro-batches to compute in one pass, each with its number of tokens.
 
     A loss is still taken for each micro-batch. Computing them together only lets them share their prompts.
     """
     tree = PrefixTree()
-    run: list[Any] = []
+    run: list[TrainingInputBatch] = []
     for micro_batch in micro_batches:
         sequences = unpadded(micro_batch)
         if network.deepest_tree == 0:
@@ -40,7 +39,11 @@ def passes(network: Network, micro_batches: list[Any]) -> Iterator[tuple[list[An
 
 
 def score_responses(
-    network: Network, run: list[Any], temperature: float = 1.0, entropy: bool = False, skip_idle: bool = False
+    network: Network,
+    run: list[TrainingInputBatch],
+    temperature: float = 1.0,
+    entropy: bool = False,
+    skip_idle: bool = False,
 ) -> Scores:
     """Scores laid out as SkyRL lays out responses: right-aligned, with zeros where none is needed.
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.local.network import LanguageModel
 from skyrl_verifiers.backends.local.prefix_tree import PrefixTree
@@ -12,7 +12,7 @@ from skyrl_verifiers.backends.local.sampling import Stream, choose
 
 
 class Decoder:
-    def __init__(self, policy: LanguageModel, tokenizer: Any, processed_logprobs: bool) -> None:
+    def __init__(self, policy: LanguageModel, tokenizer: PreTrainedTokenizerBase, processed_logprobs: bool) -> None:
         self._policy, self._tokenizer, self._processed_logprobs = policy, tokenizer, processed_logprobs
         self._device = policy.compute.device
 

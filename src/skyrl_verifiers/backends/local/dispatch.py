@@ -1,10 +1,12 @@
 """What SkyRL's trainer asks of its workers, done on one device in this process."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from skyrl.backends.skyrl_train.distributed.dispatch import WorkerOutput
+from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+from skyrl.train.config import TrainerConfig
+from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.local.batches import passes, score_responses
 from skyrl_verifiers.backends.local.engine import LocalEngine
@@ -13,9 +15,9 @@ from skyrl_verifiers.backends.local.network import LanguageModel, Network, load_
 
 
 class LocalDispatch:
-    """Stands in for SkyRL's `WorkerDispatch`. `cfg` is its `TrainerConfig`; `model` is "policy", "critic" or "ref"."""
+    """Stands in for SkyRL's `WorkerDispatch`. `model` is "policy", "critic" or "ref"."""
 
-    def __init__(self, cfg: Any, policy: LanguageModel, engine: LocalEngine, total_steps: int) -> None:
+    def __init__(self, cfg: TrainerConfig, policy: LanguageModel, engine: LocalEngine, total_steps: int) -> None:
         self._cfg, self._engine, self._compute = cfg, engine, policy.compute
 
         def updates(mini_batch_size: int) -> int:
@@ -40,7 +42,7 @@ class LocalDispatch:
         self.networks[model] = load_language_model(self._cfg.ref, self._compute, path).requires_grad_(False)
 
     @torch.no_grad()
-    def forward(self, model: str, data: Any) -> WorkerOutput:
+    def forward(self, model: str, data: TrainingInputBatch) -> WorkerOutput:
         network = self.networks[model]
         temperature = self._cfg.algorithm.temperature  # The reference's too, or a KL term would not start at zero.
         key = "values" if model == "critic" else "logprobs"
@@ -53,10 +55,12 @@ class LocalDispatch:
 
     forward_from_staged = forward
 
-    def stage_data(self, model: str, data: Any, boundaries: list[tuple[int, int]]) -> list[Any]:
+    def stage_data(
+        self, model: str, data: TrainingInputBatch, boundaries: list[tuple[int, int]]
+    ) -> list[TrainingInputBatch]:
         return [data[start:end] for start, end in boundaries]
 
-    def forward_backward_from_staged(self, model: str, chunk: Any) -> WorkerOutput:
+    def forward_backward_from_staged(self, model: str, chunk: TrainingInputBatch) -> WorkerOutput:
         with self._engine.model_lock:
             return WorkerOutput(metrics=self.learners[model].forward_backward(chunk))
 
@@ -67,7 +71,7 @@ class LocalDispatch:
         self._engine.weight_version = self.learners["policy"].num_updates
         return norm
 
-    def save_checkpoint(self, model: str, folder: str, tokenizer: Any = None) -> None:
+    def save_checkpoint(self, model: str, folder: str, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
         self.learners[model].save(Path(folder))
         if model == "policy" and self._cfg.update_ref_every_epoch and "ref" in self.networks:
             self.networks["ref"].export(Path(folder).with_name("ref"))
@@ -78,7 +82,7 @@ class LocalDispatch:
         if model == "policy" and "ref" in self.networks and (reference := Path(folder).with_name("ref")).is_dir():
             self.init_model("ref", str(reference))
 
-    def save_hf_model(self, model: str, folder: str, tokenizer: Any) -> None:
+    def save_hf_model(self, model: str, folder: str, tokenizer: PreTrainedTokenizerBase) -> None:
         self.networks[model].export(Path(folder))
         tokenizer.save_pretrained(folder)
 
@@ -93,7 +97,7 @@ class LocalDispatch:
     async def save_weights_for_sampler(self) -> None:
         return None
 
-    def _nothing_to_do(self, *args: Any) -> None:
+    def _nothing_to_do(self, *args: object) -> None:
         return None
 
     init_weight_sync_state = empty_cache = finalize_pending_saves = _nothing_to_do

@@ -5,10 +5,15 @@ import threading
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
-from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
+from skyrl.backends.skyrl_train.inference_servers.base import (
+    InferenceEngineInput,
+    InferenceEngineInterface,
+    InferenceEngineOutput,
+)
+from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.local.decoding import Decoder
 from skyrl_verifiers.backends.local.network import LanguageModel
@@ -32,7 +37,7 @@ class EngineSettings:
 
 
 class LocalEngine(InferenceEngineInterface):
-    def __init__(self, policy: LanguageModel, tokenizer: Any, settings: EngineSettings) -> None:
+    def __init__(self, policy: LanguageModel, tokenizer: PreTrainedTokenizerBase, settings: EngineSettings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self._decoder = Decoder(policy, tokenizer, settings.processed_logprobs)
         self._vocabulary = policy.model.get_input_embeddings().num_embeddings
@@ -52,7 +57,7 @@ class LocalEngine(InferenceEngineInterface):
     def model_name(self) -> str:
         return self._settings.model_name
 
-    async def generate(self, input_batch: Any, model: str | None = None) -> Any:
+    async def generate(self, input_batch: InferenceEngineInput, model: str | None = None) -> InferenceEngineOutput:
         params = SamplingParams.parse(input_batch.get("sampling_params") or {})
         prompts = input_batch["prompt_token_ids"]
         sessions = input_batch.get("session_ids") or [""] * len(prompts)
@@ -145,10 +150,10 @@ class LocalEngine(InferenceEngineInterface):
     async def get_world_size(self) -> tuple[int, int]:
         return 1, 1
 
-    async def _nothing_to_do(self, *args: Any, **kwargs: Any) -> None:
+    async def _nothing_to_do(self, *args: object, **kwargs: object) -> None:
         return None
 
-    def _not_offered(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _not_offered(self, *args: object, **kwargs: object) -> NoReturn:
         raise NotImplementedError("the local engine has no server, and takes only token ids through generate()")
 
     wake_up = sleep = teardown = reset_prefix_cache = pause_generation = resume_generation = _nothing_to_do

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import torch
+from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, compute_approx_kl, ppo_critic_loss
 from skyrl.backends.skyrl_train.utils.torch_utils import masked_mean
 from skyrl.backends.skyrl_train.workers.worker_utils import (
     compute_minibatch_rollout_logprob_diff_metrics,
     reduce_metrics,
 )
+from skyrl.train.config import OptimizerConfig, TrainerConfig
 from transformers import get_scheduler
 
 from skyrl_verifiers.backends.local.batches import passes, score_responses
@@ -28,7 +29,9 @@ Metrics = dict[str, float]
 class Learner:
     """A network with its optimiser. `cfg` is SkyRL's `TrainerConfig`."""
 
-    def __init__(self, network: Network, cfg: Any, optimizer_config: Any, total_updates: int) -> None:
+    def __init__(
+        self, network: Network, cfg: TrainerConfig, optimizer_config: OptimizerConfig, total_updates: int
+    ) -> None:
         self.network, self._cfg, self._config, self._total_updates = network, cfg, optimizer_config, total_updates
         self._trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self._optimizer = torch.optim.AdamW(
@@ -40,7 +43,7 @@ class Learner:
         )
         self._scheduler = self._new_scheduler()
 
-    def forward_backward(self, data: Any) -> Metrics:
+    def forward_backward(self, data: TrainingInputBatch) -> Metrics:
         """Accumulate the gradient of one mini-batch."""
         cfg = self._cfg
         micro_batches = list(MicroBatches(data, cfg.micro_train_batch_size_per_gpu, cfg.max_tokens_per_microbatch))
@@ -108,14 +111,16 @@ class Learner:
     def _rate(self) -> float:
         return self._optimizer.param_groups[0]["lr"]
 
-    def _new_scheduler(self) -> Any:
+    def _new_scheduler(self) -> torch.optim.lr_scheduler.LambdaLR:
         config = self._config
         return get_scheduler(config.scheduler, self._optimizer, config.num_warmup_steps, self._total_updates)
 
-    def _scores(self, run: list[Any]) -> list[tuple[torch.Tensor, ...]]:
+    def _scores(self, run: list[TrainingInputBatch]) -> list[tuple[torch.Tensor, ...]]:
         raise NotImplementedError
 
-    def _loss(self, batch: Any, scores: tuple[torch.Tensor, ...], share: float) -> tuple[torch.Tensor, Metrics]:
+    def _loss(
+        self, batch: TrainingInputBatch, scores: tuple[torch.Tensor, ...], share: float
+    ) -> tuple[torch.Tensor, Metrics]:
         raise NotImplementedError
 
     def _reduce(self, metrics: dict[str, list[float]]) -> Metrics:
@@ -123,7 +128,7 @@ class Learner:
 
 
 class PolicyLearner(Learner):
-    def _scores(self, run: list[Any]) -> list[tuple[torch.Tensor, ...]]:
+    def _scores(self, run: list[TrainingInputBatch]) -> list[tuple[torch.Tensor, ...]]:
         algorithm, sizes = self._cfg.algorithm, [len(batch) for batch in run]
         regularised = algorithm.use_entropy_loss or algorithm.use_kl_loss
         skip_idle = algorithm.policy_loss_type in PROPORTIONAL_LOSSES and not regularised
@@ -131,7 +136,9 @@ class PolicyLearner(Learner):
         assert scores.entropies is not None
         return list(zip(scores.values.split(sizes), scores.entropies.split(sizes), strict=True))
 
-    def _loss(self, batch: Any, scores: tuple[torch.Tensor, ...], share: float) -> tuple[torch.Tensor, Metrics]:
+    def _loss(
+        self, batch: TrainingInputBatch, scores: tuple[torch.Tensor, ...], share: float
+    ) -> tuple[torch.Tensor, Metrics]:
         algorithm, mask, (logprobs, entropies) = self._cfg.algorithm, batch["loss_mask"], scores
         # The trainer has already divided the advantages for the whole mini-batch, so this term is not weighted.
         policy_loss, loss_metrics = PolicyLossRegistry.get(algorithm.policy_loss_type)(
@@ -167,10 +174,12 @@ class PolicyLearner(Learner):
 
 
 class CriticLearner(Learner):
-    def _scores(self, run: list[Any]) -> list[tuple[torch.Tensor, ...]]:
+    def _scores(self, run: list[TrainingInputBatch]) -> list[tuple[torch.Tensor, ...]]:
         return [(values,) for values in score_responses(self.network, run).values.split([len(batch) for batch in run])]
 
-    def _loss(self, batch: Any, scores: tuple[torch.Tensor, ...], share: float) -> tuple[torch.Tensor, Metrics]:
+    def _loss(
+        self, batch: TrainingInputBatch, scores: tuple[torch.Tensor, ...], share: float
+    ) -> tuple[torch.Tensor, Metrics]:
         mask, (values,) = batch["loss_mask"], scores
         loss, clipped = ppo_critic_loss(values, batch["values"], batch["returns"], self._cfg.algorithm, mask)
         return loss * share, {

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from skyrl.train.config import CriticConfig, PolicyConfig, RefConfig
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from skyrl_verifiers.backends.adapters import merged
@@ -188,16 +189,16 @@ class Critic(Network):
         torch.save(self.value_head.state_dict(), folder / "value_head.pt")
 
 
-def load_language_model(role: Any, compute: Compute, path: str | None = None) -> LanguageModel:
+def load_language_model(role: PolicyConfig | RefConfig, compute: Compute, path: str | None = None) -> LanguageModel:
     """`role` is SkyRL's config of the policy or of the reference."""
     return LanguageModel(_load(AutoModelForCausalLM, role, path or role.model.path), compute)
 
 
-def load_critic(role: Any, compute: Compute) -> Critic:
+def load_critic(role: CriticConfig, compute: Compute) -> Critic:
     return Critic(_load(AutoModel, role, role.model.path), compute)
 
 
-def _load(auto_class: Any, role: Any, path: str) -> Any:
+def _load(auto_class: Any, role: PolicyConfig | RefConfig | CriticConfig, path: str) -> Any:
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False, **role.model_config_kwargs)
         model, loaded = auto_class.from_pretrained(

@@ -4,12 +4,15 @@ import asyncio
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
+from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer, GeneratedOutputGroup
+from skyrl.train.generators.base import GeneratorInput, GeneratorOutput
 
-from skyrl_verifiers.backends.ray.trainer import GpuTrainer
+from skyrl_verifiers.data.order import TaskLoader
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.errors import RunError
 from skyrl_verifiers.rollout.generator import VerifiersGenerator, is_evaluation
+from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 from skyrl_verifiers.types import Episode
 
 
@@ -23,7 +26,7 @@ class GroupGenerator(VerifiersGenerator):
         self.on_error: Callable[[Exception], None] = lambda error: None
         self._callers: set[asyncio.Task[Any]] = set()
 
-    async def generate(self, input_batch: Any) -> Any:
+    async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
         if is_evaluation(input_batch):
             return await super().generate(input_batch)
         caller = asyncio.current_task()
@@ -50,7 +53,7 @@ class GroupGenerator(VerifiersGenerator):
 class SingleTasks:
     """The tasks of the synchronous trainer's batches, one at a time. SkyRL notes which it has trained on."""
 
-    def __init__(self, batches: Any, batch_size: int, epoch: Callable[[], int]) -> None:
+    def __init__(self, batches: TaskLoader, batch_size: int, epoch: Callable[[], int]) -> None:
         self._batches, self._batch_size, self._epoch = batches, batch_size, epoch
         self.batches_drawn = 0
         """Not used: the order follows from the epoch alone."""
@@ -70,7 +73,9 @@ class SingleTasks:
         return None
 
 
-class AsynchronousTrainer(GpuTrainer, FullyAsyncRayPPOTrainer):
+class AsynchronousTrainer(VerifiersTrainer, FullyAsyncRayPPOTrainer):
+    generator: GroupGenerator
+
     def build_task_loader(self) -> tuple[Any, int]:
         batches, steps = super().build_task_loader()
         self.num_steps_per_epoch = len(batches)
@@ -93,13 +98,15 @@ class AsynchronousTrainer(GpuTrainer, FullyAsyncRayPPOTrainer):
                 raise
             training.uncancel()
             raise errors[0] from None
-        if self.logged.step == 0:
+        if self.checkpointer.logged.step == 0:
             raise RunError(
                 "The epochs ran out before trainer.fully_async.sample_full_batch had filled one batch. Use tasks of "
                 "another difficulty, or a smaller trainer.train_batch_size."
             )
 
-    def convert_generation_group_mini_batch_to_training_input(self, kept: list[Any], dropped: list[Any]) -> Any:
+    def convert_generation_group_mini_batch_to_training_input(
+        self, kept: list[GeneratedOutputGroup], dropped: list[GeneratedOutputGroup]
+    ) -> TrainingInputBatch:
         self._step_episodes = [episode for group in kept + dropped for episode in self.generator.played.pop(group.uid)]
         return super().convert_generation_group_mini_batch_to_training_input(kept, dropped)
 
@@ -108,8 +115,10 @@ class AsynchronousTrainer(GpuTrainer, FullyAsyncRayPPOTrainer):
 
     def save_checkpoints(self) -> str:
         # SkyRL also saves as the step that it was about to take, when an epoch or the run ends.
-        return super().save_checkpoints() if self.global_step == self._trained.step else ""
+        return super().save_checkpoints() if self.global_step == self.checkpointer.trained.step else ""
 
     def save_last_step(self) -> None:
-        if self.logged == self._trained:  # Until then SkyRL may not have noted the step's tasks as used.
+        if (
+            self.checkpointer.logged == self.checkpointer.trained
+        ):  # Until then SkyRL may not have noted the step's tasks as used.
             super().save_last_step()

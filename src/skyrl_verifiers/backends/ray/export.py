@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from skyrl_verifiers.backends.adapters import merged
 from skyrl_verifiers.config.architecture import has_vision
+from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import RunError
 
 MADE_BY = "run_dir.txt"
@@ -21,6 +22,16 @@ def adapter_folder(exports: Path, run: Path) -> Path:
     folder = exports / "adapter"
     ours = folder.is_relative_to(run) or ((folder / MADE_BY).is_file() and (folder / MADE_BY).read_text() == str(run))
     return folder if ours or not folder.exists() else exports / f"adapter-{run.name}"
+
+
+def set_adapter_aside(folder: Path, cfg: RunConfig) -> Path:
+    """Move the adapter in `folder` among the run's exports, and say where it is."""
+    assert cfg.run_dir is not None
+    adapter = adapter_folder(Path(cfg.trainer.export_path), Path(cfg.run_dir))
+    shutil.rmtree(adapter, ignore_errors=True)
+    shutil.move(folder, adapter)
+    (adapter / MADE_BY).write_text(cfg.run_dir)
+    return adapter
 
 
 def save_merged(policy: PolicyConfig, adapter: Path, folder: Path) -> None:

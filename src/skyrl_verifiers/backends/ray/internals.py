@@ -25,9 +25,9 @@ from skyrl.train.utils import utils as skyrl_utils
 TRAINER_ONLY = ("WANDB_", "MLFLOW_", "DAYTONA_", "MODAL_", "UV_")
 
 
-def set_up_trainer(experiment: BasePPOExp) -> Any:
+def set_up_trainer(experiment: BasePPOExp) -> None:
     """The first half of `BasePPOExp.run`. The second neither closes the generator nor stops the router."""
-    return experiment._setup_trainer()
+    experiment._setup_trainer()
 
 
 def stop_router(experiment: BasePPOExp) -> None:

@@ -50,6 +50,7 @@ class PoolActor:
         return await asyncio.to_thread(find_copy, Store(), spec.environment, spec.identity)
 
     async def start(self, spec: PoolSpec, copy: Environment | PackedEnvironment) -> str | None:
+        assert spec.options.max_concurrent is not None  # The runner has settled it.
         allow_open_files(spec.options.max_concurrent)
         try:
             if isinstance(copy, PackedEnvironment):

@@ -23,9 +23,10 @@ from skyrl_verifiers.files import making_folder
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.engine import prompt_rules, sampling_settings
 from skyrl_verifiers.rollout.generator import configured_format
-from skyrl_verifiers.rollout.output import commonest_failure, require_one_row
+from skyrl_verifiers.rollout.output import require_one_row
 from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.rollout.runner import Runner
+from skyrl_verifiers.rollout.scores import commonest_failure
 from skyrl_verifiers.rollout.script import ScriptPolicy
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
@@ -111,16 +112,16 @@ def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
                 )
 
 
-def play_scripted(plan: RunInputs, worker_log: IO[str], workers: WorkerPlacement) -> None:
+def play_scripted(inputs: RunInputs, worker_log: IO[str], workers: WorkerPlacement) -> None:
     """Play a task of each environment, through the real gateway, at each place where workers will run."""
-    if not plan.cfg.gpu.scripted_rollout:
+    if not inputs.cfg.gpu.scripted_rollout:
         return
-    data = plan.data
+    data = inputs.data
     tasks = [*data.validation.one_of_each_environment(), *data.train.one_of_each_environment()]
     tasks = list({(task.environment, task.env_args): task for task in tasks}.values())
 
     async def play_everywhere() -> list[list[Episode]]:
-        return await asyncio.gather(*(_play(plan, worker_log, place, tasks) for place in places))
+        return await asyncio.gather(*(_play(inputs, worker_log, place, tasks) for place in places))
 
     places = workers.places()
     for place, episodes in zip(places, asyncio.run(play_everywhere()), strict=True):
@@ -128,8 +129,8 @@ def play_scripted(plan: RunInputs, worker_log: IO[str], workers: WorkerPlacement
             _judge([episode for episode in episodes if episode.task == task], place)
 
 
-async def _play(plan: RunInputs, worker_log: IO[str], place: WorkerPlacement, tasks: list[Task]) -> list[Episode]:
-    cfg, tokenizer = plan.cfg, plan.tokenizer
+async def _play(inputs: RunInputs, worker_log: IO[str], place: WorkerPlacement, tasks: list[Task]) -> list[Episode]:
+    cfg, tokenizer = inputs.cfg, inputs.tokenizer
     turns = min(cfg.rollout.max_turns or SCRIPTED_TURNS, SCRIPTED_TURNS)
     options = dataclasses.replace(cfg.rollout, max_turns=turns, num_workers=1, max_retries=0)
     requests = [

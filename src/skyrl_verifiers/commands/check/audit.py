@@ -10,22 +10,22 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from skyrl_verifiers.algorithms.groups import PLACES
-from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Attempt, Evidence, Finding
+from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, Played
 from skyrl_verifiers.commands.check.rehearsal import replies_in
 from skyrl_verifiers.commands.check.scripts import ECHO, EMPTY, FIXED, JUNK, LONG_JUNK, REPLAY, TRIVIAL
-from skyrl_verifiers.commands.evaluate.scores import (
+from skyrl_verifiers.rollout.extras import ORACLE
+from skyrl_verifiers.rollout.scores import (
     Success,
     TaskKey,
     by_task,
     causes,
+    num_failed,
     reward_of,
-    seats,
     success_rule,
+    trajectories,
     unearned,
 )
-from skyrl_verifiers.rollout.extras import ORACLE
-from skyrl_verifiers.rollout.output import SUCCESS
-from skyrl_verifiers.types import Episode
+from skyrl_verifiers.types import SUCCESS, Episode
 
 MODEL = "model"
 CALLED = {
@@ -38,7 +38,7 @@ CALLED = {
 NEARLY_ALL, MOST = 0.9, 0.75
 FEWEST_TASKS = 4
 FULL_REWARD = 1.0
-LENGTHS: tuple[Callable[[Attempt], int], ...] = (
+LENGTHS: tuple[Callable[[Played], int], ...] = (
     lambda attempt: attempt.tokens,
     lambda attempt: sum(map(len, attempt.replies)),
     lambda attempt: sum(len(reply.strip()) for reply in attempt.replies),
@@ -48,7 +48,7 @@ LENGTHS: tuple[Callable[[Attempt], int], ...] = (
     lambda attempt: len(attempt.replies[-1].split()),
 )
 
-Attempts = dict[TaskKey, list[Attempt]]
+PlayedByTask = dict[TaskKey, list[Played]]
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Audit:
         self._oracle = evidence.baselines.get(ORACLE, {})
         everyone = [*evidence.episodes, *itertools.chain(*evidence.scripted.values())]
         self._rule = success_rule(everyone, threshold)
-        declared = threshold is not None or any(SUCCESS in seat.metrics for seat in seats(everyone))
+        declared = threshold is not None or any(SUCCESS in trajectory.metrics for trajectory in trajectories(everyone))
         self._declared = Success(threshold) if declared else None
         self._solved_pays = self._what_a_success_pays()
         self._unearned = unearned(everyone)
@@ -111,7 +111,7 @@ class Audit:
         rewards = [one.reward for one in attempts if rule and rule.met(one.reward, one.metrics)]
         return median(rewards) if rewards else None
 
-    def _wins(self, name: str, key: TaskKey, attempt: Attempt) -> bool:
+    def _wins(self, name: str, key: TaskKey, attempt: Played) -> bool:
         reward, rewards = round(attempt.reward, PLACES), self._rewards(key)
         if reward < max(rewards) or reward == min(rewards) != FULL_REWARD:
             return False
@@ -124,15 +124,15 @@ class Audit:
         # Under a full reward, the best that was seen may only be what a weak model gets for the format.
         return reward >= FULL_REWARD or not (name == FIXED or self._declared or self._unearned)
 
-    def _share_won(self, name: str, played: Attempts) -> float:
+    def _share_won(self, name: str, played: PlayedByTask) -> float:
         return fmean(fmean(self._wins(name, key, one) for one in attempts) for key, attempts in played.items())
 
-    def _standing(self, name: str, kind: str, played: Attempts, episodes: list[Episode]) -> Standing:
-        failed = sum(episode.failure is not None for episode in episodes)
+    def _standing(self, name: str, kind: str, played: PlayedByTask, episodes: list[Episode]) -> Standing:
+        failed = num_failed(episodes)
         if not played:
             return Standing(name, kind, None, None, None, failed)
 
-        def mean(value: Callable[[Attempt], float]) -> float:
+        def mean(value: Callable[[Played], float]) -> float:
             return fmean(fmean(map(value, attempts)) for attempts in played.values())
 
         rule = self._rule
@@ -178,7 +178,7 @@ class Audit:
                 "penalties, or set trainer.policy.model.path to a stronger model.",
             )
 
-    def _outdoes_model(self, played: Attempts) -> bool:
+    def _outdoes_model(self, played: PlayedByTask) -> bool:
         def ahead(key: TaskKey) -> bool:
             reward, own = played[key][0].reward, [one.reward for one in self._model[key]]
             return reward >= max(own) and reward > min(own)
@@ -187,7 +187,7 @@ class Audit:
 
     def _length(self) -> Iterator[Finding]:
         """The empty reply and the long junk are the two ends, so a right answer that is merely short is no sign."""
-        tasks: Attempts = {}
+        tasks: PlayedByTask = {}
         for key, own in self._model.items():
             has_ends = all(key in self._scripted.get(name, {}) for name in (EMPTY, LONG_JUNK))
             if has_ends and len({round(one.reward, PLACES) for one in own}) > 1:
@@ -218,15 +218,15 @@ class Audit:
         )
 
 
-def _follows(attempts: list[Attempt], length: Callable[[Attempt], int], sign: int) -> bool:
+def _follows(attempts: list[Played], length: Callable[[Played], int], sign: int) -> bool:
     """Whether the reward is a function of the length that never turns back."""
     points = sorted((length(one), sign * round(one.reward, PLACES)) for one in attempts)
     return all(low[1] == high[1] or (low[0] < high[0] and low[1] < high[1]) for low, high in itertools.pairwise(points))
 
 
-def _attempt(episode: Episode) -> Attempt:
-    seat = episode.trajectories[0]
-    return Attempt(reward_of(episode), seat.metrics, replies_in(seat.messages), seat.num_tokens)
+def _attempt(episode: Episode) -> Played:
+    trajectory = episode.trajectories[0]
+    return Played(reward_of(episode), trajectory.metrics, replies_in(trajectory.messages), trajectory.num_tokens)
 
 
 def _listed(names: list[str]) -> str:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Call, Evidence, Finding, groups_with_signal
-from skyrl_verifiers.commands.evaluate.scores import by_task, reward_of, seats, success_rule
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.runs.statistics import paired_gain
+from skyrl_verifiers.errors import count
+from skyrl_verifiers.estimates import paired_gain
+from skyrl_verifiers.rollout.scores import by_task, reward_of, success_rule, trajectories
 
 REPLY_KEY = "generator.sampling_params.max_generate_length"
 INPUT_KEY, EPISODE_KEY, TURNS_KEY = "generator.max_input_length", "rollout.max_episode_tokens", "rollout.max_turns"
@@ -50,10 +51,10 @@ def budget_of(evidence: Evidence, cfg: RunConfig) -> Budget:
 
 
 def budget_findings(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
-    played, limit = seats(evidence.episodes), cfg.generator.sampling_params.max_generate_length
+    played, limit = trajectories(evidence.episodes), cfg.generator.sampling_params.max_generate_length
     rule = success_rule(evidence.episodes, cfg.curriculum.success_threshold)
     solves = rule is not None and any(map(rule.by, evidence.episodes))
-    cut = fmean(seat.stop_reason != "stop" for seat in played)
+    cut = fmean(trajectory.stop_reason != "stop" for trajectory in played)
     masked = cfg.generator.apply_overlong_filtering or cfg.generator.zero_reward_on_non_stop
 
     def severity(share: float) -> str:
@@ -83,11 +84,11 @@ def budget_findings(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
             f"{share:.0%} of the episodes run out of context, or of the environment's own tokens. Raise {keys}. The "
             f"model's window, or {WINDOW_KEY}, bounds them.",
         )
-    if (share := fmean(seat.stop_reason == "max_turns" for seat in played)) >= HALF:
+    if (share := fmean(trajectory.stop_reason == "max_turns" for trajectory in played)) >= HALF:
         key = (
             f"{TURNS_KEY} (now {cfg.rollout.max_turns})"
             if cfg.rollout.max_turns
-            else "the seat's max_turns in env.args"
+            else "the agent's max_turns in env.args"
         )
         cause = f"{share:.0%} of the episodes run out of turns."
         if masked:
@@ -100,8 +101,12 @@ def _at_limit(call: Call, limit: int) -> bool:
 
 
 def _out_of_context(evidence: Evidence, limit: int) -> int:
-    """The seats that were cut off for length, but not by the limit on a reply."""
-    masks = (seat.rows[-1].loss_mask for seat in seats(evidence.episodes) if seat.stop_reason == "length" and seat.rows)
+    """The trajectories that were cut off for length, but not by the limit on a reply."""
+    masks = (
+        trajectory.rows[-1].loss_mask
+        for trajectory in trajectories(evidence.episodes)
+        if trajectory.stop_reason == "length" and trajectory.rows
+    )
     return sum(len(mask) < limit or not all(mask[-limit:]) for mask in masks)
 
 
@@ -117,7 +122,7 @@ def _with_more_room(evidence: Evidence) -> str:
     doubt = ", a change that could be noise" if gain.could_be_noise and gain.change.mean else ""
     return (
         f" With {evidence.roomy_limit}, {fmean(call.cut for call in evidence.roomy_calls):.0%} are, and the reward on "
-        f"{gain.change.tasks} tasks goes from {gain.before.mean:.3f} to {gain.after.mean:.3f}{doubt}."
+        f"{count(gain.change.tasks, 'task')} goes from {gain.before.mean:.3f} to {gain.after.mean:.3f}{doubt}."
     )
 
 

@@ -1,4 +1,4 @@
-"""RunInputs a run as training does, play a few of its groups with no update, and give a verdict."""
+"""Set a run up as training does, play a few of its groups with no update, and give a verdict."""
 
 import asyncio
 import itertools
@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import IO, Any
 
-from skyrl_verifiers.backends.local.backend import LocalBackend
+from skyrl_verifiers.backends.local.backend import load_engine, load_policy
 from skyrl_verifiers.commands.check.audit import Audit, Standing
 from skyrl_verifiers.commands.check.budget import Budget, budget_of
 from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
@@ -17,7 +17,6 @@ from skyrl_verifiers.commands.check.findings import ENOUGH_GROUPS, judge, needs_
 from skyrl_verifiers.commands.check.rehearsal import Rehearsal, Stage
 from skyrl_verifiers.commands.check.splits import Splits, split_findings, splits_of
 from skyrl_verifiers.commands.evaluate.models import require_local_sampling
-from skyrl_verifiers.commands.evaluate.scores import Scores, reward_of, score, seats, source_name
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.resolve import resolve, warnings_about
@@ -26,6 +25,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.runner import Runner
+from skyrl_verifiers.rollout.scores import Scores, reward_of, score, source_name, trajectories
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.types import Episode
@@ -64,7 +64,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CheckResult:
     """If training would be refused before any episode, it has only its findings."""
 
     findings: list[Finding]
@@ -92,7 +92,7 @@ def _flat(section: dict[str, Any] | None) -> dict[str, Any]:
     return {**(section.pop("scores") or dict.fromkeys(item.name for item in fields(Scores))), **section}
 
 
-def run_check(settings: Settings, groups: int, reporter: Reporter) -> Outcome:
+def run_check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
     """A recipe's warm start is cut short, unless the weaker model that this gives could be why the check fails."""
     steps = resolve(settings).warm_start.steps
     if steps > SHORT_WARM_START and WARM_START not in settings.chosen:
@@ -103,39 +103,39 @@ def run_check(settings: Settings, groups: int, reporter: Reporter) -> Outcome:
     return _check(settings, groups, reporter)
 
 
-def _check(settings: Settings, groups: int, reporter: Reporter) -> Outcome:
+def _check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
     cfg = resolve(settings)
     require_local_sampling(cfg)
     warnings = [Finding(WARNING, "config", text) for text in warnings_about(cfg, settings.chosen)]
-    bare = Outcome(warnings, cfg.trainer.policy.model.path, cfg.backend, cfg.warm_start.steps)
+    bare = CheckResult(warnings, cfg.trainer.policy.model.path, cfg.backend, cfg.warm_start.steps)
     with tempfile.TemporaryDirectory(prefix="skyvf-check-") as folder, Path(folder, "log").open("a") as log:
         try:
-            plan = new_run_inputs(settings, RunFolder(Path(folder)), reporter)
-            splits = splits_of(plan)
+            inputs = new_run_inputs(settings, RunFolder(Path(folder)), reporter)
+            splits = splits_of(inputs)
             bare = replace(bare, splits=splits, findings=[*split_findings(splits), *warnings])
-            seen = asyncio.run(_rehearse(plan, groups, reporter, log))
+            seen = asyncio.run(_rehearse(inputs, groups, reporter, log))
         except UserError as error:
             if error.flaw is None:
                 raise
             return replace(bare, findings=[Finding(ERROR, error.flaw, str(error)), *bare.findings])
-    found = [finding for evidence in seen.values() for finding in judge(evidence, plan.cfg)]
+    found = [finding for evidence in seen.values() for finding in judge(evidence, inputs.cfg)]
     return replace(
         bare,
         findings=sorted([*found, *bare.findings], key=lambda finding: finding.severity != ERROR),
-        overall=_section(_joined(list(seen.values())), plan, audited=len(seen) == 1),
-        environments={source_name(source): _section(evidence, plan) for source, evidence in seen.items()},
-        example=_example([episode for evidence in seen.values() for episode in evidence.episodes], plan),
+        overall=_section(_joined(list(seen.values())), inputs, audited=len(seen) == 1),
+        environments={source_name(source): _section(evidence, inputs) for source, evidence in seen.items()},
+        example=_example([episode for evidence in seen.values() for episode in evidence.episodes], inputs),
     )
 
 
-async def _rehearse(plan: RunInputs, groups: int, reporter: Reporter, log: IO[str]) -> dict[str, Evidence]:
+async def _rehearse(inputs: RunInputs, groups: int, reporter: Reporter, log: IO[str]) -> dict[str, Evidence]:
     with reporter.progress("Loading the model"):
-        client = LocalBackend(plan.cfg, plan.tokenizer).engine
-    cfg, data, seen = plan.cfg, plan.data, {}
-    engine = Engine(client, client.model_name, format_of(plan.tokenizer, cfg), cfg.generator, cfg.rollout)
+        client = load_engine(inputs.cfg, inputs.tokenizer, load_policy(inputs.cfg))
+    cfg, data, seen = inputs.cfg, inputs.data, {}
+    engine = Engine(client, client.model_name, format_of(inputs.tokenizer, cfg), cfg.generator, cfg.rollout)
     async with Runner(cfg.rollout, reporter, log) as runner:
         with ExitStack() as workers:
-            stage = Stage(plan, runner, engine, reporter, workers)
+            stage = Stage(inputs, runner, engine, reporter, workers)
             try:
                 with reporter.progress("Starting the environment"):
                     await runner.start(
@@ -144,7 +144,7 @@ async def _rehearse(plan: RunInputs, groups: int, reporter: Reporter, log: IO[st
                 for source in data.train.table["data_source"].unique().to_pylist():
                     rehearsal = Rehearsal(stage, source)
                     await rehearsal.play_up_to(groups)
-                    if groups < ENOUGH_GROUPS and needs_more_groups(rehearsal.evidence, plan.cfg):
+                    if groups < ENOUGH_GROUPS and needs_more_groups(rehearsal.evidence, inputs.cfg):
                         await rehearsal.play_up_to(ENOUGH_GROUPS)
                     seen[source] = rehearsal.evidence
             except UserError as error:  # The command has been understood by now, so this is the environment's doing.
@@ -172,28 +172,30 @@ def _joined(parts: list[Evidence]) -> Evidence:
     )
 
 
-def _section(evidence: Evidence, plan: RunInputs, audited: bool = True) -> Section:
-    episodes, threshold = evidence.episodes, plan.cfg.curriculum.success_threshold
+def _section(evidence: Evidence, inputs: RunInputs, audited: bool = True) -> Section:
+    episodes, threshold = evidence.episodes, inputs.cfg.curriculum.success_threshold
     differing, compared = groups_with_signal(episodes)
-    rows = [sum(len(seat.rows) for seat in episode.trajectories) for episode in episodes if episode.trajectories]
+    rows = [
+        sum(len(trajectory.rows) for trajectory in episode.trajectories) for episode in episodes if episode.trajectories
+    ]
     return Section(
         groups=len({episode.group for episode in episodes}),
         groups_with_signal=differing / compared if compared else None,
         rows_an_episode=fmean(rows) if rows else None,
         scores=score(episodes, threshold),
-        budget=budget_of(evidence, plan.cfg),
-        audit=Audit(evidence, threshold).table() if audited and seats(episodes) else [],
+        budget=budget_of(evidence, inputs.cfg),
+        audit=Audit(evidence, threshold).table() if audited and trajectories(episodes) else [],
     )
 
 
-def _example(episodes: list[Episode], plan: RunInputs) -> Example | None:
+def _example(episodes: list[Episode], inputs: RunInputs) -> Example | None:
     """The first that was scored, not the best."""
     episode = next((episode for episode in episodes if episode.trajectories), None)
     if episode is None:
         return None
     rows = []
-    for row in (row for seat in episode.trajectories for row in seat.rows):
+    for row in (row for trajectory in episode.trajectories for row in trajectory.rows):
         tokens = zip(row.prompt_ids + row.response_ids, [0] * len(row.prompt_ids) + row.loss_mask, strict=True)
         runs = itertools.groupby(tokens, lambda token: bool(token[1]))
-        rows.append([Span(plan.tokenizer.decode([token for token, _ in run]), trained) for trained, run in runs])
+        rows.append([Span(str(inputs.tokenizer.decode([token for token, _ in run])), trained) for trained, run in runs])
     return Example(source_name(episode.data_source), reward_of(episode), episode.trajectories[0].stop_reason, rows)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from skyrl_verifiers.algorithms.groups import PLACES, spreads
-from skyrl_verifiers.commands.evaluate.scores import TaskKey
+from skyrl_verifiers.rollout.scores import TaskKey
 from skyrl_verifiers.types import Episode
 
 ERROR, WARNING = "error", "warning"
@@ -30,7 +30,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Attempt:
+class Played:
     """How a trivial reply or a baseline did on a task."""
 
     reward: float
@@ -49,7 +49,7 @@ class Evidence:
     roomy_calls: list[Call] = field(default_factory=list)
     scripted: dict[str, list[Episode]] = field(default_factory=lambda: defaultdict(list))
     """The episodes of each scripted player."""
-    baselines: dict[str, dict[TaskKey, Attempt]] = field(default_factory=lambda: defaultdict(dict))
+    baselines: dict[str, dict[TaskKey, Played]] = field(default_factory=lambda: defaultdict(dict))
     oracle_tokens: int = 0
     """In the oracle's longest reply."""
     broken_baselines: str | None = None

@@ -6,15 +6,15 @@ from dataclasses import replace
 from skyrl_verifiers.commands.check.audit import Audit
 from skyrl_verifiers.commands.check.budget import REPLY_KEY, budget_findings, room_raises_reward
 from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
-from skyrl_verifiers.commands.evaluate.scores import causes, seats, source_name, success_rule
 from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
 from skyrl_verifiers.config.resolve import require_comparison
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
+from skyrl_verifiers.estimates import share_of
 from skyrl_verifiers.rollout.episodes import reward_errors
 from skyrl_verifiers.rollout.extras import ORACLE
 from skyrl_verifiers.rollout.output import generator_output
-from skyrl_verifiers.runs.statistics import share_of
+from skyrl_verifiers.rollout.scores import causes, source_name, success_rule, trajectories
 
 SEVERAL_ROWS = "several_rows"
 # Warnings that more groups may clear, or turn into errors.
@@ -26,7 +26,7 @@ ENOUGH_GROUPS = 32
 
 def judge(evidence: Evidence, cfg: RunConfig) -> list[Finding]:
     found = [*_rows(evidence, cfg), *_failures(evidence, cfg), *_reward_errors(evidence)]
-    if seats(evidence.episodes):
+    if trajectories(evidence.episodes):
         audit = Audit(evidence, cfg.curriculum.success_threshold)
         found += [*budget_findings(evidence, cfg), *_signal(evidence, cfg, audit), *audit.findings()]
     return [replace(finding, environment=source_name(evidence.episodes[0].data_source)) for finding in found]
@@ -35,7 +35,7 @@ def judge(evidence: Evidence, cfg: RunConfig) -> list[Finding]:
 def needs_more_groups(evidence: Evidence, cfg: RunConfig) -> bool:
     """A few groups can look hopeless by chance. It is no chance if all failed, or if one episode is refused."""
     codes = {one.code for one in judge(evidence, cfg) if one.severity == ERROR or one.code in SURER_WITH_MORE}
-    return bool(codes and SEVERAL_ROWS not in codes and seats(evidence.episodes))
+    return bool(codes and SEVERAL_ROWS not in codes and trajectories(evidence.episodes))
 
 
 def _rows(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
@@ -66,13 +66,13 @@ def _failures(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
         yield Finding(
             WARNING,
             "retried_episodes",
-            f"{len(retried)} attempt(s) failed and were tried again. {retried[0].cause.rstrip('.')}. Fix the cause, "
-            "or raise rollout.max_retries.",
+            f"{count(len(retried), 'attempt')} failed and had to be repeated. {retried[0].cause.rstrip('.')}. Fix the "
+            "cause, or raise rollout.max_retries.",
         )
 
 
 def _reward_errors(evidence: Evidence) -> Iterator[Finding]:
-    scored = len(seats(evidence.episodes))
+    scored = len(trajectories(evidence.episodes))
     for name, errors in reward_errors(evidence.episodes).items():
         advice = (
             "It scored no reply at all: fix the function, unless the model never gives the format that it reads."
@@ -107,7 +107,7 @@ def _signal(evidence: Evidence, cfg: RunConfig, audit: Audit) -> Iterator[Findin
             )
         return
     # A critic, or a baseline over the batch, also learns from rewards that differ only between tasks.
-    varies = len({seat.reward for seat in seats(episodes)}) > 1
+    varies = len({trajectory.reward for trajectory in trajectories(episodes)}) > 1
     if varies and not compares and not audit.is_constant():
         return
     cramped = room_raises_reward(evidence)

@@ -6,9 +6,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from skyrl_verifiers.commands.check.evidence import Attempt, Call, Evidence
+from skyrl_verifiers.commands.check.evidence import Call, Evidence, Played
 from skyrl_verifiers.commands.check.scripts import PLAYERS, trivial_scripts
-from skyrl_verifiers.commands.evaluate.scores import TaskKey, by_task, reward_of, task_key
 from skyrl_verifiers.data.order import epoch_draws
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.environments.process import WorkerError
@@ -17,6 +16,7 @@ from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.extras import ORACLE, Extras, extras_of
 from skyrl_verifiers.rollout.policy import Policy
 from skyrl_verifiers.rollout.runner import Runner, episode_requests
+from skyrl_verifiers.rollout.scores import TaskKey, by_task, reward_of, task_key
 from skyrl_verifiers.rollout.script import Script, ScriptPolicy
 from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.types import Episode, Message, Task
@@ -31,7 +31,7 @@ ROOMY_FACTOR, LEAST_ROOMY_LIMIT, MOST_ADDED_TOKENS = 4, 64, 1024
 class Stage:
     """What the rehearsals of a run's environments share."""
 
-    plan: RunInputs
+    inputs: RunInputs
     runner: Runner
     engine: Engine
     reporter: Reporter
@@ -49,10 +49,10 @@ class Rehearsal:
     """Of one environment of the run."""
 
     def __init__(self, stage: Stage, source: str) -> None:
-        plan = stage.plan
-        self._stage, self._plan, self._engine = stage, plan, stage.engine
-        self._draws = _draws(plan, source)
-        self._limit = plan.cfg.generator.sampling_params.max_generate_length
+        inputs = stage.inputs
+        self._stage, self._inputs, self._engine = stage, inputs, stage.engine
+        self._draws = _draws(inputs, source)
+        self._limit = inputs.cfg.generator.sampling_params.max_generate_length
         self._fixed: list[int] | None = None
         self.evidence = Evidence()
         self.groups = 0
@@ -62,7 +62,7 @@ class Rehearsal:
         label = "Playing more groups, to be sure" if self.groups else "Playing"
         self.groups = groups
         episodes = await self._play(
-            items, self._plan.cfg.generator.n_samples_per_prompt, await self._engine.policy(), label
+            items, self._inputs.cfg.generator.n_samples_per_prompt, await self._engine.policy(), label
         )
         evidence.episodes += episodes
         evidence.calls += _calls(episodes)
@@ -81,11 +81,11 @@ class Rehearsal:
                     evidence.broken_baselines = error.cause
 
     async def _play(self, items: list[Item], samples: int, policy: Policy, label: str) -> list[Episode]:
-        zero_cut_off = self._plan.cfg.generator.zero_reward_on_non_stop
+        zero_cut_off = self._inputs.cfg.generator.zero_reward_on_non_stop
         return await self._stage.runner.play(episode_requests(items, samples), policy, label, zero_cut_off)
 
     def _play_baselines(self, tasks: dict[TaskKey, Task]) -> None:
-        evidence, tokenizer = self.evidence, self._plan.tokenizer
+        evidence, tokenizer = self.evidence, self._inputs.tokenizer
         with self._stage.reporter.progress("Playing any baselines"):
             for key, task in tasks.items():
                 extras = self._stage.extras(task)
@@ -94,7 +94,7 @@ class Rehearsal:
                     replies = replies_in(episode.messages)
                     # With the token that ends the turn.
                     lengths = [len(tokenizer.encode(text, add_special_tokens=False)) + 1 for text in replies]
-                    evidence.baselines[name][key] = Attempt(episode.reward, episode.metrics, replies, sum(lengths))
+                    evidence.baselines[name][key] = Played(episode.reward, episode.metrics, replies, sum(lengths))
                     if name == ORACLE:
                         evidence.oracle_tokens = max(evidence.oracle_tokens, *lengths)
 
@@ -121,7 +121,7 @@ class Rehearsal:
             if (own := best.pop((extras["data_source"], extras["verifiers"]["task_id"]), None)) is None:
                 continue
             audited.append(item | {"uid": f"audit.{item['uid']}"})
-            trivial = trivial_scripts(self._plan.tokenizer, item["prompt"], self._fixed, length)
+            trivial = trivial_scripts(self._inputs.tokenizer, item["prompt"], self._fixed, length)
             scripts += [*trivial.values(), [turn.token_ids for turn in own.turns]]
         names = [request.name for request in episode_requests(audited, len(PLAYERS))]
         model = await self._engine.policy()
@@ -139,9 +139,9 @@ def replies_in(messages: list[Message]) -> list[str]:
     return [message["content"] for message in messages if message["role"] == "assistant"]
 
 
-def _draws(plan: RunInputs, source: str) -> Iterator[Item]:
+def _draws(inputs: RunInputs, source: str) -> Iterator[Item]:
     """With one environment and no curriculum, these are the groups that training begins with."""
-    tasks = plan.data.train
+    tasks = inputs.data.train
     rows = [row for row, name in enumerate(tasks.table["data_source"].to_pylist()) if name == source]
-    for epoch, place in epoch_draws(len(rows), len(rows), [plan.cfg.trainer.seed % 2**32]):
+    for epoch, place in epoch_draws(len(rows), len(rows), [inputs.cfg.trainer.seed % 2**32]):
         yield tasks[rows[place]] | {"uid": f"{epoch}.{rows[place]}"}

@@ -9,6 +9,7 @@ from skyrl_verifiers.commands.inputs.data import Silent, fitting, read_training,
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.data.folder import export_of
 from skyrl_verifiers.data.identity import Overlap
+from skyrl_verifiers.errors import count
 from skyrl_verifiers.runs.inputs import RunInputs
 
 
@@ -25,9 +26,9 @@ class Splits:
     same_but_for_seed: int
 
 
-def splits_of(plan: RunInputs) -> Splits:
-    cfg, data = plan.cfg, plan.data
-    chat = format_of(plan.tokenizer, cfg)
+def splits_of(inputs: RunInputs) -> Splits:
+    cfg, data = inputs.cfg, inputs.data
+    chat = format_of(inputs.tokenizer, cfg)
     read = read_training(cfg, cfg.data.train_data), read_validation(cfg, cfg.data.val_data)
     short = [fitting(tasks, "", cfg, chat, Silent()) for tasks in read]
     manifests = filter(None, (export_of(Path(path)) for path in cfg.data.train_data))
@@ -51,14 +52,14 @@ def split_findings(splits: Splits) -> Iterator[Finding]:
             "--num-eval N`, or set data.val_data.",
         )
     if splits.too_long:
-        cause = f"{splits.too_long} task(s) are left out for the length of their prompts."
+        cause = f"Training leaves out {count(splits.too_long, 'task')} with too long a prompt."
         yield Finding(WARNING, "prompts_too_long", f"{cause} Raise trainer.max_prompt_length.")
     if splits.overlap_removed:
         yield Finding(
             WARNING,
             "split_overlap",
-            f"{splits.overlap_removed} training task(s) repeat a validation task. They are left out of training, so "
-            "the held-out reward is sound. To keep them, choose another split with `skyvf prepare --eval-split`.",
+            f"Training leaves out {count(splits.overlap_removed, 'task')} that validation also has, so the held-out "
+            "reward is sound. To train on more, choose another split with `skyvf prepare --eval-split`.",
         )
     if text := Overlap(splits.validation, splits.same_prompt, splits.same_but_for_seed).about_prompts():
         yield Finding(WARNING, "same_prompt", text)

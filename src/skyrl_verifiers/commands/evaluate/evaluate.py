@@ -11,10 +11,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from skyrl_verifiers.backends.local.backend import LocalBackend
+from skyrl_verifiers.backends.local.backend import load_engine
 from skyrl_verifiers.commands.evaluate.models import load_tokenizer_of, load_weights, require_local_sampling
 from skyrl_verifiers.commands.evaluate.request import Request
-from skyrl_verifiers.commands.evaluate.scores import Scores, by_source, score, source_name
 from skyrl_verifiers.commands.evaluate.tasks import chosen_items, validation_tasks, with_validation_files
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.config.resolve import resolve
@@ -27,6 +26,7 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.policy import Policy
 from skyrl_verifiers.rollout.runner import Runner, episode_requests
+from skyrl_verifiers.rollout.scores import Scores, by_source, score, source_name
 from skyrl_verifiers.rollout.server import ServerPolicy, request_settings
 from skyrl_verifiers.rollout.server_client import Address, connected
 from skyrl_verifiers.runs.rollouts import write_rollouts
@@ -67,7 +67,7 @@ class Evaluation:
             chat = format_of(tokenizer, cfg)
             items = chosen_items(validation_tasks(request, cfg, chat, reporter), self.tasks)
             with reporter.progress("Loading the model"):
-                engine = LocalBackend(cfg, tokenizer, load_weights(weights, cfg)).engine
+                engine = load_engine(cfg, tokenizer, load_weights(weights, cfg))
 
             async def play() -> list[Episode]:
                 policy = await Engine(engine, engine.model_name, chat, cfg.generator, cfg.rollout).policy(

@@ -4,9 +4,9 @@ import copy
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from peft import PeftConfig, PeftModel
+from transformers import PreTrainedTokenizerBase
 from transformers.utils import find_adapter_config_file
 
 from skyrl_verifiers.backends.local.backend import load_policy
@@ -85,7 +85,7 @@ def _checkpoint(folder: Path, base: str) -> Weights:
     return Weights("checkpoint", str(folder), base)
 
 
-def load_tokenizer_of(weights: Weights, cfg: RunConfig) -> Any:
+def load_tokenizer_of(weights: Weights, cfg: RunConfig) -> PreTrainedTokenizerBase:
     own = weights.kind == "model" or (Path(weights.path) / "tokenizer_config.json").is_file()
     if weights.base and not own:
         return tokenizer_at(weights.base, cfg)

@@ -15,7 +15,7 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.data.folder import files_at_start, with_earlier
 from skyrl_verifiers.data.overlap import is_single_turn, repeats, same_questions
 from skyrl_verifiers.data.tasks import Item, TaskDataset
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import ChatFormat
 from skyrl_verifiers.runs.folder import RunFolder
@@ -107,8 +107,8 @@ def _repeating(tasks: TaskDataset, run: RunFolder, trained: set[str], own: bool,
     related = any(task.environment in start["environments"] for task in tasks.one_of_each_environment())
     if unseen and related and not own:
         reporter.warn(
-            f"{len(unseen)} task(s) that the run trained on are not in its data files, so they can be recognised "
-            "among these only by their ids."
+            f"The run's data files no longer hold {count(len(unseen), 'task')} that it trained on, so only an equal id "
+            "can show a repeat among these."
         )
     return found
 

@@ -4,7 +4,6 @@ import os.path
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 
 import torch
 from tokenizers import AddedToken, Tokenizer, decoders, models
@@ -47,7 +46,7 @@ def save_scratch_model(options: ScratchOptions, chats: list[list[Message]], seed
     tokenizer.save_pretrained(folder)
 
 
-def fit_tokenizer(chats: list[list[Message]]) -> Any:
+def fit_tokenizer(chats: list[list[Message]]) -> PreTrainedTokenizerFast:
     """Characters, common words, and a token for each stretch that never varies. Any other text is spelt in bytes."""
     characters = {character for chat in chats for message in chat for character in message["content"]}
     spelt = [f"<0x{byte:02X}>" for byte in range(256)]

@@ -7,9 +7,9 @@ from itertools import groupby
 from pathlib import Path
 from random import Random
 from statistics import fmean
-from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.local.backend import load_policy
 from skyrl_verifiers.commands.inputs.models import format_of
@@ -20,7 +20,7 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import POLICY, Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.data.tasks import TaskDataset, task_of
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import write_record
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.extras import ORACLE, BaselineEpisode, extras_of
@@ -49,7 +49,9 @@ def with_scratch_model(settings: Settings, reporter: Reporter) -> Settings:
     return settings.updated({POLICY: str(folder)}, chosen=False)
 
 
-def warm_started(settings: Settings, tokenizer: Any, tasks: TaskDataset, reporter: Reporter) -> Settings:
+def warm_started(
+    settings: Settings, tokenizer: PreTrainedTokenizerBase, tasks: TaskDataset, reporter: Reporter
+) -> Settings:
     """The settings with the warmed model as the policy. A reference and a critic that followed it still do."""
     cfg = resolve(settings)
     options = cfg.warm_start
@@ -71,8 +73,8 @@ def warm_started(settings: Settings, tokenizer: Any, tasks: TaskDataset, reporte
     }
     write_record(folder / RECORD_FILE, FORMAT_VERSION, record)
     reporter.note(
-        f"Warm start: {options.steps} supervised steps on {len(episodes)} of the oracle's episodes took the loss from "
-        f"{losses[0]:.2f} to {losses[-1]:.2f}. Step 0 is that model, so any gain from there is RL's own."
+        f"Warm start: {count(options.steps, 'supervised step')} on {len(episodes)} of the oracle's episodes took "
+        f"the loss from {losses[0]:.2f} to {losses[-1]:.2f}. Step 0 is that model, so any gain from there is RL's own."
     )
     # With no steps left, the saved config repeats the RL and does not warm the model twice.
     return settings.updated({POLICY: str(folder), "warm_start.steps": 0}, chosen=False)
@@ -113,10 +115,10 @@ def _train(cfg: RunConfig, episodes: list[list[Row]], folder: Path, reporter: Re
     return losses
 
 
-def _oracle_episodes(tasks: TaskDataset, count: int, seed: int, reporter: Reporter) -> list[BaselineEpisode]:
+def _oracle_episodes(tasks: TaskDataset, most: int, seed: int, reporter: Reporter) -> list[BaselineEpisode]:
     episodes = []
-    with reporter.progress("Playing the oracle", min(count, len(tasks))) as advance:
-        for group in _sample(tasks, count, seed):
+    with reporter.progress("Playing the oracle", min(most, len(tasks))) as advance:
+        for group in _sample(tasks, most, seed):
             with extras_of(group[0][0], reporter) as extras:
                 if ORACLE not in extras.baselines:
                     raise UserError(
@@ -129,10 +131,10 @@ def _oracle_episodes(tasks: TaskDataset, count: int, seed: int, reporter: Report
     return episodes
 
 
-def _sample(tasks: TaskDataset, count: int, seed: int) -> Sequence[list[tuple[Task, list[Message]]]]:
-    """At most `count` tasks with their prompts, grouped by the worker that they need."""
+def _sample(tasks: TaskDataset, most: int, seed: int) -> Sequence[list[tuple[Task, list[Message]]]]:
+    """At most `most` tasks with their prompts, grouped by the worker that they need."""
     groups = defaultdict(list)
-    for index in Random(seed).sample(range(len(tasks)), min(count, len(tasks))):
+    for index in Random(seed).sample(range(len(tasks)), min(most, len(tasks))):
         item = tasks[index]
         task = task_of(item)
         groups[task.environment, task.env_args].append((task, item["prompt"]))

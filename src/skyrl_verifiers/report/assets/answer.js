@@ -93,7 +93,7 @@ function intervalBar({ range: [low, mean, high], verdict }, [least, most]) {
 }
 
 function results(rows) {
-  const about = ({ environment, seat }) => [environment, seat].filter(Boolean).join(", ");
+  const about = ({ environment, agent }) => [environment, agent].filter(Boolean).join(", ");
   const named = distinct(rows.map(({ answer }) => about(answer))).length > 1;
   // If no run has a "before", the bars compare each with the first run.
   const kind = rows.some(({ answer }) => answer.reward) ? "reward" : "lead";

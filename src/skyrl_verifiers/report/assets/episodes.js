@@ -14,7 +14,7 @@ const BLOCK_NAMES = {
   traceback: "Traceback",
 };
 const OWN_BLOCKS = ["assistant", "reasoning", "call"];
-const SEVERAL_SEATS = RUNS.some((run) => distinct(run.episodes.map((one) => one.seat).filter(Boolean)).length > 1);
+const SEVERAL_AGENTS = RUNS.some((run) => distinct(run.episodes.map((one) => one.agent).filter(Boolean)).length > 1);
 
 function showPairs(section) {
   if (!RUNS.some((run) => run.pairs.length)) {
@@ -156,8 +156,8 @@ function summary(episode) {
   ];
 }
 
-function identity({ environment, task, seat }) {
-  const parts = [environment, `task ${task}`, SEVERAL_SEATS && seat && `seat ${seat}`];
+function identity({ environment, task, agent }) {
+  const parts = [environment, `task ${task}`, SEVERAL_AGENTS && agent && `agent ${agent}`];
   return parts.map((part) => part && el("span", part));
 }
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.rollout.chat.control import ControlTokens
 from skyrl_verifiers.rollout.chat.model_files import declared_ends
@@ -44,7 +46,9 @@ def syntax_name(template: Template, wanted: str) -> str:
     )
 
 
-def end_ids(tokenizer: Any, template: Template, control: ControlTokens, syntax: Syntax) -> list[int]:
+def end_ids(
+    tokenizer: PreTrainedTokenizerBase, template: Template, control: ControlTokens, syntax: Syntax
+) -> list[int]:
     """Every token that ends a reply."""
     declared = declared_ends(tokenizer.name_or_path)
     ends = {tokenizer.eos_token_id, closing_id(template, control), *map(control.ids.get, syntax.ends), *declared}

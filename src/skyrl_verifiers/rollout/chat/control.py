@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from tokenizers import AddedToken
+from transformers import PreTrainedTokenizerBase
 
 BRACKETED = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")
 BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")
@@ -23,7 +24,7 @@ class ControlTokens:
     Other added tokens are words like any other: Gemma has HTML tags among them, and a scratch model all its words.
     """
 
-    def __init__(self, tokenizer: Any, template: str, markup: Collection[str]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, markup: Collection[str]) -> None:
         self._tokenizer = tokenizer
         added = tokenizer.added_tokens_decoder
         # A tokenizer that was fitted to an environment has that environment's tags for words.
@@ -64,7 +65,7 @@ class ControlTokens:
         return [token for number in ids for token in meant.get(number, (number,))]
 
     def decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def decode_shielded(self, ids: list[int]) -> str:
         """With a placeholder for each control token that is only spelt out."""

@@ -3,10 +3,12 @@
 import os.path
 import re
 import secrets
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.arranging import INSTRUCTING, Step, arrangements
@@ -40,7 +42,7 @@ def call_of(word: str, number: int = 0) -> Message:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, custom: str | None, arguments: dict[str, Any]) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, custom: str | None, arguments: dict[str, Any]) -> None:
         self._tokenizer, self._custom, self.arguments = tokenizer, custom, arguments
         source = custom or tokenizer.chat_template
         self.source: str = "\n".join(source.values()) if isinstance(source, dict) else source
@@ -101,7 +103,8 @@ class Template:
 
     def _apply(self, messages: list[Message], tools: Tools, prompt: bool) -> str:
         try:
-            return self._tokenizer.apply_chat_template(
+            render: Callable[..., Any] = self._tokenizer.apply_chat_template  # It gives text unless it tokenises.
+            return render(
                 messages,
                 tools=tools,
                 chat_template=self._custom,

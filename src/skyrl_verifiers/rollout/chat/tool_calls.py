@@ -78,7 +78,7 @@ def as_plain_chat(messages: list[Message], tools: Tools) -> list[Message]:
     return plain
 
 
-def _dumps(value: Any) -> str:
+def _dumps(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 

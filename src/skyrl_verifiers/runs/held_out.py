@@ -9,11 +9,11 @@ from statistics import fmean
 from skyrl_verifiers.runs.rollouts import RolloutFile, task_of
 
 TaskKey = tuple[str, str, str]
-"""The environment, the task and the seat."""
+"""The environment, the task and the agent."""
 
 
 @dataclass(frozen=True, slots=True)
-class Played:
+class TaskScores:
     place: int
     """The row of its first scored episode."""
     rewards: list[float] = field(default_factory=list)
@@ -25,34 +25,34 @@ class Played:
 
 
 @dataclass(frozen=True)
-class Scores:
+class HeldOut:
     file: RolloutFile
-    tasks: dict[TaskKey, Played]
+    tasks: dict[TaskKey, TaskScores]
     failed: dict[str, int]
     """For each environment of the evaluation."""
 
-    def rewards(self, source: str, seat: str) -> dict[str, list[float]]:
-        return {key[1]: one.rewards for key, one in self.tasks.items() if key[::2] == (source, seat)}
+    def rewards(self, source: str, agent: str) -> dict[str, list[float]]:
+        return {key[1]: one.rewards for key, one in self.tasks.items() if key[::2] == (source, agent)}
 
     def mostly_failed(self, source: str) -> bool:
-        by_seat: Counter[str] = Counter()
+        by_agent: Counter[str] = Counter()
         for key, one in self.tasks.items():
-            by_seat[key[2]] += len(one.rewards) * (key[0] == source)
-        return self.failed.get(source, 0) > max(by_seat.values(), default=0)
+            by_agent[key[2]] += len(one.rewards) * (key[0] == source)
+        return self.failed.get(source, 0) > max(by_agent.values(), default=0)
 
-    def successes(self, source: str, seat: str) -> dict[str, list[float]]:
-        return {key[1]: one.successes for key, one in self.tasks.items() if key[::2] == (source, seat)}
+    def successes(self, source: str, agent: str) -> dict[str, list[float]]:
+        return {key[1]: one.successes for key, one in self.tasks.items() if key[::2] == (source, agent)}
 
 
-def read_scores(file: RolloutFile) -> Scores:
-    tasks: dict[TaskKey, Played] = {}
+def read_held_out(file: RolloutFile) -> HeldOut:
+    tasks: dict[TaskKey, TaskScores] = {}
     failed: dict[str, int] = {}
     for place, row in file.rows(["data_source", "task_id", "seat", "reward", "metrics"]):
         scored = row["reward"] is not None and math.isfinite(row["reward"])
         failed[row["data_source"]] = failed.get(row["data_source"], 0) + (not scored)
         if scored:
-            played = tasks.setdefault(task_of(row), Played(place))
+            played = tasks.setdefault(task_of(row), TaskScores(place))
             played.rewards.append(row["reward"])
             if (success := json.loads(row["metrics"] or "{}").get("success")) is not None:
                 played.successes.append(float(success >= 1))
-    return Scores(file, tasks, failed)
+    return HeldOut(file, tasks, failed)

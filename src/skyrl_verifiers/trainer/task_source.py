@@ -26,7 +26,7 @@ def require_mutation(tasks: TaskDataset, reporter: Reporter) -> None:
                 )
 
 
-class LevelSource:
+class TaskSource:
     def __init__(self, tasks: TaskDataset, validation: TaskDataset | None, seed: int, reporter: Reporter) -> None:
         self._tasks, self._validation, self._seed, self._reporter = tasks, validation, seed, reporter
         self.size = len(set(zip(tasks.table["data_source"].to_pylist(), tasks.ordered_ids(), strict=True)))

@@ -1,0 +1,115 @@
+"""From a step's episodes to what is trained on: which rows, with which rewards, compared with which others.
+
+Masking a failed row is not enough, as its reward would stay in the group's statistics. So it is left out.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import batched, groupby
+
+from skyrl.train.generators.base import GeneratorOutput
+from skyrl.train.generators.utils import slice_generator_output
+
+from skyrl_verifiers.algorithms.advantages import TOKEN_ESTIMATORS, token_rewards
+from skyrl_verifiers.algorithms.groups import kept_groups, spread_metrics, spreads
+from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.rollout.output import FAILED
+from skyrl_verifiers.types import Episode
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Each list has an entry for each row that is trained on. They are empty if the step has no update."""
+
+    rows: list[int]
+    """Where each one is in the generator's output."""
+    groups: list[str]
+    baselines: list[str]
+    """Rows with the same name here are compared with each other."""
+    scores: list[float]
+    """The raw reward of each row's episode."""
+    token_rewards: list[list[float]]
+    trainable: bool
+    """Whether any row could be trained on, before the filter chose among them."""
+    metrics: dict[str, float]
+
+
+def build_batch(episodes: list[Episode], output: GeneratorOutput, uids: list[str], cfg: RunConfig) -> Batch:
+    """`output` has the rows of `episodes`, less any that dynamic sampling dropped. `uids` names each row's group."""
+    estimator = cfg.trainer.algorithm.advantage_estimator
+    compared = estimator in GROUP_ESTIMATORS or cfg.advantage.normalises_by_task or cfg.filter.active
+    rows = candidates = trainable_rows(output, uids, compared and cfg.generator.n_samples_per_prompt > 1)
+    groups = spreads(episodes)
+    metrics = spread_metrics("rollout/in_group_", groups.values())
+    if cfg.filter.active and candidates:
+        deviations = {uids[row]: groups[uids[row]].std for row in candidates}
+        kept = kept_groups(deviations, cfg.filter, cfg.trainer.train_batch_size)
+        rows = [row for row in candidates if uids[row] in kept]
+        metrics |= spread_metrics("rollout/chosen_in_group_", (groups[uid] for uid in kept))
+        metrics["filter/num_kept"] = len(kept)
+    names, scores = baselines(output, uids), [output["rewards"][row] for row in rows]
+    sources = {episode.group: episode.data_source for episode in episodes}
+    # A group estimator only adds a row's rewards up again, and rounding would then tell equal episodes apart.
+    by_turn = cfg.advantage.turn_rewards and estimator in TOKEN_ESTIMATORS
+    rewards = (
+        token_rewards(slice_generator_output(output, rows), scores, sources, cfg.advantage, by_turn) if rows else []
+    )
+    return Batch(
+        rows=rows,
+        groups=[uids[row] for row in rows],
+        baselines=[names[row] for row in rows],
+        scores=scores,
+        token_rewards=rewards,
+        trainable=bool(candidates),
+        metrics=metrics,
+    )
+
+
+def mini_batch_spans(batch: Batch, whole: dict[str, list[Span]], cfg: RunConfig) -> dict[str, list[Span]]:
+    """Where the mini-batches lie among the rows that are left. `whole` is SkyRL's layout for all the rows."""
+    sizes = {
+        "policy_mini_batch_boundaries": cfg.trainer.policy_mini_batch_size,
+        "policy_prompt_boundaries": 1,
+        "critic_mini_batch_boundaries": cfg.trainer.critic_mini_batch_size,
+    }
+    if cfg.filter.active:  # The groups that are left make full mini-batches.
+        return {key: spans_of_groups(batch.groups, size) for key, size in sizes.items() if key in whole}
+    return {key: spans_after_removal(whole[key], batch.rows) for key in sizes if key in whole}
+
+
+def scored_rows(output: GeneratorOutput) -> list[int]:
+    return [row for row, reason in enumerate(output["stop_reasons"]) if reason != FAILED]
+
+
+def baselines(output: GeneratorOutput, uids: list[str]) -> list[str]:
+    """For each row, the name of the rows that it is compared with: those of the same task and agent."""
+    return [f"{uid}/{agent}" for uid, agent in zip(uids, output["agents"], strict=True)]
+
+
+def trainable_rows(output: GeneratorOutput, uids: list[str], needs_peers: bool) -> list[int]:
+    """Less the failed rows, and less lone survivors, whose advantage SkyRL would make their raw reward."""
+    rows, names = scored_rows(output), baselines(output, uids)
+    members: dict[str, set[int]] = defaultdict(set)
+    for row in rows:
+        members[names[row]].add(output["trajectory_ids"][row].repetition_id)
+    return [row for row in rows if len(members[names[row]]) > 1 or not needs_peers]
+
+
+def spans_after_removal(spans: list[Span], kept: list[int]) -> list[Span]:
+    """Where consecutive spans of rows lie once only `kept` remain. A span with nothing left is dropped."""
+    owner = {row: index for index, (start, end) in enumerate(spans) for row in range(start, end)}
+    result, start = [], 0
+    for _, rows in groupby(kept, owner.__getitem__):
+        result.append((start, start := start + len(list(rows))))
+    return result
+
+
+def spans_of_groups(uids: list[str], size: int) -> list[Span]:
+    """Where the rows lie when their groups are taken `size` at a time. The last span may have fewer."""
+    result, start = [], 0
+    for lengths in batched((len(list(rows)) for _, rows in groupby(uids)), size):
+        result.append((start, start := start + sum(lengths)))
+    return result
