@@ -113,6 +113,7 @@ def test_a_reward_that_only_tracks_length_fails(side_by_side):
     assert "the longer reply" in message(record, "length_only")
 
 
+@pytest.mark.slow
 def test_too_small_a_limit_fails_and_is_told_one_that_fits(check, flaws, tmp_path):
     words = (f"{REPLY_LIMIT}=1", "generator.n_samples_per_prompt=2", f"data.train_data={write_flawed(tmp_path, flaws)}")
     record = verdict(check("", "--json", *words), "reply_limit", "no_signal")
@@ -139,6 +140,7 @@ def test_each_flaw_is_printed_for_a_person(check, flaw, code):
     assert result.stdout.endswith("Verdict: fail.\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flaw", "code", "fix"),
     [("leak", "split_overlap", "--eval-split"), ("stateful", "tasks_lost_in_export", "secret would be lost")],

@@ -299,6 +299,7 @@ def test_parquet_from_skyrls_own_integration_trains(skyvf, home, tiny_model, val
     assert (played("train"), played("eval")) == ([0, 1, 2, 3], held_out)
 
 
+@pytest.mark.slow
 async def test_such_rows_play_in_a_stock_trainer_and_need_their_environment(tokenizer, request):
     game = game_for("0.3.1")
     empty_store = request.getfixturevalue("empty_store")

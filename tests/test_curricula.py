@@ -1,4 +1,4 @@
-"""Scores, buffers and teachers, on cases worked by hand. A task here is a number, with a set chance of success."""
+"""Scores, buffers and curricula, on cases worked by hand. A task here is a number, with a set chance of success."""
 
 import json
 from collections import Counter

@@ -111,6 +111,7 @@ def test_files_with_a_leak_lose_it_in_a_new_run_and_keep_it_in_one_that_began_on
         load()
 
 
+@pytest.mark.slow
 def test_files_of_a_single_turn_environment_lose_a_leak_that_looks_like_a_game(load, home):
     environment = ensure_installed(Store(), "reverse-words", Reporter(), {})
     export(environment, ExportRequest({}, 4, 2), home / "prepared", Reporter())

@@ -85,7 +85,7 @@ async def test_a_passing_fault_is_retried_and_a_lasting_one_only_so_often(tokeni
     ("fault", "cause"),
     [
         ("exit", "ended with status 7"),
-        ("hang", "was silent for 3 s"),
+        pytest.param("hang", "was silent for 3 s", marks=pytest.mark.slow),
         pytest.param("kill", "ended with status (-9|137)", marks=pytest.mark.slow),
         pytest.param("block", "blocked its event loop", marks=pytest.mark.slow),
         pytest.param("hoard", "rollout.max_worker_memory_gb", marks=pytest.mark.slow),

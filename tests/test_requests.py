@@ -400,6 +400,7 @@ async def test_a_v1_episode_survives_a_lone_surrogate_and_a_retry_has_seeds_of_i
         assert await seeds({"seed": 1}) == seeded
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "release", ["0.3.1", *(pytest.param(old, marks=pytest.mark.slow) for old in ("0.1.9.post3", "0.1.3.post0"))]
 )

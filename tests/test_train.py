@@ -94,7 +94,9 @@ ALGORITHMS = {
 
 
 # Step 3 is in the middle of an epoch, and step 2 ends one.
-@pytest.mark.parametrize(("name", "stop"), list(zip(ALGORITHMS, [3, 2], strict=True)))
+@pytest.mark.parametrize(
+    ("name", "stop"), [(next(iter(ALGORITHMS)), 3), pytest.param(list(ALGORITHMS)[1], 2, marks=pytest.mark.slow)]
+)
 def test_a_resumed_run_is_the_same_as_an_unbroken_one(train, skyvf, home, tiny_model, name, stop):
     overrides, keys = ALGORITHMS[name][0].split(), ["reward/avg_raw_reward", *ALGORITHMS[name][1]]
     assert train(*overrides, "trainer.max_training_steps=5", folder="whole").returncode == 0
@@ -214,6 +216,7 @@ def test_each_agent_is_compared_only_with_the_same_agent(train, home, monkeypatc
     assert any(advantages)
 
 
+@pytest.mark.slow
 def test_state_that_json_would_change_survives_and_a_key_is_never_stored(train, home, monkeypatch):
     monkeypatch.setenv("MY_KEY", "sk-not-a-real-key")
     # The reward is the same for all, so dynamic sampling must give up rather than finish with no step taken.

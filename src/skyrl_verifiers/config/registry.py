@@ -4,8 +4,8 @@ They are named as text and imported when they are used, since shell completion r
 """
 
 LOSSES = {
-    "ppo": "skyrl_verifiers.algorithms.losses:ppo",
     "vanilla": "skyrl_verifiers.algorithms.losses:vanilla",
+    "ppo": "skyrl_verifiers.algorithms.losses:ppo",
     "tis": "skyrl_verifiers.algorithms.losses:tis",
     "topr": "skyrl_verifiers.algorithms.losses:topr",
     "cispo": "skyrl_verifiers.algorithms.losses:cispo",

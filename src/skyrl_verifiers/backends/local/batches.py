@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 
-from skyrl_verifiers.backends.local.network import Network, Scores
+from skyrl_verifiers.backends.local.network import Network, TokenValues
 from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, allowance
 
 
@@ -44,7 +44,7 @@ def score_responses(
     temperature: float = 1.0,
     entropy: bool = False,
     skip_idle: bool = False,
-) -> Scores:
+) -> TokenValues:
     """Scores laid out as SkyRL lays out responses: right-aligned, with zeros where none is needed.
 
     With a loss mask, only the trained tokens are scored. With `skip_idle`, rows whose advantages are all zero get no
@@ -58,7 +58,7 @@ def score_responses(
     sequences = unpadded(batch)
     wanted = [(row.nonzero()[:, 0] + len(ids) - width).tolist() for row, ids in zip(needed, sequences, strict=True)]
 
-    def scores_of(chosen: torch.Tensor) -> Scores:
+    def scores_of(chosen: torch.Tensor) -> TokenValues:
         rows = chosen.nonzero()[:, 0].tolist()
         scores = network.score([sequences[row] for row in rows], [wanted[row] for row in rows], temperature, entropy)
         places = (needed & chosen[:, None]).to(scores.values.device)
@@ -66,7 +66,7 @@ def score_responses(
         def laid_out(values: torch.Tensor) -> torch.Tensor:
             return values.new_zeros(needed.shape).masked_scatter(places, values)
 
-        return Scores(laid_out(scores.values), None if scores.entropies is None else laid_out(scores.entropies))
+        return TokenValues(laid_out(scores.values), None if scores.entropies is None else laid_out(scores.entropies))
 
     active = (needed & (batch["advantages"] != 0)).any(-1) if skip_idle else needed.new_ones(len(needed))
     if not active.any():
@@ -77,4 +77,4 @@ def score_responses(
         idle = scores_of(~active)
     trained = scores_of(active)
     assert trained.entropies is not None and idle.entropies is not None
-    return Scores(trained.values + idle.values, trained.entropies + idle.entropies)
+    return TokenValues(trained.values + idle.values, trained.entropies + idle.entropies)

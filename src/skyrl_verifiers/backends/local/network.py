@@ -49,7 +49,7 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 @dataclass(frozen=True)
-class Scores:
+class TokenValues:
     """One value for each wanted token, flattened over the sequences."""
 
     values: torch.Tensor
@@ -77,7 +77,9 @@ class Network(torch.nn.Module):
     def trees(self, sequences: Sequence[Sequence[int]]) -> list[PrefixTree]:
         return list(pack(sequences, self.compute.pack_tokens, self.deepest_tree))
 
-    def score(self, sequences: list[list[int]], wanted: list[list[int]], temperature: float, entropy: bool) -> Scores:
+    def score(
+        self, sequences: list[list[int]], wanted: list[list[int]], temperature: float, entropy: bool
+    ) -> TokenValues:
         """Score the tokens at the `wanted` positions of each sequence, each from the tokens before it."""
         values, entropies, done = [], [], 0
         # A sequence's last token predicts nothing, so it is not computed.
@@ -98,7 +100,7 @@ class Network(torch.nn.Module):
                 )
             values.append(scores.values)
             entropies += [] if scores.entropies is None else [scores.entropies]
-        return Scores(torch.cat(values), torch.cat(entropies) if entropies else None)
+        return TokenValues(torch.cat(values), torch.cat(entropies) if entropies else None)
 
     def _score_nodes(
         self,
@@ -108,7 +110,7 @@ class Network(torch.nn.Module):
         targets: torch.Tensor,
         temperature: float,
         entropy: bool,
-    ) -> Scores:
+    ) -> TokenValues:
         """Token `i` is `targets[i]`, and follows the node `nodes[index[i]]`."""
         raise NotImplementedError
 
@@ -156,13 +158,13 @@ class LanguageModel(Network):
         targets: torch.Tensor,
         temperature: float,
         entropy: bool,
-    ) -> Scores:
+    ) -> TokenValues:
         logits = self.logits(inputs, nodes, use_cache=False)
         logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         # Entropy is always logged, but needs a gradient only if it is part of the loss.
         with torch.set_grad_enabled(entropy and torch.is_grad_enabled()):
             entropies = -(logprobs.exp() * logprobs).sum(-1)[index] if self.training else None
-        return Scores(logprobs[index, targets], entropies)
+        return TokenValues(logprobs[index, targets], entropies)
 
 
 class Critic(Network):
@@ -180,9 +182,9 @@ class Critic(Network):
         targets: torch.Tensor,
         temperature: float,
         entropy: bool,
-    ) -> Scores:
+    ) -> TokenValues:
         hidden = self.model(**inputs, use_cache=False).last_hidden_state[0, nodes]
-        return Scores(self.value_head(hidden).float()[index, 0])
+        return TokenValues(self.value_head(hidden).float()[index, 0])
 
     def export(self, folder: Path) -> None:
         super().export(folder)
