@@ -184,7 +184,7 @@ def test_a_leak_is_left_out_of_training_also_if_a_label_hides_it(check):
     assert (hidden["overlap_removed"], hidden["train"], hidden["same_prompt"]) == (12, 28, 0)
     removed = verdict(check("some overlap", "--json"))
     assert (removed["splits"]["overlap_removed"], removed["splits"]["train"]) == (5, 35)
-    assert "left out of training" in message(removed, "split_overlap")
+    assert "Training leaves out 5 tasks" in message(removed, "split_overlap")
 
 
 @slow

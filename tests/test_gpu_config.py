@@ -158,6 +158,7 @@ def test_what_cannot_work_is_refused_before_anything_is_set_up(skyvf, home, over
     ("overrides", "phrase"),
     [
         ("generator.sampling_params.top_k=20", "With top_p, top_k"),
+        ("generator.sampling_params.top_p=0.7 trainer.algorithm.policy_loss_type=rollout_is", "scale down or drop"),
         ("generator.sampling_params.additional_kwargs.presence_penalty=1", "With top_p, top_k"),
         (
             f"backend=local generator.sampling_params.temperature=0.7 {ENGINE}.engine_init_kwargs.logprobs_mode=raw",
@@ -231,3 +232,10 @@ def test_what_skyrls_checkpoint_fixes_cannot_change_on_resume(home, override):
     start = {"settings": settings.values, "chosen": list(settings.chosen)}
     with pytest.raises(UserError, match="cannot change when a run is resumed"):
         resumed_settings(RunFolder(home / "run"), start, [override], [])
+
+
+@pytest.mark.parametrize("command", ["check", "eval"])
+def test_the_local_engine_does_not_play_a_model_without_its_initial_adapter(skyvf, home, command):
+    lora = "trainer.policy.model.lora"
+    keys = "backend=gpu", "trainer.strategy=megatron", f"{lora}.rank=8", f"{lora}.init_adapter_path={home}"
+    assert_refused(skyvf(command, "reverse-words", *keys), "cannot load", "init_adapter_path")

@@ -19,7 +19,7 @@ from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.hub import Hub, is_of_hub
 from skyrl_verifiers.environments.releases import CLASSIC, V1, candidates
 from skyrl_verifiers.environments.store import Store
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import RunError, UserError
 from skyrl_verifiers.names import data_name
 
 
@@ -192,6 +192,15 @@ async def test_a_signed_address_is_asked_for_as_it_is_and_gets_no_login_from_net
         hub.files["/api/v1/environmentshub/will/wordle/@latest"] = json.dumps({"package_url": path}).encode()
         assert (Hub().download("will/wordle", home).path / "pyproject.toml").exists()
     assert {key for _, key in hub.requests} == {None}
+
+
+def test_an_encrypted_proxy_is_never_passed_by(hub, home, monkeypatch):
+    with local_hub() as proxy:  # It speaks no TLS, so the connection fails.
+        for name, value in {"http_proxy": proxy.url.replace("http:", "https:"), "no_proxy": "", "NO_PROXY": ""}.items():
+            monkeypatch.setenv(name, value)
+        with pytest.raises((UserError, RunError)):
+            Hub().download("will/wordle", home)
+    assert hub.requests == []
 
 
 def test_the_users_proxy_is_used(hub, home, monkeypatch):

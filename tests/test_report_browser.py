@@ -85,7 +85,7 @@ def test_the_charts_draw_and_follow_the_environment_the_theme_and_the_width(show
     assert page.inner_text("h1") == "Of 2 environments, 1 improved and 1 got worse."
     assert page.locator(".result .who").all_inner_texts() == ["maze\nGot worse", "sums\nImproved"]
     for title in (
-        *("Reward", "Success", "style", "Entropy", "KL to the reference", "Sampled tokens an episode"),
+        *("Reward", "Success", "style", "Entropy", "KL to the reference", "Sampled tokens per episode"),
         *("Cut off by a limit", "Failed episodes", "Seconds in each step"),
     ):
         assert chart(page, title).locator("path.js-line, path.point").first.bounding_box()["width"] > 0, title

@@ -102,7 +102,7 @@ def _print_section(name: str, section: "Section", outcome: "CheckResult", termin
             row(terminal, "" if number else "limits that would fit", f"{key}={limit}" if limit else f"{key}: not known")
     _title("Health", terminal)
     if section.rows_an_episode is not None:
-        row(terminal, "rows an episode", f"{section.rows_an_episode:.3g}")
+        row(terminal, "rows per episode", f"{section.rows_an_episode:.3g}")
     print_failures(scores, terminal)
     if scores.failures and (traceback := scores.failures[0].traceback):
         terminal.result(plain("\n".join(f"    {line}" for line in _first_cause(traceback)), "dim"))

@@ -54,7 +54,7 @@ def print_lengths(scores: "Scores", terminal: Terminal) -> None:
         row(terminal, "episodes cut off", f"{scores.truncated:.0%}")
     for label, figure in (("tokens", scores.tokens), ("turns", scores.turns)):
         if figure and figure.max:  # A server need not count tokens.
-            row(terminal, f"{label} an episode", f"{figure.mean:.1f}, at most {figure.max:.0f}")
+            row(terminal, f"{label} per episode", f"{figure.mean:.1f}, at most {figure.max:.0f}")
 
 
 def print_failures(scores: "Scores", terminal: Terminal) -> None:

@@ -53,5 +53,7 @@ def test(args: Namespace, terminal: Terminal) -> None:
     )
     if not agrees:
         raise RunError(f"The engines are not sampling from the trained weights. See the logs in {run.logs}.")
+    if set(verdicts) == {Verdict.UNKNOWN}:
+        raise RunError(f"Too many held-out episodes failed to tell whether the model learned. See {run.report}.")
     if not learned:
         raise RunError(f"The model did not learn. Compare {run.path} with the same run on backend=local.")

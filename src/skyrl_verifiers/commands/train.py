@@ -109,6 +109,7 @@ class _Training:
                 raise UserError(f"{error}\n{self._stop('failed')}") from error
             self._end("failed")
             raise
+        self._loggers.finished = True
         return self._end("finished")
 
     async def _train(self) -> None:

@@ -22,6 +22,7 @@ from skyrl_verifiers.worker.keys import check_no_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
 RESHAPING = ("presence_penalty", "frequency_penalty", "logit_bias", "bad_words", "allowed_token_ids")
+AGAINST_SAMPLER = ("rollout_is", "dppo")
 # The others of transformers need arguments that SkyRL's config has no keys for.
 SCHEDULERS = (
     "constant",
@@ -143,6 +144,11 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
             "With top_p, top_k, min_p, a penalty or a bias, tokens are not drawn from the distribution that is "
             "trained, which biases the gradient."
         )
+        if cfg.backend == "gpu" and (cfg.algo.anchor == "rollout" or algorithm.policy_loss_type in AGAINST_SAMPLER):
+            found.append(
+                "vLLM's logprobs are those of the narrowed distribution, and this loss compares the trainer's with "
+                "them. It will scale down or drop the tokens where much was cut off. Sample with none of those settings."
+            )
     if algorithm.temperature != sampling.temperature:
         found.append("trainer.algorithm.temperature differs from the sampling temperature, which biases the gradient.")
     mode = cfg.generator.inference_engine.engine_init_kwargs.get("logprobs_mode", PROCESSED_LOGPROBS)

@@ -18,6 +18,7 @@ from datetime import date
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import parse_qs, quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from yarl import URL
@@ -167,14 +168,14 @@ class Hub:
         trusted = {_origin(URL(one)) for one in ([self._url, url] if with_key else [self._url])}
 
         async def authorise(request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType) -> aiohttp.ClientResponse:
-            request.headers.pop("Authorization", None)  # `trust_env` is for proxies, but also brings ~/.netrc.
+            request.update_proxy(_proxy(request.url), None, None)
             if self._key and _origin(request.url) in trusted:
                 request.headers["Authorization"] = f"Bearer {self._key}"
             return await send(request)
 
         async with (
             # Quoting an address anew would spoil its signature.
-            aiohttp.ClientSession(headers=HEADERS, timeout=TIMEOUT, trust_env=True, requote_redirect_url=False) as http,
+            aiohttp.ClientSession(headers=HEADERS, timeout=TIMEOUT, requote_redirect_url=False) as http,
             http.get(URL(url, encoded=True), middlewares=[authorise], auto_decompress=False) as response,
         ):
             while response.ok and (chunk := await response.content.readany()):
@@ -190,6 +191,12 @@ class Hub:
             private = "that your key may see it" if self._key else f"if it is private, {KEY_ADVICE}"
             return f"The Hub has no environment {env_id}. Check the owner, name and version, and {private}."
         return f"The Hub answered with status {status} for {env_id}. Check your account, or try again later."
+
+
+def _proxy(url: URL) -> URL | None:
+    """aiohttp's own `trust_env` would connect directly past an https:// proxy, and would send the keys of ~/.netrc."""
+    address = None if proxy_bypass(url.host or "") else getproxies().get(url.scheme)
+    return URL(address if "://" in address else f"http://{address}") if address else None
 
 
 def _origin(url: URL) -> tuple[str, str | None, int | None]:

@@ -12,7 +12,7 @@ from functools import partial
 from typing import IO, Any, Self
 
 from skyrl_verifiers.config.rollout import RolloutOptions
-from skyrl_verifiers.data.tasks import Item
+from skyrl_verifiers.data.tasks import Item, task_of
 from skyrl_verifiers.environments.install import find_installed
 from skyrl_verifiers.environments.process import WorkerError
 from skyrl_verifiers.environments.store import Store
@@ -38,7 +38,7 @@ MOST_EPISODES = 16_000
 def episode_requests(items: Iterable[Item], samples: int) -> list[EpisodeRequest]:
     """A group of so many samples for each of a dataset's items."""
     return [
-        EpisodeRequest(Task(**item["env_extras"]["verifiers"]), item["env_extras"]["data_source"], item["uid"], sample)
+        EpisodeRequest(task_of(item), item["env_extras"]["data_source"], item["uid"], sample)
         for item in items
         for sample in range(samples)
     ]

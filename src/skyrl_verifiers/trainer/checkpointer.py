@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from skyrl.train.config import TrainerConfig
+from skyrl.train.utils.deadline import StepTimeoutError
 
 from skyrl_verifiers.errors import StorageError, describe
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
@@ -50,6 +51,8 @@ class Checkpointer:
             folder = self.folders.folder(step)
             shutil.rmtree(folder, ignore_errors=True)  # It may hold the last free space.
             self._unwritable = True
+            if isinstance(error, StepTimeoutError):
+                raise
             raise StorageError(
                 f"The checkpoint {folder} could not be written. {describe(error)[-500:]}\nIf the disk is full, free "
                 "some space, or lower trainer.max_ckpts_to_keep."

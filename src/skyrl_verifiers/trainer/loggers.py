@@ -25,15 +25,11 @@ class Loggers:
         self.listeners: list[Listener] = [run.append_metrics]
         names = [name for name in logger_names(cfg) if name != "console"]
         self.backend = "wandb" if "wandb" in names else "console"  # SkyRL uploads sample episodes only to W&B.
-        self._pending: dict[str, Any] = {}
+        self.finished = False
+        """Whether the run reached its end. Otherwise the loggers record it as failed."""
         self._trackers = [_open(name, cfg, run, run_id) for name in names]
 
     def log(self, data: Mapping[str, Any], step: int, commit: bool = True) -> None:
-        """The asynchronous trainer logs a step in two parts, and commits with the second."""
-        self._pending |= data
-        if not commit:
-            return
-        data, self._pending = self._pending, {}
         metrics = {
             key: int(value) if isinstance(value, numbers.Integral) else float(value)
             for key, value in data.items()
@@ -57,7 +53,7 @@ class Loggers:
 
     def close(self) -> None:
         while self._trackers:
-            self._trackers.pop().finish()
+            self._trackers.pop().finish(exit_code=0 if self.finished else 1)
 
 
 def _open(name: str, cfg: RunConfig, run: RunFolder, run_id: str) -> Tracking:

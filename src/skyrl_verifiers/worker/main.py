@@ -25,7 +25,7 @@ from skyrl_verifiers.worker import denials
 from skyrl_verifiers.worker.adapter import Adapter, Play
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import generate_datasets_anew, import_environment
-from skyrl_verifiers.worker.tasks import LoadedTask, content_hash, stored_text, without_seeds
+from skyrl_verifiers.worker.tasks import LoadedTask, content_hash, stored_text
 from skyrl_verifiers.worker.trial import play_trial
 from skyrl_verifiers.worker.wire import (
     GATEWAY_KEY_VARIABLE,
@@ -146,8 +146,7 @@ def _send_tasks(adapter: Adapter, wanted: list[str], keys: Keys, channel: Channe
 def _exported(task: LoadedTask, keys: Keys) -> dict[str, Any]:
     payload = stored_text(task.payload)
     content = json.loads(keys.hide(json.dumps(task.content)))
-    ids = {"task_id": content_hash(content), "unseeded_id": content_hash(without_seeds(content))}
-    return {"prompt": task.prompt, **ids, "payload": keys.hide(payload)}
+    return {"prompt": task.prompt, "task_id": content_hash(content), "payload": keys.hide(payload)}
 
 
 def _serve_extras(module: str, keys: Keys, channel: Channel, inbox: Inbox) -> None:

@@ -1,6 +1,5 @@
 """SkyRL's fully asynchronous trainer, with our records, checkpoints and treatment of failures."""
 
-import asyncio
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,31 +22,13 @@ class GroupGenerator(VerifiersGenerator):
         super().__init__(*args, **kwargs)
         self.played: dict[str, list[Episode]] = {}
         """By group, until the group is trained on."""
-        self.on_error: Callable[[Exception], None] = lambda error: None
-        self._callers: set[asyncio.Task[Any]] = set()
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
         if is_evaluation(input_batch):
             return await super().generate(input_batch)
-        caller = asyncio.current_task()
-        assert caller is not None
-        if caller not in self._callers:
-            self._callers.add(caller)
-            caller.add_done_callback(self._callers.discard)
-        try:
-            episodes = await self.play(input_batch, label=None)
-            self.played[episodes[0].group] = episodes
-            return self.output(episodes)
-        except Exception as error:  # SkyRL's task would end the whole process on the spot.
-            self.on_error(error)
-            raise asyncio.CancelledError from error
-
-    async def aclose(self) -> None:
-        """SkyRL leaves its tasks running when its loop fails, and they would start the workers again."""
-        for caller in self._callers:
-            caller.cancel()
-        await asyncio.gather(*self._callers, return_exceptions=True)
-        await super().aclose()
+        episodes = await self.play(input_batch, label=None)
+        self.played[episodes[0].group] = episodes
+        return self.output(episodes)
 
 
 class SingleTasks:
@@ -82,22 +63,7 @@ class AsynchronousTrainer(VerifiersTrainer, FullyAsyncRayPPOTrainer):
         return SingleTasks(batches, self.cfg.trainer.train_batch_size, lambda: self.epoch), steps
 
     async def train(self) -> None:
-        training, errors = asyncio.current_task(), []
-        assert training is not None
-
-        def stop(error: Exception) -> None:
-            errors.append(error)
-            if len(errors) == 1:
-                training.cancel()
-
-        self.generator.on_error = stop
-        try:
-            await super().train()
-        except asyncio.CancelledError:
-            if not errors:
-                raise
-            training.uncancel()
-            raise errors[0] from None
+        await super().train()
         if self.checkpointer.logged.step == 0:
             raise RunError(
                 "The epochs ran out before trainer.fully_async.sample_full_batch had filled one batch. Use tasks of "
@@ -118,7 +84,6 @@ class AsynchronousTrainer(VerifiersTrainer, FullyAsyncRayPPOTrainer):
         return super().save_checkpoints() if self.global_step == self.checkpointer.trained.step else ""
 
     def save_last_step(self) -> None:
-        if (
-            self.checkpointer.logged == self.checkpointer.trained
-        ):  # Until then SkyRL may not have noted the step's tasks as used.
+        # Until a step is logged, SkyRL may not have noted its tasks as used.
+        if self.checkpointer.logged == self.checkpointer.trained:
             super().save_last_step()

@@ -12,8 +12,10 @@ from pathlib import Path
 import aiohttp
 from loguru import logger
 from ray.exceptions import RayError
+from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import InferenceServerTimeoutError
 from skyrl.backends.skyrl_train.utils.ppo_utils import sync_registries
 from skyrl.train.trainer import RayPPOTrainer
+from skyrl.train.utils.deadline import StepTimeoutError
 
 from skyrl_verifiers.backends.base import Backend
 from skyrl_verifiers.backends.ray import cluster, fsdp_workers, job_secrets, preflight, server_patches
@@ -133,7 +135,7 @@ class RayBackend(Backend):
                     workers = worker_placement(cfg.gpu)
                     preflight.play_scripted(run.inputs, run.worker_log, workers)
                 yield workers
-        except (RayError, aiohttp.ClientError) as error:
+        except (RayError, aiohttp.ClientError, InferenceServerTimeoutError, StepTimeoutError) as error:
             logger.exception("A worker or an engine failed.")
             raise RunError(self._explain(error)) from error
 

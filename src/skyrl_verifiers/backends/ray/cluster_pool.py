@@ -65,13 +65,15 @@ class ClusterPlacement(WorkerPlacement):
     def places(self) -> list[WorkerPlacement]:
         return [replace(self, name=f"the node {node.address}", only=node.id) for node in self.nodes()]
 
-    def pool(self, environment: Environment, job: dict[str, Any], options: RolloutOptions, log: IO[str] | None) -> Pool:
-        names = [name for name in (*self.config.forward_variables, *key_variables(job["args"])) if name in os.environ]
+    def pool(
+        self, environment: Environment, setup: dict[str, Any], options: RolloutOptions, log: IO[str] | None
+    ) -> Pool:
+        names = [name for name in (*self.config.forward_variables, *key_variables(setup["args"])) if name in os.environ]
         variables = {
             name: os.environ[name] for name in (*names, CONFINE, ALLOW_READ, ALLOW_WRITE) if name in os.environ
         }
         variables[ALLOW_VARIABLES] = ",".join([*granted_variables(), *names])
-        spec = PoolSpec(environment, copies.identity(environment), job, options, variables, names, self.host)
+        spec = PoolSpec(environment, copies.identity(environment), setup, options, variables, names, self.host)
         return ClusterPool(self.nodes, spec, log)
 
 

@@ -22,7 +22,7 @@ class PoolSpec:
 
     environment: Environment
     identity: str
-    job: dict[str, Any]
+    setup: dict[str, Any]
     options: RolloutOptions
     variables: dict[str, str]
     """They travel here because Ray logs an actor's `runtime_env`."""
@@ -55,7 +55,7 @@ class PoolActor:
         try:
             if isinstance(copy, PackedEnvironment):
                 copy = await asyncio.to_thread(build_copy, Store(), copy)
-            self._pool = WorkerPool(copy, spec.job, spec.options.num_workers or default_size(), self._log)
+            self._pool = WorkerPool(copy, spec.setup, spec.options.num_workers or default_size(), self._log)
             await self._pool.started()
         except (UserError, OSError) as error:
             return redact(str(error))

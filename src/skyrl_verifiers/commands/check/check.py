@@ -16,7 +16,7 @@ from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Fi
 from skyrl_verifiers.commands.check.findings import ENOUGH_GROUPS, judge, needs_more_groups
 from skyrl_verifiers.commands.check.rehearsal import Rehearsal, Stage
 from skyrl_verifiers.commands.check.splits import Splits, split_findings, splits_of
-from skyrl_verifiers.commands.evaluate.models import require_local_sampling
+from skyrl_verifiers.commands.evaluate.models import refuse_initial_adapter, require_local_sampling
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.resolve import resolve, warnings_about
@@ -106,6 +106,7 @@ def run_check(settings: Settings, groups: int, reporter: Reporter) -> CheckResul
 def _check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
     cfg = resolve(settings)
     require_local_sampling(cfg)
+    refuse_initial_adapter(cfg)
     warnings = [Finding(WARNING, "config", text) for text in warnings_about(cfg, settings.chosen)]
     bare = CheckResult(warnings, cfg.trainer.policy.model.path, cfg.backend, cfg.warm_start.steps)
     with tempfile.TemporaryDirectory(prefix="skyvf-check-") as folder, Path(folder, "log").open("a") as log:

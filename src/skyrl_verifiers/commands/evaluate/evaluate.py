@@ -12,7 +12,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from skyrl_verifiers.backends.local.backend import load_engine
-from skyrl_verifiers.commands.evaluate.models import load_tokenizer_of, load_weights, require_local_sampling
+from skyrl_verifiers.commands.evaluate.models import (
+    load_tokenizer_of,
+    load_weights,
+    refuse_initial_adapter,
+    require_local_sampling,
+)
 from skyrl_verifiers.commands.evaluate.request import Request
 from skyrl_verifiers.commands.evaluate.tasks import chosen_items, validation_tasks, with_validation_files
 from skyrl_verifiers.commands.inputs.models import format_of
@@ -61,6 +66,8 @@ class Evaluation:
         assert weights is not None
         with self._folders(output_dir) as (folder, scratch, log):
             require_local_sampling(cfg := resolve(request.settings))
+            if weights.path == cfg.trainer.policy.model.path:
+                refuse_initial_adapter(cfg)
             with reporter.progress(f"Fetching {weights.path}"):
                 tokenizer = load_tokenizer_of(weights, cfg)
             cfg = with_validation_files(request, scratch, reporter)

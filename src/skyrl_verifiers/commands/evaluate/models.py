@@ -12,7 +12,7 @@ from transformers.utils import find_adapter_config_file
 from skyrl_verifiers.backends.local.backend import load_policy
 from skyrl_verifiers.backends.local.learner import STATE_FILE, Learner
 from skyrl_verifiers.backends.local.network import LanguageModel
-from skyrl_verifiers.commands.inputs.models import tokenizer_at
+from skyrl_verifiers.commands.inputs.models import ADAPTER_KEY, tokenizer_at
 from skyrl_verifiers.config import local
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, describe
@@ -126,3 +126,12 @@ def require_local_sampling(cfg: RunConfig) -> None:
     view.trainer = copy.copy(cfg.trainer)
     view.trainer.fully_async = replace(cfg.trainer.fully_async, enabled=False)
     local.check(view)
+
+
+def refuse_initial_adapter(cfg: RunConfig) -> None:
+    """Only SkyRL's workers load it, so the local engine would play the model without it."""
+    if cfg.trainer.policy.model.lora.init_adapter_path:
+        raise UserError(
+            f"The local engine cannot load {ADAPTER_KEY}. Leave that key out, and give a model into which the adapter "
+            "is merged."
+        )

@@ -5,7 +5,7 @@ const MOST_METRIC_CHARTS = 24;
 const REWARD = { title: "Reward", keys: ["reward/avg_raw_reward", "avg_score"] };
 const SUCCESS = { title: "Success", keys: ["environment/success/mean"], share: true };
 const EPISODE_CHARTS = [
-  { title: "Sampled tokens an episode", keys: ["generate/avg_assistant_tokens"], fromZero: true },
+  { title: "Sampled tokens per episode", keys: ["generate/avg_assistant_tokens"], fromZero: true },
   { title: "Cut off by a limit", keys: ["rollout/avg_truncated"], share: true, fromZero: true },
   { title: "Failed episodes", keys: ["rollout/num_failed"], fromZero: true },
 ];
