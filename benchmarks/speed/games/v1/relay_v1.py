@@ -38,11 +38,11 @@ class Tasks(vf.Taskset[Task, Config]):
             yield Task(Data(prompt=prompt, number=number, turns=2, observation="Go on."), self.config.task)
 
 
-class Seats(vf.EnvConfig):
+class Agents(vf.EnvConfig):
     player: vf.AgentConfig = vf.AgentConfig()
 
 
-class Game(vf.Env[Seats]):
+class Game(vf.Env[Agents]):
     async def run(self, task: Task, agents: vf.Agents) -> None:
         async with agents.player.interaction(task) as player:
             await player.turn(None)
