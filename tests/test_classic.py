@@ -2,6 +2,7 @@
 
 import json
 import random
+import socket
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +18,7 @@ from support.runs import episodes, quick
 
 from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.data.export import export
+from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.install import install
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
@@ -165,6 +167,24 @@ def test_only_datasets_that_really_exist_are_used(prepare, answers, tmp_path):
 def test_what_no_release_would_fix_ends_the_search_at_once(skyvf, home, empty_store, ending, phrase):
     result = skyvf("install", write_package(home / "game", "classic-game", GAME + ending))
     assert_refused(result, phrase)
+    assert result.stderr.count("Trying") == 1
+    assert contents(empty_store) is None
+
+
+@pytest.mark.slow
+def test_an_index_that_is_down_for_a_moment_does_not_make_an_older_release_the_choice(
+    skyvf, home, empty_store, monkeypatch
+):
+    def complete_offline(build, package, release, complete=virtualenv.complete):
+        with monkeypatch.context() as patch, socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            patch.setenv("UV_DEFAULT_INDEX", f"http://127.0.0.1:{closed.getsockname()[1]}/simple")
+            patch.setenv("UV_HTTP_RETRIES", "0")
+            complete(build, package, release)
+
+    monkeypatch.setattr(virtualenv, "complete", complete_offline)
+    result = skyvf("install", write_package(home / "game", "classic-game", GAME))
+    assert_refused(result, "127.0.0.1", "Check the network")
     assert result.stderr.count("Trying") == 1
     assert contents(empty_store) is None
 

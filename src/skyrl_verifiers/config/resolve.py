@@ -147,7 +147,7 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
         if cfg.backend == "gpu" and (cfg.algo.anchor == "rollout" or algorithm.policy_loss_type in AGAINST_SAMPLER):
             found.append(
                 "vLLM's logprobs are those of the narrowed distribution, and this loss compares the trainer's with "
-                "them. It will scale down or drop the tokens where much was cut off. Sample with none of those settings."
+                "them. It will scale down or drop the tokens where much was cut off. Leave those settings out."
             )
     if algorithm.temperature != sampling.temperature:
         found.append("trainer.algorithm.temperature differs from the sampling temperature, which biases the gradient.")

@@ -1,5 +1,6 @@
 """Complete a virtualenv with the newest Verifiers release under which its environment really plays."""
 
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,9 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.worker.wire import TrialResult
 
+# How uv words a download that failed for the network, and not for what was asked.
+UNREACHABLE = re.compile("Request failed after|error sending request|network timeout")
+
 
 def fit(
     environment: Environment, package: Package, releases: list[str], args: dict[str, Any], reporter: Reporter
@@ -21,11 +25,16 @@ def fit(
     trials: dict[str, TrialResult] = {}
     loaded: dict[str, Environment] = {}
     for release in releases:
+        if trials:
+            reporter.note(f"That release does not fit. {list(trials.values())[-1].problem}")
         try:
             with reporter.progress(f"Trying {release}"):
                 virtualenv.complete(environment.build, package, release)
                 loaded[release], trial = _try(environment, package.modules, args)
         except virtualenv.UvError as error:
+            if UNREACHABLE.search(str(error)):  # Moving on would settle for an older release than need be.
+                advice = "Check the network, and install again."
+                raise UserError(f"A download for {release} failed. uv says:\n{error}\n{advice}") from error
             trials[release] = TrialResult(f"It cannot be installed. uv says: {' '.join(str(error).split())}")
             continue
         except WorkerError as error:
