@@ -116,9 +116,7 @@ class _Training:
         trainer, data, start = self._trainer, self._inputs.data, self._start
         try:
             with self._reporter.progress("Starting the environment"):
-                await trainer.generator.start(
-                    [*data.train.one_of_each_environment(), *data.validation.one_of_each_environment()]
-                )
+                await trainer.generator.start(data.one_of_each_environment())
             self._begin()
             total, listeners = trainer.total_training_steps, self._loggers.listeners
             if start.step >= total:

@@ -42,9 +42,10 @@ def check(cfg: RunConfig) -> None:
             "backend=local samples and trains in turn on one device. Set trainer.fully_async.enabled=false."
         )
     check_sampling(cfg.generator, local=True)
+    _check_adapters(cfg)
 
 
-def check_adapters(cfg: RunConfig) -> None:
+def _check_adapters(cfg: RunConfig) -> None:
     for role in ("policy", "critic"):
         key, lora = f"trainer.{role}.model.lora", getattr(cfg.trainer, role).model.lora
         if lora.init_adapter_path:

@@ -18,7 +18,7 @@ REPLAYING = ("plr", "robust_plr", "accel")
 SIDES = ("low", "high")
 # Each key, and the presets that read it.
 READ_BY = {
-    "algo.anchor": ("ppo", *LOSSES),
+    "algo.anchor": ("ppo", *LOSSES),  # A warning names the first.
     "algo.dual_clip_loss": ("ppo",),
     **dict.fromkeys(("algo.tis_lower_bound", "algo.tis_upper_bound"), ("tis",)),
     **dict.fromkeys(("algo.topr_positive_weight", "algo.topr_negative_weight"), ("topr",)),

@@ -83,8 +83,6 @@ def resolve(settings: Settings) -> RunConfig:
         _check_optimizers(cfg)
         method_rules.check(cfg)
         (gpu if on_gpus else local).check(cfg)
-        if not on_gpus:
-            local.check_adapters(cfg)
         _check_skyrl_rules(cfg)
     except UserError:
         raise

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.rollout.chat.control import well_formed
 from skyrl_verifiers.rollout.chat.format import Reply, Tools
 from skyrl_verifiers.rollout.chat.tool_calls import MALFORMED, ToolCall, as_tool_call
 from skyrl_verifiers.rollout.fields import THE_RUNS, refuse
 from skyrl_verifiers.rollout.policy import Completion, ContextFull, ModelCall, PolicyError, least
 from skyrl_verifiers.rollout.server_client import Server, ServerError
 from skyrl_verifiers.types import Message
+from skyrl_verifiers.worker.replies import well_formed
 
 # In the words of OpenAI, vLLM, SGLang, llama.cpp and Anthropic.
 CONTEXT_FULL = re.compile(

@@ -9,6 +9,7 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.data.identity import Overlap
 from skyrl_verifiers.data.tasks import TaskDataset
+from skyrl_verifiers.types import Task
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class RunData:
     overlap: Overlap
     digests: list[str]
     """The sha256 of each file, by which a resumed run finds them after `prepare` has replaced them."""
+
+    def one_of_each_environment(self) -> list[Task]:
+        return [*self.train.one_of_each_environment(), *self.validation.one_of_each_environment()]
 
     def fingerprints(self) -> dict[str, str]:
         return {"training": self.train.fingerprint(), "validation": self.validation.fingerprint()}

@@ -45,6 +45,11 @@ def error_body(message: str, code: str) -> Body:
     return {"error": {"message": message, "type": "invalid_request_error", "param": None, "code": code}}
 
 
+def well_formed(text: str) -> str:
+    """JSON can carry half of a surrogate pair, and no tokenizer takes one."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def well_formed_json(value: Any) -> str:
     """With a replacement character for each lone surrogate, as `surrogateescape` leaves in a file name or an output."""
-    return json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return well_formed(json.dumps(value, ensure_ascii=False))

@@ -139,9 +139,7 @@ async def _rehearse(inputs: RunInputs, groups: int, reporter: Reporter, log: IO[
             stage = Stage(inputs, runner, engine, reporter, workers)
             try:
                 with reporter.progress("Starting the environment"):
-                    await runner.start(
-                        [*data.train.one_of_each_environment(), *data.validation.one_of_each_environment()]
-                    )
+                    await runner.start(data.one_of_each_environment())
                 for source in data.train.table["data_source"].unique().to_pylist():
                     rehearsal = Rehearsal(stage, source)
                     await rehearsal.play_up_to(groups)

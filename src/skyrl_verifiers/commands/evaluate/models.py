@@ -1,6 +1,5 @@
 """What `--model` stands for: a model, an adapter, a run or a part of one. And how each is loaded."""
 
-import copy
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from skyrl_verifiers.backends.local.backend import load_policy
 from skyrl_verifiers.backends.local.learner import STATE_FILE, Learner
 from skyrl_verifiers.backends.local.network import LanguageModel
 from skyrl_verifiers.commands.inputs.models import ADAPTER_KEY, tokenizer_at
-from skyrl_verifiers.config import local
+from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.files import absolute
@@ -122,10 +121,7 @@ def _with_adapter(policy: LanguageModel, weights: Weights) -> LanguageModel:
 
 def require_local_sampling(cfg: RunConfig) -> None:
     """A config for GPUs may hold sampling settings that only vLLM has."""
-    view = copy.copy(cfg)
-    view.trainer = copy.copy(cfg.trainer)
-    view.trainer.fully_async = replace(cfg.trainer.fully_async, enabled=False)
-    local.check(view)
+    check_sampling(cfg.generator, local=True)
 
 
 def refuse_initial_adapter(cfg: RunConfig) -> None:

@@ -11,9 +11,9 @@ from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
-from skyrl_verifiers.rollout.chat.format import ChatFormat, chat_format
+from skyrl_verifiers.rollout.chat.format import ChatFormat
 from skyrl_verifiers.rollout.chat.model_files import model_file, model_json
-from skyrl_verifiers.rollout.generator import custom_chat_template
+from skyrl_verifiers.rollout.generator import configured_format, custom_chat_template
 
 MODEL_KEYS = tuple(f"trainer.{role}.model.path" for role in ("policy", "critic", "ref"))
 TEMPLATE_KEY = "generator.chat_template.name_or_path"
@@ -66,8 +66,7 @@ def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> PreTrai
 
 
 def format_of(tokenizer: PreTrainedTokenizerBase, cfg: RunConfig) -> ChatFormat:
-    template, arguments = custom_chat_template(cfg.generator), cfg.generator.chat_template_kwargs
-    return chat_format(tokenizer, template, arguments, cfg.rollout.renderer)
+    return configured_format(tokenizer, cfg.generator, cfg.rollout)
 
 
 def _file_with_code(path: str, config: PreTrainedConfig) -> str | None:

@@ -11,6 +11,8 @@ from typing import Any
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
+from skyrl_verifiers.worker.replies import well_formed
+
 BRACKETED = re.compile(r"<[^\s<>]+>|\[[^\s\[\]]+\]")
 BARRED = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")
 # Digits pass through every filter of a template unchanged, and no message can guess these.
@@ -101,11 +103,6 @@ class ControlTokens:
                 # The vocabulary itself holds it, and some kinds of tokenizer would find it there.
                 meant[number] = [piece.id for letter in token.content for piece in speller.model.tokenize(letter)]
         return speller, meant
-
-
-def well_formed(text: str) -> str:
-    """JSON can carry half of a surrogate pair, and no tokenizer takes one."""
-    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _alias(number: int) -> str:
