@@ -18,61 +18,62 @@ def build_parser() -> argparse.ArgumentParser:
         prog="skyvf", description="Train a language model on a Verifiers environment with SkyRL."
     )
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-
-    install = command("install", "install an environment into its own virtualenv")
+    install = _command(commands, "install", "commands:install", "install an environment into its own virtualenv")
     install.add_argument("env_id", metavar="ENV_ID", help=ENV_HELP)
     add_install_flags(install)
-    envs = command("envs", "list the bundled and installed environments")
+
+    envs = _command(commands, "envs", "commands:envs", "list the bundled and installed environments")
     envs.add_argument("--json", action="store_true", help="print a JSON list")
-    prepare = command("prepare", "export an environment's tasks to Parquet")
+
+    prepare = _command(commands, "prepare", "commands:prepare", "export an environment's tasks to Parquet")
     prepare.add_argument("env_id", metavar="ENV_ID", help=ENV_HELP)
     add_prepare_flags(prepare)
-    add_train_arguments(command("train", "train a model, installing and preparing first if need be"))
-    _add_check_arguments(command("check", "play a few tasks, and say whether training on them could work"))
-    _add_eval_arguments(command("eval", "score a model on the validation tasks"))
-    _add_report_arguments(command("report", "write a page about one run, or about several side by side"))
-    _add_gpu_actions(command("gpu", "set up the GPU runtime, or test it"))
-    completion = command("completion", "print the code that makes a shell complete skyvf's arguments")
+
+    train = _command(commands, "train", "train:train", "train a model, installing and preparing first if need be")
+    add_train_arguments(train)
+
+    check = _command(commands, "check", "check:check", "play a few tasks, and say whether training on them could work")
+    check.usage = "%(prog)s ENV_ID [--config-name NAME | --config FILE] [--tasks N] [--json] [key=value ...]"
+    _add_settings(check)
+    check.add_argument("--tasks", metavar="N", type=int, default=8, help="training tasks to play (default: 8)")
+    check.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+
+    evaluate = _command(commands, "eval", "evaluate:evaluate", "score a model on the validation tasks")
+    evaluate.usage = "%(prog)s ENV_ID [--model NAME_OR_DIR] [--base-url URL] [options] [key=value ...]"
+    _add_settings(evaluate)
+    evaluate.add_argument("--model", metavar="NAME_OR_DIR", help="a model's name or folder, a run folder or an adapter")
+    evaluate.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server, such as http://host:8000/v1")
+    evaluate.add_argument("--api-key-var", metavar="NAME", help="the variable that holds that server's key")
+    evaluate.add_argument("--tasks", metavar="N", type=int, help="validation tasks to play (default: all)")
+    evaluate.add_argument("--samples", metavar="K", type=int, help="episodes of each task")
+    evaluate.add_argument("--output-dir", metavar="DIR", help="where to save the episodes and the result")
+    evaluate.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
+
+    report = _command(commands, "report", "report:report", "write a page about one run, or about several side by side")
+    report.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run folder, finished or not")
+    report.add_argument("--output", metavar="FILE", help="where to write the page")
+
+    gpu = _command(commands, "gpu", None, "set up the GPU runtime, or test it")
+    actions = gpu.add_subparsers(required=True, metavar="ACTION")
+    setup = _command(actions, "setup", "gpu:setup", "install SkyRL's CUDA stack into a virtualenv of its own")
+    setup.add_argument("--runtime", metavar="NAME", help="fsdp, pypi or megatron (default: SKYVF_RUNTIME, or fsdp)")
+    text = "train briefly, and report whether the model learned and how far the sampler's and trainer's logprobs differ"
+    add_train_arguments(_command(actions, "test", "gpu:test", text))
+
+    text = "print the code that makes a shell complete skyvf's arguments"
+    completion = _command(commands, "completion", "completion:print_code", text)
     completion.add_argument("shell", choices=("bash", "zsh", "fish"))
     completion.epilog = 'Add eval "$(skyvf completion bash)" to ~/.bashrc. For fish: skyvf completion fish | source'
     return parser
 
 
-def _add_check_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s ENV_ID [--config-name NAME | --config FILE] [--tasks N] [--json] [key=value ...]"
-    _add_settings(parser)
-    parser.add_argument("--tasks", metavar="N", type=int, default=8, help="training tasks to play (default: 8)")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
-
-
-def _add_eval_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s ENV_ID [--model NAME_OR_DIR] [--base-url URL] [options] [key=value ...]"
-    _add_settings(parser)
-    parser.add_argument("--model", metavar="NAME_OR_DIR", help="a model's name or folder, a run folder or an adapter")
-    parser.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server, such as http://host:8000/v1")
-    parser.add_argument("--api-key-var", metavar="NAME", help="the variable that holds that server's key")
-    parser.add_argument("--tasks", metavar="N", type=int, help="validation tasks to play (default: all)")
-    parser.add_argument("--samples", metavar="K", type=int, help="episodes of each task")
-    parser.add_argument("--output-dir", metavar="DIR", help="where to save the episodes and the result")
-    parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
-
-
-def _add_report_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run folder, finished or not")
-    parser.add_argument("--output", metavar="FILE", help="where to write the page")
-
-
-def _add_gpu_actions(parser: argparse.ArgumentParser) -> None:
-    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
-    text = "install SkyRL's CUDA stack into a virtualenv of its own"
-    setup = actions.add_parser("setup", help=text, description=text, allow_abbrev=False)
-    setup.add_argument("--runtime", metavar="NAME", help="fsdp, pypi or megatron (default: SKYVF_RUNTIME, or fsdp)")
-    text = "train briefly, and report whether the model learned and how far the sampler's and trainer's logprobs differ"
-    add_train_arguments(actions.add_parser("test", help=text, description=text, allow_abbrev=False))
+def _command(group: argparse._SubParsersAction, name: str, function: str | None, text: str) -> argparse.ArgumentParser:
+    """`function` runs the command, and is given as `module:name` within this package."""
+    parser = group.add_parser(name, help=text, description=text, allow_abbrev=False)
+    parser.set_defaults(function=function)
+    return parser
 
 
 def add_install_flags(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from importlib import import_module
+from pkgutil import resolve_name
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -17,34 +17,17 @@ if TYPE_CHECKING:
 
 # `uv run` passes on a Ctrl-C that has already reached us, and the echo must not cut the clean-up short.
 ECHO_SECONDS = 1.0
-# Each command's module and function. Those of `gpu` are named as its actions are.
-COMMANDS = {
-    "install": ("commands", "install"),
-    "envs": ("commands", "envs"),
-    "prepare": ("commands", "prepare"),
-    "train": ("train", "train"),
-    "check": ("check", "check"),
-    "eval": ("evaluate", "evaluate"),
-    "report": ("report", "report"),
-    "gpu": ("gpu", None),
-    "completion": ("completion", "print_code"),
-}
 
 
 def main(argv: list[str] | None = None) -> int:
     parser = build_parser()
     if "_ARGCOMPLETE" in os.environ:  # A shell is asking, and this exits with the answer.
-        import_module("skyrl_verifiers.cli.completion").answer(parser)
+        resolve_name("skyrl_verifiers.cli.completion:answer")(parser)
     args = parse(parser, argv)
     # How the GPU runtime's Python runs the same command.
     args.again = ["skyrl_verifiers.cli.main", *(sys.argv[1:] if argv is None else argv)]
-
-    def command(terminal: "Terminal") -> None:
-        # Imported only now, so that `--help` is quick and only the commands that need torch load it.
-        module, function = COMMANDS[args.command]
-        getattr(import_module(f"skyrl_verifiers.cli.{module}"), function or args.action)(args, terminal)
-
-    return run_command(command)
+    # Imported only now, so that `--help` is quick and only the commands that need torch load it.
+    return run_command(lambda terminal: resolve_name(f"skyrl_verifiers.cli.{args.function}")(args, terminal))
 
 
 def run_command(command: Callable[["Terminal"], None]) -> int:

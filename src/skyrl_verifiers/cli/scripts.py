@@ -56,13 +56,12 @@ def run(argv: list[str]) -> int:
 
         env_id, overrides = split_words(args.words)
         named = env_id or args.resume or any(word.startswith(("env.id=", "env.mix=")) for word in overrides)
+        defaults = _run_defaults()
         if not named and os.environ.get("ENV_ID"):
             args.words = [os.environ["ENV_ID"], *overrides]
-        defaults = _run_defaults()
-        if not (named or os.environ.get("ENV_ID") or args.config_name or (args.config and not Store().environments())):
-            defaults["env.id"] = _default_environment(
-                terminal, ", unless the config names its own" if args.config else ""
-            )
+        elif not (named or args.config_name or (args.config and not Store().environments())):
+            unless = ", unless the config names its own" if args.config else ""
+            defaults["env.id"] = _default_environment(terminal, unless)
         # As JSON, so that a path is not read as a number or a list.
         train(args, terminal, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in defaults.items()])
 
