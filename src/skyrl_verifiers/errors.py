@@ -46,10 +46,11 @@ def require_choice(key: str, value: str, choices: Collection[str]) -> None:
         )
 
 
-def require_positive(section: str, **values: float | None) -> None:
+def require_positive(prefix: str, **values: float | None) -> None:
+    """`prefix` makes each name into what the user wrote, such as `--` or `rollout.`."""
     for name, value in values.items():
         if value is not None and not value > 0:
-            raise UserError(f"{section}.{name} is {value}. Give a positive number.")
+            raise UserError(f"{prefix}{name} is {value}. Give a positive number.")
 
 
 def first_line(error: BaseException) -> str:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards, row
-from skyrl_verifiers.cli.settings import loading_skyrl, require_counts, show_only, silenced, split_words
+from skyrl_verifiers.cli.settings import loading_skyrl, show_only, silenced, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.errors import RunError, count
+from skyrl_verifiers.errors import RunError, count, require_positive
 
 if TYPE_CHECKING:
     from skyrl_verifiers.commands.check.audit import Standing
@@ -22,7 +22,7 @@ STYLES = {"error": "bold red", "warning": "bold yellow"}
 
 def check(args: Namespace, terminal: Terminal) -> None:
     env_id, overrides = split_words(args.words)
-    require_counts(tasks=args.tasks)
+    require_positive("--", tasks=args.tasks)
     with loading_skyrl(terminal) as notes:
         from skyrl_verifiers.commands.check.check import FORMAT_VERSION, run_check
         from skyrl_verifiers.config.resolve import resolve
@@ -52,7 +52,7 @@ def _print(outcome: "CheckResult", terminal: Terminal) -> None:
     for name, section in outcome.environments.items():
         _print_section(name, section, outcome, terminal)
     if splits := outcome.splits:
-        _title("Tasks", terminal)
+        terminal.result("\nTasks", "bold")
         row(terminal, "training", str(splits.train))
         row(terminal, "validation", str(splits.validation))
         row(terminal, "overlap removed", str(splits.overlap_removed))
@@ -63,18 +63,14 @@ def _print(outcome: "CheckResult", terminal: Terminal) -> None:
         label = plain(f"{finding.severity} ({finding.code}{where}): ", STYLES[finding.severity])
         terminal.result(Text.assemble(label, plain(finding.message)))
     verdict = "fail." if outcome.errors else "pass. Nothing that was seen rules training out."
-    terminal.result(plain(f"Verdict: {verdict}", "bold"))
-
-
-def _title(text: str, terminal: Terminal) -> None:
-    terminal.result(plain(f"\n{text}", "bold"))
+    terminal.result(f"Verdict: {verdict}", "bold")
 
 
 def _print_example(example: "Example", terminal: Terminal) -> None:
-    _title(
-        f"An episode of {example.environment}, with reward {example.reward:.3f} and stop reason "
+    terminal.result(
+        f"\nAn episode of {example.environment}, with reward {example.reward:.3f} and stop reason "
         f"'{example.stop_reason}'. Tokens between {OPEN} and {CLOSE} are trained.",
-        terminal,
+        "bold",
     )
     for number, spans in enumerate(example.rows[:MOST_ROWS], 1):
         text = Text(f"Row {number} of {len(example.rows)}:\n" if len(example.rows) > 1 else "")
@@ -90,24 +86,24 @@ def _print_example(example: "Example", terminal: Terminal) -> None:
 def _print_section(name: str, section: "Section", outcome: "CheckResult", terminal: Terminal) -> None:
     scores, budget = section.scores, section.budget
     groups, size = count(section.groups, "group"), scores.episodes // section.groups
-    _title(f"Signal of {name}: {groups} of {size} from {outcome.model}, with 95% intervals", terminal)
+    terminal.result(f"\nSignal of {name}: {groups} of {size} from {outcome.model}, with 95% intervals", "bold")
     share = section.groups_with_signal
     row(terminal, "groups with signal", "no two episodes to compare" if share is None else f"{share:.0%}")
     print_rewards(scores, terminal)
     if budget.replies_cut is not None:
-        _title("Budget", terminal)
+        terminal.result("\nBudget", "bold")
         row(terminal, "replies cut off", f"{budget.replies_cut:.0%}")
         print_lengths(scores, terminal)
         for number, (key, limit) in enumerate(budget.limits_that_fit.items()):
             row(terminal, "" if number else "limits that would fit", f"{key}={limit}" if limit else f"{key}: not known")
-    _title("Health", terminal)
+    terminal.result("\nHealth", "bold")
     if section.rows_an_episode is not None:
         row(terminal, "rows per episode", f"{section.rows_an_episode:.3g}")
     print_failures(scores, terminal)
     if scores.failures and (traceback := scores.failures[0].traceback):
-        terminal.result(plain("\n".join(f"    {line}" for line in _first_cause(traceback)), "dim"))
+        terminal.result("\n".join(f"    {line}" for line in _first_cause(traceback)), "dim")
     if len(section.audit) > 1:
-        _title(f"{'Reward audit':<23} {'reward':>8} {'success':>8} {'wins':>6}", terminal)
+        terminal.result(f"\n{'Reward audit':<23} {'reward':>8} {'success':>8} {'wins':>6}", "bold")
         for standing in section.audit:
             _print_standing(standing, terminal)
 

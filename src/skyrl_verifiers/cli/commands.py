@@ -3,7 +3,7 @@
 import json
 from argparse import Namespace
 
-from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.config.export import ExportRequest, parse_env_args
 from skyrl_verifiers.data.export import export
 from skyrl_verifiers.environments import install as installer
@@ -32,7 +32,7 @@ def envs(args: Namespace, terminal: Terminal) -> None:
     widths = {key: max(len(key), *(len(row[key]) for row in rows)) for key in LISTED}
     for index, row in enumerate([{key: key.upper() for key in LISTED}, *rows]):
         line = "  ".join(row[key].ljust(widths[key]) for key in LISTED).rstrip()
-        terminal.result(plain(line, "" if index else "bold"))
+        terminal.result(line, "" if index else "bold")
 
 
 def prepare(args: Namespace, terminal: Terminal) -> None:

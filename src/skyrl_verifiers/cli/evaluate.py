@@ -4,9 +4,9 @@ from argparse import Namespace
 from typing import TYPE_CHECKING
 
 from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards
-from skyrl_verifiers.cli.settings import loading_skyrl, require_counts, show_only, silenced, split_words
-from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.errors import RunError, UserError, count
+from skyrl_verifiers.cli.settings import loading_skyrl, show_only, silenced, split_words
+from skyrl_verifiers.cli.terminal import Terminal
+from skyrl_verifiers.errors import RunError, UserError, count, require_positive
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.rollout.server_client import address_of
 
@@ -19,7 +19,7 @@ OFTEN = 0.25
 
 def evaluate(args: Namespace, terminal: Terminal) -> None:
     (env_id, overrides), model = split_words(args.words), args.model
-    require_counts(tasks=args.tasks, samples=args.samples)
+    require_positive("--", tasks=args.tasks, samples=args.samples)
     if model is not None and not model.strip():
         raise UserError("--model is empty. Give a model's name or folder, a run folder or an adapter.")
     if args.api_key_var is not None and args.base_url is None:
@@ -73,11 +73,8 @@ def _print(result: "Result", terminal: Terminal) -> None:
     parts = result.environments | ({"all": result.scores} if len(result.environments) > 1 else {})
     for name, scores in parts.items():
         how = f"at temperature {sampling['temperature']:g}" if sampling["temperature"] else "greedy"
-        title = (
-            f"\n{name}: {count(scores.tasks, 'validation task')} x {count(sampling['samples'], 'sample')}, {how}, "
-            "with 95% intervals"
-        )
-        terminal.result(plain(title, "bold"))
+        played = f"{count(scores.tasks, 'validation task')} x {count(sampling['samples'], 'sample')}"
+        terminal.result(f"\n{name}: {played}, {how}, with 95% intervals", "bold")
         print_rewards(scores, terminal)
         print_lengths(scores, terminal)
         print_failures(scores, terminal)

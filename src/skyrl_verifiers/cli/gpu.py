@@ -5,7 +5,7 @@ from pathlib import Path
 
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray import machine_checks, runtime
-from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.errors import RunError, UserError
 
 # The quick start, whose result on a CPU is known.
@@ -44,12 +44,10 @@ def test(args: Namespace, terminal: Terminal) -> None:
     mean_gap, largest_gap = logprob_gaps(run)
     learned, agrees = Verdict.BETTER in verdicts and Verdict.WORSE not in verdicts, mean_gap <= LARGEST_MEAN_GAP
     terminal.result(
-        plain(
-            f"Learned: {'yes' if learned else 'no'}.\n"
-            f"Logprobs agree: {'yes' if agrees else 'no'}. The sampler's and the trainer's differ by {mean_gap:.2g} a "
-            f"token in the worst step, where {LARGEST_MEAN_GAP} is allowed, and by {largest_gap:.2g} at most.",
-            "bold",
-        )
+        f"Learned: {'yes' if learned else 'no'}.\n"
+        f"Logprobs agree: {'yes' if agrees else 'no'}. The sampler's and the trainer's differ by {mean_gap:.2g} a "
+        f"token in the worst step, where {LARGEST_MEAN_GAP} is allowed, and by {largest_gap:.2g} at most.",
+        "bold",
     )
     if not agrees:
         raise RunError(f"The engines are not sampling from the trained weights. See the logs in {run.logs}.")

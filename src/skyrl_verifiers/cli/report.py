@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from pathlib import Path
 
-from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.errors import RunError, UserError
 from skyrl_verifiers.files import absolute, making_folder
 from skyrl_verifiers.report.answer import named_sentences
@@ -29,7 +29,7 @@ def report(args: Namespace, terminal: Terminal) -> None:
             data = write_page(output, dict(zip(run_names(folders), map(RunReader, runs), strict=True)))
     except OSError as error:
         raise RunError(f"The page {output} was not written ({error}).") from error
-    terminal.result(plain(data["headline"], "bold"))
+    terminal.result(data["headline"], "bold")
     for run in data["runs"]:
         for sentence in named_sentences(run["answers"], run["name"] if len(runs) > 1 else ""):
             terminal.result(sentence)

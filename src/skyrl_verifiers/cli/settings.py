@@ -61,9 +61,3 @@ def show_only(devices: str | None, again: list[str]) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = devices
     if had_gpus or machine.nvidia_gpus():
         os.execv(sys.executable, [sys.executable, "-P", "-m", *again])
-
-
-def require_counts(**flags: int | None) -> None:
-    for name, value in flags.items():
-        if value is not None and value < 1:
-            raise UserError(f"--{name} is {value}. Give a positive number.")

@@ -61,10 +61,10 @@ class Terminal(Reporter):
     def error(self, text: str) -> None:
         self.err.print(Text.assemble(("error: ", "bold red"), plain(text)))
 
-    def result(self, line: Text | str) -> None:
+    def result(self, line: Text | str, style: str = "") -> None:
         # Live bars must be redrawn below a new line, which only their own console can do.
         console = self.err if self._bars.tasks and self.err.is_terminal and self.out.is_terminal else self.out
-        console.print(plain(line) if isinstance(line, str) else line)
+        console.print(plain(line, style) if isinstance(line, str) else line)
 
     def step(self, step: int, total: int, metrics: Mapping[str, float]) -> None:
         line = Text(f"step {step:>{len(str(total))}}/{total}", "dim")

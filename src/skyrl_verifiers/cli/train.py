@@ -79,13 +79,10 @@ def _enter_gpu_runtime(strategy: str, bfloat16: bool, again: list[str], terminal
 def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None:
     terminal.result("")
     for example in summary.examples:
-        terminal.result(plain(excerpt(example.prompt), "bold"))
+        terminal.result(excerpt(example.prompt), "bold")
         for label, attempt in (("before", example.before), ("after", example.after)):
-            terminal.result(
-                Text.assemble(
-                    (f"  {label:<6} {attempt.reward:6.2f}  ", "dim"), plain(excerpt(" | ".join(attempt.replies)))
-                )
-            )
+            replies = plain(excerpt(" | ".join(attempt.replies)))
+            terminal.result(Text.assemble((f"  {label:<6} {attempt.reward:6.2f}  ", "dim"), replies))
     if summary.examples:
         terminal.result("")
     if summary.failed:
@@ -102,4 +99,4 @@ def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None
     start = f"{before.reward:.3f} before, " if before else ""
     failed = f", of which {after.failed} failed" if after.failed else ""
     end = f"{after.reward:.3f} after {count(after.step, 'step')} ({count(after.episodes, 'episode')}{failed})"
-    terminal.result(plain(f"Held-out reward: {start}{end}", "bold"))
+    terminal.result(f"Held-out reward: {start}{end}", "bold")

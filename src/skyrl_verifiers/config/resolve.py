@@ -16,8 +16,8 @@ from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.rollout import check_engine_features
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import MICRO_ROWS, SPELT_OUT, Settings
-from skyrl_verifiers.errors import UserError, require_choice
-from skyrl_verifiers.secrets import embedded_secrets, map_texts, secrets_among
+from skyrl_verifiers.errors import UserError, require_choice, require_positive
+from skyrl_verifiers.secrets import embedded_secrets, named_texts, secrets_among
 from skyrl_verifiers.worker.keys import check_no_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
@@ -69,9 +69,7 @@ POSITIVE = (
 
 
 def resolve(settings: Settings) -> RunConfig:
-    for key in POSITIVE:
-        if (value := settings.values.get(key)) is not None and value <= 0:
-            raise UserError(f"{key} is {value}. Give a positive number.")
+    require_positive("", **{key: settings.values.get(key) for key in POSITIVE})
     for key, reason in UNSUPPORTED.items():
         if settings.values.get(key):
             raise UserError(f"{reason}. Leave {key} off.")
@@ -79,7 +77,7 @@ def resolve(settings: Settings) -> RunConfig:
         on_gpus = settings.values.get("backend") == "gpu"
         cfg = build_nested_dataclass(RunConfig, nest(derive(settings) | ({} if on_gpus else local.FIXED)))
         _check_own_rules(cfg)
-        map_texts(settings.values, _refuse_credentials)
+        _check_no_secrets(settings, cfg)
         _check_optimizers(cfg)
         method_rules.check(cfg)
         (gpu if on_gpus else local).check(cfg)
@@ -165,9 +163,6 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
 
 def _check_own_rules(cfg: RunConfig) -> None:
     algorithm = cfg.trainer.algorithm
-    check_no_keys(cfg.env.args)
-    for kind in ("engine", "prefill", "decode", "router"):
-        map_texts(getattr(cfg.generator.inference_engine, f"{kind}_init_kwargs"), _refuse_engine_key)
     check_engine_features(cfg.generator)
     members(VALIDATION, cfg.env.validation)
     if members(MIX, cfg.env.mix) and (cfg.env.id or cfg.env.args):
@@ -198,19 +193,20 @@ def _check_own_rules(cfg: RunConfig) -> None:
     require_choice("trainer.algorithm.kl_ctrl.type", algorithm.kl_ctrl.type, ("fixed", "adaptive"))
 
 
-def _refuse_engine_key(name: str, text: str) -> str:
-    if secrets_among({name: text}):
-        raise UserError(
-            f"The engine's argument '{name}' holds a key, which would be written to the run folder. Leave it out. For "
-            "a gated model, export HF_TOKEN."
-        )
-    return text
-
-
-def _refuse_credentials(key: str, text: str) -> str:
-    if embedded_secrets(text):
-        raise UserError(f"{key} holds a key or a password, which would be written to the run folder. Leave that out.")
-    return text
+def _check_no_secrets(settings: Settings, cfg: RunConfig) -> None:
+    check_no_keys(cfg.env.args)
+    for kind in ("engine", "prefill", "decode", "router"):
+        for name, text in named_texts(getattr(cfg.generator.inference_engine, f"{kind}_init_kwargs")):
+            if secrets_among({name: text}):
+                raise UserError(
+                    f"The engine's argument '{name}' holds a key, which would be written to the run folder. Leave it "
+                    "out. For a gated model, export HF_TOKEN."
+                )
+    for key, text in named_texts(settings.values):
+        if embedded_secrets(text):
+            raise UserError(
+                f"{key} holds a key or a password, which would be written to the run folder. Leave that out."
+            )
 
 
 def _check_optimizers(cfg: RunConfig) -> None:

@@ -56,7 +56,7 @@ class RolloutOptions:
         if not 0 <= self.max_failed_share <= 1:
             raise UserError(f"rollout.max_failed_share is {self.max_failed_share}. Give a share from 0 to 1.")
         numbers = {name: value for name, value in vars(self).items() if not isinstance(value, bool | str)}
-        require_positive("rollout", **{name: value for name, value in numbers.items() if name not in MAY_BE_ZERO})
+        require_positive("rollout.", **{name: value for name, value in numbers.items() if name not in MAY_BE_ZERO})
 
 
 def check_sampling_keys(params: dict[str, Any]) -> None:

@@ -22,7 +22,7 @@ class WarmStartOptions:
     def __post_init__(self) -> None:
         if self.steps < 0:
             raise UserError(f"warm_start.steps is {self.steps}. Give a positive number, or 0 for no warm start.")
-        require_positive("warm_start", batch_size=self.batch_size, lr=self.lr, max_turns=self.max_turns)
+        require_positive("warm_start.", batch_size=self.batch_size, lr=self.lr, max_turns=self.max_turns)
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,6 @@ class ScratchOptions:
     """Its attention heads."""
 
     def __post_init__(self) -> None:
-        require_positive("scratch", **vars(self))
+        require_positive("scratch.", **vars(self))
         if self.hidden_size % (2 * self.num_heads):
             raise UserError("scratch.hidden_size must be a multiple of twice scratch.num_heads. Change either.")
