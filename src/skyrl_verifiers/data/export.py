@@ -114,13 +114,9 @@ class _Exporter:
             stream = self._stream(worker, split)
             wanted = stream.limit(self.request.num_eval, CAP)
             stream.spool.keep(wanted)
-        rows = self._write(VALIDATION_FILE, stream.spool.kept(), split)
+        rows = self._write(VALIDATION_FILE, stream.spool.kept(), split, wanted)
         if rows == 0:
             raise UserError(f"The split '{split.name}' has no tasks. Choose another with --eval-split.")
-        if rows < wanted:
-            self.reporter.note(
-                f"The environment has only {count(rows, 'validation task')}, not the {wanted} asked for."
-            )
         return stream.spool
 
     def _write_train(self, stream: SpooledTasks, split: Split, separate: Spool | None) -> int:
@@ -139,7 +135,7 @@ class _Exporter:
             identity, held_out = chosen.identity, chosen.held_out
             moved = self._write(VALIDATION_FILE, chosen.validation(), split)
         remaining = Excluding(spool.everything(), identity, held_out, stream.endless)
-        rows = self._write(TRAIN_FILE, islice(remaining, None if wanted == ALL else wanted), split)
+        rows = self._write(TRAIN_FILE, islice(remaining, None if wanted == ALL else wanted), split, wanted)
         if rows == 0 and remaining.left_out:
             raise UserError(
                 f"Every training task is also a validation task, or has the prompt of one. Pass --eval-split "
@@ -148,15 +144,16 @@ class _Exporter:
             )
         if rows == 0:
             raise UserError("The environment has no training tasks. Check its arguments.", "no_tasks")
-        if rows < wanted:
-            self.reporter.note(f"The environment has only {count(rows, 'training task')}, not the {wanted} asked for.")
         # A task that was moved to validation passes by once, which is no overlap.
         return max(0, remaining.left_out - moved)
 
-    def _write(self, name: str, tasks: Iterable[ExportedTask], split: Split) -> int:
+    def _write(self, name: str, tasks: Iterable[ExportedTask], split: Split, wanted: int = ALL) -> int:
         path = self.folder / name
         rows = write_tasks(path, tasks, self.environment.id, self.environment.name, split.args)
         self.files[name] = {"rows": rows, "sha256": sha256(path)}
+        if 0 < rows < wanted:
+            noun = "training task" if name == TRAIN_FILE else "validation task"
+            self.reporter.note(f"The environment has only {count(rows, noun)}, not the {wanted} asked for.")
         return rows
 
     def _stream(self, worker: Inspection, split: Split) -> SpooledTasks:

@@ -6,9 +6,10 @@ environment's row stands beside it, in columns of its own.
 
 import json
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
-from skyrl_verifiers.data.schema import args_text
+from skyrl_verifiers.data.schema import ExportedTask, args_text, task_row
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
@@ -28,7 +29,7 @@ class OriginalRows:
 
     def __init__(self, store: Store, env_id: str | None = None, args: dict[str, Any] | None = None) -> None:
         self._store, self._env_id, self._args = store, env_id, args or {}
-        self._found: dict[str, Environment] = {}
+        self._environment = cache(self._find)
 
     def convert(self, row: Mapping[str, Any]) -> dict[str, Any]:
         added = row["verifiers"] or {}
@@ -42,25 +43,13 @@ class OriginalRows:
             task = classic_task(own)
         except UserError as error:
             raise UserError(f"A row of {environment.name} cannot be used. {error}") from error
-        return {
-            "data_source": row.get("data_source") or f"verifiers/{environment.name}",
-            "prompt": task.prompt,
-            "env_class": environment.name,
-            "verifiers": {
-                "environment": environment.id,
-                "env_args": args_text(self._args),
-                "task_id": content_hash(task.content),
-                "payload": json.dumps(task.payload),
-            },
-        }
+        exported = ExportedTask(task.prompt, content_hash(task.content), json.dumps(task.payload))
+        ours = task_row(exported, environment.id, environment.name, args_text(self._args))
+        return ours | {"data_source": row.get("data_source") or ours["data_source"]}
 
-    def _environment(self, given: str) -> Environment:
-        if given not in self._found:
-            self._found[given] = self._find(normal_name(given.rpartition("/")[2].partition("@")[0]))
-        return self._found[given]
-
-    def _find(self, name: str) -> Environment:
+    def _find(self, given: str) -> Environment:
         """Only a classic environment can play such a row, whatever else has the name."""
+        name = normal_name(given.rpartition("/")[2].partition("@")[0])
         matches = [env for env in self._store.environments() if env.name == name and env.api == "classic"]
         if self._env_id and (chosen := self._store.get(self._store.resolve(self._env_id))) in matches:
             matches = [env for env in matches if env == chosen]

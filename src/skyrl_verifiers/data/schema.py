@@ -36,25 +36,23 @@ class ExportedTask:
     payload: str
 
 
+def task_row(task: ExportedTask, env_id: str, name: str, env_args: str) -> dict[str, Any]:
+    fields = {"environment": env_id, "env_args": env_args, "task_id": task.task_id, "payload": task.payload}
+    return {"data_source": f"verifiers/{name}", "prompt": task.prompt, "env_class": name, "verifiers": fields}
+
+
 def args_text(args: dict[str, Any]) -> str:
     return json.dumps(args, sort_keys=True)
 
 
 def write_tasks(path: Path, tasks: Iterable[ExportedTask], env_id: str, name: str, args: dict[str, Any]) -> int:
     """Write a row group at a time, and return the number of rows."""
-    shared = {"environment": env_id, "env_args": args_text(args)}
+    env_args = args_text(args)
     rows: list[dict[str, Any]] = []
     count = characters = 0
     with pq.ParquetWriter(path, SCHEMA, compression="zstd") as writer:
         for task in tasks:
-            rows.append(
-                {
-                    "data_source": f"verifiers/{name}",
-                    "prompt": task.prompt,
-                    "env_class": name,
-                    "verifiers": {**shared, "task_id": task.task_id, "payload": task.payload},
-                }
-            )
+            rows.append(task_row(task, env_id, name, env_args))
             count += 1
             characters += len(task.payload)
             if len(rows) == ROW_GROUP_ROWS or characters > ROW_GROUP_CHARACTERS:

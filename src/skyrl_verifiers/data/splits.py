@@ -1,6 +1,6 @@
 """Decide where the training and the validation tasks come from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.config.export import ExportRequest
@@ -38,16 +38,10 @@ def plan_splits(argument: SplitArgument | None, request: ExportRequest) -> tuple
             )
         return Split(request.train_split, request.env_args, (request.train_split or "train",)), None
 
-    def split(name: str | None) -> Split:
+    def split(name: str | None, parts: tuple[str, ...] = EITHER_PART) -> Split:
         if name and argument.choices and name not in argument.choices:
             raise UserError(f"The environment has no split '{name}'. Choose from: {', '.join(argument.choices)}.")
-        args = {**request.env_args, argument.name: name} if name else request.env_args
-        # A split that the user asked for is taken from whichever dataset the loader puts it in.
-        asked_for = (name and name != argument.default) or request.train_split
-        return Split(name, args, EITHER_PART if asked_for else ("train",))
-
-    def evaluation_split(name: str | None) -> Split:
-        return replace(split(name), parts=EITHER_PART)
+        return Split(name, {**request.env_args, argument.name: name} if name else request.env_args, parts)
 
     train = request.train_split or request.env_args.get(argument.name)
     if train is None:
@@ -57,12 +51,15 @@ def plan_splits(argument: SplitArgument | None, request: ExportRequest) -> tuple
                 f"The environment's default split is '{train}', which is meant for evaluation. Name its training "
                 f"split with `skyvf prepare --train-split NAME`, or pass --train-split {train} to train on part of it "
                 "anyway.",
-                evaluation_split(request.eval_split or train),
+                split(request.eval_split or train),
             )
+    # A split that the user asked for is taken from whichever dataset the loader puts it in.
+    asked_for = (train and train != argument.default) or request.train_split
+    training = split(train, EITHER_PART if asked_for else ("train",))
     evaluation = request.eval_split or next((name for name in EVAL_NAMES if name in argument.choices), None)
     if request.num_eval == 0 or evaluation in (None, train):
-        return split(train), None
-    return split(train), evaluation_split(evaluation)
+        return training, None
+    return training, split(evaluation)
 
 
 def check_trainable(train: Split, part: str | None, parts: list[str]) -> None:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from stat import S_ISREG
@@ -28,10 +28,6 @@ MOST_ENTRIES, UNWATCHED = 100_000, "too many files"
 MOST_HASHED_BYTES = 64 << 20
 # These say how and where a worker runs, and not which tasks it makes.
 OF_THE_MACHINE = (*NEEDED, "HOME", "PWD", "SHELL", "TMPDIR", "XDG_*", "SKYVF_*", "PYTHON*", "VIRTUAL_ENV")
-
-
-class _TooManyFiles(Exception):
-    pass
 
 
 def input_digests(environment: Environment, args: dict[str, Any], more: Iterable[Path] = ()) -> dict[str, str]:
@@ -109,12 +105,10 @@ def _digest(path: Path, environment: Environment, known: frozenset[Path] = froze
         return None
     if not path.is_dir():
         return _file_digest(path, path.stat().st_size <= MOST_HASHED_BYTES)
-    lines, room = [], MOST_HASHED_BYTES
-    try:
-        files = [file for file in _files(path, environment) if file not in known]
-    except _TooManyFiles:
+    if (files := _files(path, environment)) is None:
         return UNWATCHED
-    for file in files:
+    lines, room = [], MOST_HASHED_BYTES
+    for file in (file for file in files if file not in known):
         try:
             size = file.stat().st_size
             hashed = size <= min(room, LARGEST_HASHED_FILE)
@@ -133,13 +127,14 @@ def _file_digest(path: Path, hashed: bool) -> str | None:
     return sha256(path) if hashed else f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _files(root: Path, environment: Environment) -> Iterator[Path]:
-    """In a fixed order, through links, and without what we write ourselves while this environment is used."""
+def _files(root: Path, environment: Environment) -> list[Path] | None:
+    """In a fixed order, through links, and without what we write for this environment. None if there are too many."""
+    files: list[Path] = []
     visited, entries, caches = set(), 0, _shared_caches()
     for parent, folders, names in root.walk(follow_symlinks=True):
         entries += len(folders) + len(names)
         if entries > MOST_ENTRIES:
-            raise _TooManyFiles
+            return None
         if (place := parent.resolve()) in visited or (parent != root and (place in caches or _is_output(parent))):
             folders.clear()
             continue
@@ -150,7 +145,8 @@ def _files(root: Path, environment: Environment) -> Iterator[Path]:
         folders[:] = sorted(
             name for name in folders if not (name.startswith((STAGING, EARLIER)) or OF_TOOLS.fullmatch(name))
         )
-        yield from (parent / name for name in sorted(names) if name not in ours and not OF_TOOLS.fullmatch(name))
+        files += [parent / name for name in sorted(names) if name not in ours and not OF_TOOLS.fullmatch(name)]
+    return files
 
 
 def _is_output(folder: Path) -> bool:
