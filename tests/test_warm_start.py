@@ -1,6 +1,7 @@
 """The model from scratch, and supervised steps on an oracle's episodes."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from skyrl_verifiers.backends.local.network import Compute, LanguageModel
 from skyrl_verifiers.commands.warm_start.scratch import save_scratch_model
-from skyrl_verifiers.commands.warm_start.supervised import ChatEncoder, fit
+from skyrl_verifiers.commands.warm_start.supervised import chat_rows, fit
 from skyrl_verifiers.config.warm_start import ScratchOptions, WarmStartOptions
 from skyrl_verifiers.rollout.chat.format import chat_format
 from skyrl_verifiers.types import Row
@@ -50,9 +51,9 @@ def test_instructions_cost_a_token_and_each_cell_keeps_its_place(fitted):
 def test_only_the_replies_and_their_ends_are_trained(request, which, append_only):
     tokenizer = request.getfixturevalue(which)
     chat = next(chat for chat in CHATS if len(chat) == 5)
-    encoder = ChatEncoder(chat_format(tokenizer, None, {}), append_only)
-    (row,) = encoder.rows(chat)
-    assert encoder.rows(chat, max_turns=1) == encoder.rows(chat[:3])
+    rows = partial(chat_rows, chat_format(tokenizer, None, {}), append_only=append_only)
+    (row,) = rows(chat)
+    assert rows(chat, max_turns=1) == rows(chat[:3])
     trained = [token for token, bit in zip(row.response_ids, row.loss_mask, strict=True) if bit]
     assert tokenizer.decode(trained) == "".join(message["content"] + tokenizer.eos_token for message in chat[2::2])
     whole = tokenizer.apply_chat_template(chat, tokenize=False).removesuffix("\n")

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from skyrl_verifiers.backends.local.backend import load_policy
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.commands.warm_start.scratch import save_scratch_model
-from skyrl_verifiers.commands.warm_start.supervised import ChatEncoder, fit
+from skyrl_verifiers.commands.warm_start.supervised import chat_rows, fit
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import POLICY, Settings
@@ -56,9 +56,9 @@ def warm_started(
     cfg = resolve(settings)
     options = cfg.warm_start
     episodes = _oracle_episodes(tasks, options.steps * options.batch_size, cfg.trainer.seed, reporter)
-    encoder = ChatEncoder(format_of(tokenizer, cfg), cfg.rollout.append_only)
+    chat = format_of(tokenizer, cfg)
     folder = Path(str(cfg.run_dir)) / FOLDER
-    encoded = [encoder.rows(episode.messages, options.max_turns) for episode in episodes]
+    encoded = [chat_rows(chat, episode.messages, cfg.rollout.append_only, options.max_turns) for episode in episodes]
     settings = _with_room_for_replies(settings, cfg, encoded, reporter)
     losses = _train(cfg, encoded, folder, reporter)
     gc.collect()

@@ -19,24 +19,19 @@ WARM_UP_SHARE, BETAS, MAX_GRAD_NORM = 0.05, (0.9, 0.98), 1.0
 MOST_PADDING = 1.5
 
 
-class ChatEncoder:
-    """Gives a chat the rows that it would get if the policy had sampled its replies through the gateway."""
-
-    def __init__(self, chat: ChatFormat, append_only: bool) -> None:
-        self._chat, self._append_only = chat, append_only
-
-    def rows(self, messages: list[Message], max_turns: int | None = None) -> list[Row]:
-        turns: list[Turn] = []
-        known = 0
-        replies = [(index, message) for index, message in enumerate(messages) if message["role"] == "assistant"]
-        for index, message in replies[:max_turns]:
-            prompt = None
-            if turns and self._append_only:
-                prompt = self._chat.extend(turns[-1], messages[:known], messages[known:index], None)
-            ids = self._chat.reply_ids(message["content"])
-            turns.append(Turn.of(prompt or self._chat.render(messages[:index], None), ids, [0.0] * len(ids), "stop"))
-            known = index + 1
-        return turns_to_rows(turns)
+def chat_rows(chat: ChatFormat, messages: list[Message], append_only: bool, max_turns: int | None = None) -> list[Row]:
+    """The rows that a chat would get if the policy had sampled its replies through the gateway."""
+    turns: list[Turn] = []
+    known = 0
+    replies = [(index, message) for index, message in enumerate(messages) if message["role"] == "assistant"]
+    for index, message in replies[:max_turns]:
+        prompt = None
+        if turns and append_only:
+            prompt = chat.extend(turns[-1], messages[:known], messages[known:index], None)
+        ids = chat.reply_ids(message["content"])
+        turns.append(Turn.of(prompt or chat.render(messages[:index], None), ids, [0.0] * len(ids), "stop"))
+        known = index + 1
+    return turns_to_rows(turns)
 
 
 def fit(policy: LanguageModel, episodes: list[list[Row]], options: WarmStartOptions, seed: int) -> Iterator[float]:
