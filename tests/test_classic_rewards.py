@@ -12,7 +12,7 @@ from aiohttp.test_utils import TestServer as LoopbackServer
 from support.classic import scoring_for
 from support.rollouts import rig_for
 
-from skyrl_verifiers.commands.check.evidence import Call, Evidence
+from skyrl_verifiers.commands.check.evidence import Evidence
 from skyrl_verifiers.commands.check.findings import judge
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.environments.process import inspecting
@@ -86,7 +86,7 @@ def test_an_error_that_the_reply_provoked_scores_0_and_is_trained_and_counted(pl
 
 
 def test_a_check_shows_such_errors(played):
-    findings = judge(Evidence([played.episodes["a_0"], played.episodes["a_1"]], [Call(9, [1], False)]), RunConfig())
+    findings = judge(Evidence([played.episodes["a_0"], played.episodes["a_1"]]), RunConfig())
     (finding,) = (finding for finding in findings if finding.code == "reward_error")
     assert "'correct' raised on 1 of 2 episodes" in finding.message
     assert "IndexError" in finding.message

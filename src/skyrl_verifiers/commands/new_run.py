@@ -28,11 +28,11 @@ def new_run_inputs(
     if cfg.env.id:
         Store().resolve(cfg.env.id)  # A mistyped name need not wait for a download.
     if cfg.trainer.policy.model.path == SCRATCH:  # Its tokenizer is fitted to the tasks.
-        settings = with_scratch_model(with_data_paths(settings, cfg, run, reporter), reporter)
+        settings = with_scratch_model(with_data_paths(settings, run.data, reporter), reporter)
         tokenizer = fetch_tokenizer(resolve(settings), reporter)
     else:
         tokenizer = fetch_tokenizer(cfg, reporter)
-        settings = with_data_paths(settings, cfg, run, reporter)
+        settings = with_data_paths(settings, run.data, reporter)
     inputs = run_inputs(secrets.token_hex(8), settings, tokenizer, reporter)
     if cfg.curriculum.name == "accel":
         require_mutation(inputs.data.train, reporter)

@@ -10,22 +10,11 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from skyrl_verifiers.algorithms.groups import PLACES
-from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, Played
-from skyrl_verifiers.commands.check.rehearsal import replies_in
+from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, Played, replies_in
 from skyrl_verifiers.commands.check.scripts import ECHO, EMPTY, FIXED, JUNK, LONG_JUNK, REPLAY, TRIVIAL
 from skyrl_verifiers.rollout.extras import ORACLE
-from skyrl_verifiers.rollout.scores import (
-    Success,
-    TaskKey,
-    by_task,
-    causes,
-    num_failed,
-    reward_of,
-    success_rule,
-    trajectories,
-    unearned,
-)
-from skyrl_verifiers.types import SUCCESS, Episode
+from skyrl_verifiers.rollout.scores import TaskKey, by_task, causes, num_failed, reward_of, success_rule, unearned
+from skyrl_verifiers.types import Episode
 
 MODEL = "model"
 CALLED = {
@@ -73,8 +62,8 @@ class Audit:
         self._oracle = evidence.baselines.get(ORACLE, {})
         everyone = [*evidence.episodes, *itertools.chain(*evidence.scripted.values())]
         self._rule = success_rule(everyone, threshold)
-        declared = threshold is not None or any(SUCCESS in trajectory.metrics for trajectory in trajectories(everyone))
-        self._declared = Success(threshold) if declared else None
+        # A rule with a threshold that nobody gave is only a guess.
+        self._declared = self._rule if self._rule and self._rule.threshold == threshold else None
         self._solved_pays = self._what_a_success_pays()
         self._unearned = unearned(everyone)
         self._best_seen = max((max(self._rewards(key)) for key in self._model), default=0.0)

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from statistics import fmean
 
-from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Call, Evidence, Finding, groups_with_signal
+from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import count
 from skyrl_verifiers.estimates import paired_gain
 from skyrl_verifiers.rollout.scores import by_task, reward_of, success_rule, trajectories
+from skyrl_verifiers.types import Episode, Turn
 
 REPLY_KEY = "generator.sampling_params.max_generate_length"
 INPUT_KEY, EPISODE_KEY, TURNS_KEY = "generator.max_input_length", "rollout.max_episode_tokens", "rollout.max_turns"
@@ -28,24 +29,31 @@ class Budget:
     """None where the episodes did not show how much is needed."""
 
 
+def turns_of(episodes: list[Episode]) -> list[Turn]:
+    return [turn for episode in episodes for turn in episode.turns]
+
+
+def share_cut(turns: list[Turn]) -> float:
+    return fmean(turn.finish_reason != "stop" for turn in turns)
+
+
 def budget_of(evidence: Evidence, cfg: RunConfig) -> Budget:
-    calls = [*evidence.calls, *evidence.roomy_calls]
-    limit = cfg.generator.sampling_params.max_generate_length
-    widest = evidence.roomy_calls or evidence.calls
-    finished = [len(call.ids) for call in calls if not call.cut]
-    seen_whole = finished and fmean(call.cut for call in widest) <= SOME
+    own, roomy = turns_of(evidence.episodes), turns_of(evidence.roomy_episodes)
+    turns, limit = own + roomy, cfg.generator.sampling_params.max_generate_length
+    finished = [len(turn.token_ids) for turn in turns if turn.finish_reason == "stop"]
+    seen_whole = finished and share_cut(roomy or own) <= SOME
     reply = max(*finished, evidence.oracle_tokens) if seen_whole else evidence.oracle_tokens
-    whole = bool(calls) and not _out_of_context(evidence, limit)
-    longest_input = max((call.prompt_tokens for call in calls), default=0)
+    whole = bool(turns) and not _out_of_context(evidence, limit)
+    longest_input = max((len(turn.prompt_ids) for turn in turns), default=0)
     fits = {
         REPLY_KEY: reply or None,
         INPUT_KEY: longest_input if whole else None,
-        EPISODE_KEY: longest_input + max(reply, *(len(call.ids) for call in calls)) if whole else None,
+        EPISODE_KEY: longest_input + max(reply, *(len(turn.token_ids) for turn in turns)) if whole else None,
     }
     return Budget(
-        fmean(call.cut for call in evidence.calls) if evidence.calls else None,
-        max((len(call.ids) for call in evidence.calls), default=0),
-        max((call.prompt_tokens for call in evidence.calls), default=0),
+        share_cut(own) if own else None,
+        max((len(turn.token_ids) for turn in own), default=0),
+        max((len(turn.prompt_ids) for turn in own), default=0),
         {key: value and math.ceil(value * MARGIN) for key, value in fits.items()},
     )
 
@@ -65,7 +73,7 @@ def budget_findings(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
         room_helps = room_raises_reward(evidence) or not evidence.roomy_episodes
         return ERROR if share >= HALF and groups and not differing and room_helps else WARNING
 
-    share = fmean(_at_limit(call, limit) for call in evidence.calls)
+    share = fmean(turn.finish_reason != "stop" and len(turn.token_ids) >= limit for turn in turns_of(evidence.episodes))
     if evidence.oracle_tokens > limit:
         cause = f"The oracle's replies take up to {evidence.oracle_tokens} tokens, and replies are cut off at {limit}."
         hopeless = not solves and evidence.oracle_tokens > limit + 1
@@ -96,10 +104,6 @@ def budget_findings(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
         yield Finding(ERROR if masked and cut == 1 else WARNING, "turn_limit", f"{cause} Raise {key}.")
 
 
-def _at_limit(call: Call, limit: int) -> bool:
-    return call.cut and len(call.ids) >= limit
-
-
 def _out_of_context(evidence: Evidence, limit: int) -> int:
     """The trajectories that were cut off for length, but not by the limit on a reply."""
     masks = (
@@ -117,11 +121,11 @@ def room_raises_reward(evidence: Evidence) -> bool:
 
 def _with_more_room(evidence: Evidence) -> str:
     gain = paired_gain(by_task(evidence.episodes, reward_of), by_task(evidence.roomy_episodes, reward_of))
-    if gain is None or not evidence.roomy_calls:
+    if gain is None or not (roomy := turns_of(evidence.roomy_episodes)):
         return ""
     doubt = ", a change that could be noise" if gain.could_be_noise and gain.change.mean else ""
     return (
-        f" With {evidence.roomy_limit}, {fmean(call.cut for call in evidence.roomy_calls):.0%} are, and the reward on "
+        f" With {evidence.roomy_limit}, {share_cut(roomy):.0%} are, and the reward on "
         f"{count(gain.change.tasks, 'task')} goes from {gain.before.mean:.3f} to {gain.after.mean:.3f}{doubt}."
     )
 

@@ -13,13 +13,14 @@ from skyrl_verifiers.backends.local.backend import load_engine, load_policy
 from skyrl_verifiers.commands.check.audit import Audit, Standing
 from skyrl_verifiers.commands.check.budget import Budget, budget_of
 from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
-from skyrl_verifiers.commands.check.findings import ENOUGH_GROUPS, judge, needs_more_groups
-from skyrl_verifiers.commands.check.rehearsal import Rehearsal, Stage
+from skyrl_verifiers.commands.check.findings import judge
+from skyrl_verifiers.commands.check.rehearsal import Rehearsal
 from skyrl_verifiers.commands.check.splits import Splits, split_findings, splits_of
-from skyrl_verifiers.commands.evaluate.models import refuse_initial_adapter, require_local_sampling
+from skyrl_verifiers.commands.evaluate.models import refuse_initial_adapter
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.resolve import resolve, warnings_about
+from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
@@ -105,7 +106,7 @@ def run_check(settings: Settings, groups: int, reporter: Reporter) -> CheckResul
 
 def _check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
     cfg = resolve(settings)
-    require_local_sampling(cfg)
+    check_sampling(cfg.generator, local=True)  # A config for GPUs may hold settings that only vLLM has.
     refuse_initial_adapter(cfg)
     warnings = [Finding(WARNING, "config", text) for text in warnings_about(cfg, settings.chosen)]
     bare = CheckResult(warnings, cfg.trainer.policy.model.path, cfg.backend, cfg.warm_start.steps)
@@ -132,23 +133,18 @@ def _check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
 async def _rehearse(inputs: RunInputs, groups: int, reporter: Reporter, log: IO[str]) -> dict[str, Evidence]:
     with reporter.progress("Loading the model"):
         client = load_engine(inputs.cfg, inputs.tokenizer, load_policy(inputs.cfg))
-    cfg, data, seen = inputs.cfg, inputs.data, {}
+    cfg, data = inputs.cfg, inputs.data
     engine = Engine(client, client.model_name, format_of(inputs.tokenizer, cfg), cfg.generator, cfg.rollout)
     async with Runner(cfg.rollout, reporter, log) as runner:
         with ExitStack() as workers:
-            stage = Stage(inputs, runner, engine, reporter, workers)
+            rehearsal = Rehearsal(inputs, runner, engine, reporter, workers)
             try:
                 with reporter.progress("Starting the environment"):
                     await runner.start(data.one_of_each_environment())
-                for source in data.train.table["data_source"].unique().to_pylist():
-                    rehearsal = Rehearsal(stage, source)
-                    await rehearsal.play_up_to(groups)
-                    if groups < ENOUGH_GROUPS and needs_more_groups(rehearsal.evidence, inputs.cfg):
-                        await rehearsal.play_up_to(ENOUGH_GROUPS)
-                    seen[source] = rehearsal.evidence
+                sources = data.train.table["data_source"].unique().to_pylist()
+                return {source: await rehearsal.of(source, groups) for source in sources}
             except UserError as error:  # The command has been understood by now, so this is the environment's doing.
                 raise UserError(str(error), error.flaw or "refused") from error
-    return seen
 
 
 def _short_warm_start(steps: int) -> Finding:
@@ -165,8 +161,7 @@ def _joined(parts: list[Evidence]) -> Evidence:
         return parts[0]
     return Evidence(
         episodes=[episode for part in parts for episode in part.episodes],
-        calls=[call for part in parts for call in part.calls],
-        roomy_calls=[call for part in parts for call in part.roomy_calls],
+        roomy_episodes=[episode for part in parts for episode in part.roomy_episodes],
         oracle_tokens=max(part.oracle_tokens for part in parts),
     )
 

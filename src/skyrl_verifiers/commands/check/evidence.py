@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from skyrl_verifiers.algorithms.groups import PLACES, spreads
 from skyrl_verifiers.rollout.scores import TaskKey
-from skyrl_verifiers.types import Episode
+from skyrl_verifiers.types import Episode, Message
 
 ERROR, WARNING = "error", "warning"
 
@@ -21,15 +21,6 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Call:
-    """One reply of the model."""
-
-    prompt_tokens: int
-    ids: list[int]
-    cut: bool
-
-
-@dataclass(frozen=True)
 class Played:
     """How a trivial reply or a baseline did on a task."""
 
@@ -42,11 +33,11 @@ class Played:
 @dataclass
 class Evidence:
     episodes: list[Episode] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
     roomy_limit: int | None = None
     """The longer reply limit with which some tasks were played again, if replies were often cut off."""
     roomy_episodes: list[Episode] = field(default_factory=list)
-    roomy_calls: list[Call] = field(default_factory=list)
+    fixed_reply: list[int] | None = None
+    """The model's own, so that it has any format that the reward asks for."""
     scripted: dict[str, list[Episode]] = field(default_factory=lambda: defaultdict(list))
     """The episodes of each scripted player."""
     baselines: dict[str, dict[TaskKey, Played]] = field(default_factory=lambda: defaultdict(dict))
@@ -59,3 +50,7 @@ def groups_with_signal(episodes: list[Episode]) -> tuple[int, int]:
     """How many groups have rewards that differ, and how many could be compared."""
     deviations = [round(spread.std, PLACES) for spread in spreads(episodes).values()]
     return sum(deviation > 0 for deviation in deviations), len(deviations)
+
+
+def replies_in(messages: list[Message]) -> list[str]:
+    return [message["content"] for message in messages if message["role"] == "assistant"]

@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from statistics import fmean
 
-from skyrl_verifiers.commands.check.evidence import Call, Evidence, Played
+from skyrl_verifiers.commands.check.budget import share_cut, turns_of
+from skyrl_verifiers.commands.check.evidence import Evidence, Played, replies_in
+from skyrl_verifiers.commands.check.findings import ENOUGH_GROUPS, needs_more_groups
 from skyrl_verifiers.commands.check.scripts import PLAYERS, trivial_scripts
 from skyrl_verifiers.data.order import epoch_draws
 from skyrl_verifiers.data.tasks import Item
@@ -19,7 +20,7 @@ from skyrl_verifiers.rollout.runner import Runner, episode_requests
 from skyrl_verifiers.rollout.scores import TaskKey, by_task, reward_of, task_key
 from skyrl_verifiers.rollout.script import Script, ScriptPolicy
 from skyrl_verifiers.runs.inputs import RunInputs
-from skyrl_verifiers.types import Episode, Message, Task
+from skyrl_verifiers.types import Episode, Task
 
 # If so many replies are cut off, a few tasks are played again with more room.
 OFTEN_CUT = 0.1
@@ -28,9 +29,7 @@ ROOMY_FACTOR, LEAST_ROOMY_LIMIT, MOST_ADDED_TOKENS = 4, 64, 1024
 
 
 @dataclass(frozen=True)
-class Stage:
-    """What the rehearsals of a run's environments share."""
-
+class Rehearsal:
     inputs: RunInputs
     runner: Runner
     engine: Engine
@@ -38,82 +37,64 @@ class Stage:
     workers: ExitStack
     _extras: dict[tuple[str, str], Extras] = field(default_factory=dict)
 
-    def extras(self, task: Task) -> Extras:
-        key = task.environment, task.env_args
-        if key not in self._extras:
-            self._extras[key] = self.workers.enter_context(extras_of(task, self.reporter))
-        return self._extras[key]
+    async def of(self, source: str, groups: int) -> Evidence:
+        """Of one environment of the run."""
+        evidence, items = Evidence(), list(itertools.islice(_draws(self.inputs, source), max(groups, ENOUGH_GROUPS)))
+        await self._play_groups(evidence, items[:groups], "Playing")
+        if groups < ENOUGH_GROUPS and needs_more_groups(evidence, self.inputs.cfg):
+            await self._play_groups(evidence, items[groups:], "Playing more groups, to be sure")
+        return evidence
 
-
-class Rehearsal:
-    """Of one environment of the run."""
-
-    def __init__(self, stage: Stage, source: str) -> None:
-        inputs = stage.inputs
-        self._stage, self._inputs, self._engine = stage, inputs, stage.engine
-        self._draws = _draws(inputs, source)
-        self._limit = inputs.cfg.generator.sampling_params.max_generate_length
-        self._fixed: list[int] | None = None
-        self.evidence = Evidence()
-        self.groups = 0
-
-    async def play_up_to(self, groups: int) -> None:
-        evidence, items = self.evidence, list(itertools.islice(self._draws, groups - self.groups))
-        label = "Playing more groups, to be sure" if self.groups else "Playing"
-        self.groups = groups
-        episodes = await self._play(
-            items, self._inputs.cfg.generator.n_samples_per_prompt, await self._engine.policy(), label
-        )
+    async def _play_groups(self, evidence: Evidence, items: list[Item], label: str) -> None:
+        samples = self.inputs.cfg.generator.n_samples_per_prompt
+        episodes = await self._play(items, samples, await self.engine.policy(), label)
         evidence.episodes += episodes
-        evidence.calls += _calls(episodes)
         if all(episode.failure for episode in episodes):
             return
-        if evidence.roomy_limit is None and fmean(call.cut for call in evidence.calls) >= OFTEN_CUT:
-            await self._play_with_room(items[:ROOMY_TASKS])
+        if evidence.roomy_limit is None and share_cut(turns_of(evidence.episodes)) >= OFTEN_CUT:
+            await self._play_with_room(evidence, items[:ROOMY_TASKS])
         # Against itself, a trivial player says nothing of the reward.
         if all(len(episode.trajectories) <= 1 for episode in episodes):
             scored = [episode for episode in episodes if episode.trajectories]
-            await self._play_scripts(items, scored)
+            await self._play_scripts(evidence, items, scored)
             if evidence.broken_baselines is None:
                 try:
-                    self._play_baselines({task_key(one): one.task for one in scored})
+                    self._play_baselines(evidence, {task_key(one): one.task for one in scored})
                 except WorkerError as error:
                     evidence.broken_baselines = error.cause
 
     async def _play(self, items: list[Item], samples: int, policy: Policy, label: str) -> list[Episode]:
-        zero_cut_off = self._inputs.cfg.generator.zero_reward_on_non_stop
-        return await self._stage.runner.play(episode_requests(items, samples), policy, label, zero_cut_off)
+        zero_cut_off = self.inputs.cfg.generator.zero_reward_on_non_stop
+        return await self.runner.play(episode_requests(items, samples), policy, label, zero_cut_off)
 
-    def _play_baselines(self, tasks: dict[TaskKey, Task]) -> None:
-        evidence, tokenizer = self.evidence, self._inputs.tokenizer
-        with self._stage.reporter.progress("Playing any baselines"):
+    def _play_baselines(self, evidence: Evidence, tasks: dict[TaskKey, Task]) -> None:
+        with self.reporter.progress("Playing any baselines"):
             for key, task in tasks.items():
-                extras = self._stage.extras(task)
-                for name in extras.baselines:
-                    episode = extras.play(name, task)
+                if (worker := (task.environment, task.env_args)) not in self._extras:
+                    self._extras[worker] = self.workers.enter_context(extras_of(task, self.reporter))
+                for name in self._extras[worker].baselines:
+                    episode = self._extras[worker].play(name, task)
                     replies = replies_in(episode.messages)
                     # With the token that ends the turn.
-                    lengths = [len(tokenizer.encode(text, add_special_tokens=False)) + 1 for text in replies]
+                    lengths = [len(self.inputs.tokenizer.encode(one, add_special_tokens=False)) + 1 for one in replies]
                     evidence.baselines[name][key] = Played(episode.reward, episode.metrics, replies, sum(lengths))
                     if name == ORACLE:
                         evidence.oracle_tokens = max(evidence.oracle_tokens, *lengths)
 
-    async def _play_with_room(self, items: list[Item]) -> None:
-        evidence = self.evidence
-        limit = max(LEAST_ROOMY_LIMIT, min(ROOMY_FACTOR * self._limit, self._limit + MOST_ADDED_TOKENS))
+    async def _play_with_room(self, evidence: Evidence, items: list[Item]) -> None:
+        usual = self.inputs.cfg.generator.sampling_params.max_generate_length
+        evidence.roomy_limit = limit = max(LEAST_ROOMY_LIMIT, min(ROOMY_FACTOR * usual, usual + MOST_ADDED_TOKENS))
         renamed = [item | {"uid": f"roomy.{item['uid']}"} for item in items]
         label = f"Playing with replies of up to {limit} tokens"
-        evidence.roomy_limit = limit
-        policy = await self._engine.policy(overrides={"max_tokens": limit})
+        policy = await self.engine.policy(overrides={"max_tokens": limit})
         evidence.roomy_episodes = await self._play(renamed, ROOMY_SAMPLES, policy, label)
-        evidence.roomy_calls = _calls(evidence.roomy_episodes)
 
-    async def _play_scripts(self, items: list[Item], scored: list[Episode]) -> None:
-        evidence = self.evidence
+    async def _play_scripts(self, evidence: Evidence, items: list[Item], scored: list[Episode]) -> None:
         best = {key: max(played, key=reward_of) for key, played in by_task(scored, lambda episode: episode).items()}
-        if self._fixed is None:  # The model's own, so that it has any format that the reward asks for.
-            self._fixed = max(scored, key=reward_of).turns[-1].token_ids
-        length = max(1, min(self._limit - 1, 2 * max(len(call.ids) for call in evidence.calls)))
+        if evidence.fixed_reply is None:
+            evidence.fixed_reply = max(scored, key=reward_of).turns[-1].token_ids
+        longest = max(len(turn.token_ids) for turn in turns_of(evidence.episodes))
+        length = max(1, min(self.inputs.cfg.generator.sampling_params.max_generate_length - 1, 2 * longest))
         audited: list[Item] = []
         scripts: list[Script] = []
         for item in items:
@@ -121,22 +102,13 @@ class Rehearsal:
             if (own := best.pop((extras["data_source"], extras["verifiers"]["task_id"]), None)) is None:
                 continue
             audited.append(item | {"uid": f"audit.{item['uid']}"})
-            trivial = trivial_scripts(self._inputs.tokenizer, item["prompt"], self._fixed, length)
+            trivial = trivial_scripts(self.inputs.tokenizer, item["prompt"], evidence.fixed_reply, length)
             scripts += [*trivial.values(), [turn.token_ids for turn in own.turns]]
         names = [request.name for request in episode_requests(audited, len(PLAYERS))]
-        model = await self._engine.policy()
+        model = await self.engine.policy()
         policy = ScriptPolicy(model.rules, model.params, dict(zip(names, scripts, strict=True)))
         for episode in await self._play(audited, len(PLAYERS), policy, "Auditing the reward"):
             evidence.scripted[PLAYERS[episode.sample]].append(episode)
-
-
-def _calls(episodes: list[Episode]) -> list[Call]:
-    turns = (turn for episode in episodes for turn in episode.turns)
-    return [Call(len(turn.prompt_ids), turn.token_ids, turn.finish_reason != "stop") for turn in turns]
-
-
-def replies_in(messages: list[Message]) -> list[str]:
-    return [message["content"] for message in messages if message["role"] == "assistant"]
 
 
 def _draws(inputs: RunInputs, source: str) -> Iterator[Item]:

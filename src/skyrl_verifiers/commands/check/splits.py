@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skyrl_verifiers.commands.check.evidence import WARNING, Finding
-from skyrl_verifiers.commands.inputs.data import Silent, fitting, read_training, read_validation
+from skyrl_verifiers.commands.inputs.data import Silent, fitting, read_side
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.data.folder import export_of
 from skyrl_verifiers.data.identity import Overlap
@@ -29,7 +29,7 @@ class Splits:
 def splits_of(inputs: RunInputs) -> Splits:
     cfg, data = inputs.cfg, inputs.data
     chat = format_of(inputs.tokenizer, cfg)
-    read = read_training(cfg, cfg.data.train_data), read_validation(cfg, cfg.data.val_data)
+    read = read_side(cfg, "training", cfg.data.train_data), read_side(cfg, "validation", cfg.data.val_data)
     short = [fitting(tasks, "", cfg, chat, Silent()) for tasks in read]
     manifests = filter(None, (export_of(Path(path)) for path in cfg.data.train_data))
     in_export = sum(manifest.splits.get("overlap", 0) for manifest in manifests)

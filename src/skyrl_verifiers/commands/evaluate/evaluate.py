@@ -9,19 +9,15 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from skyrl_verifiers.backends.local.backend import load_engine
-from skyrl_verifiers.commands.evaluate.models import (
-    load_tokenizer_of,
-    load_weights,
-    refuse_initial_adapter,
-    require_local_sampling,
-)
+from skyrl_verifiers.commands.evaluate.models import load_tokenizer_of, load_weights, refuse_initial_adapter
 from skyrl_verifiers.commands.evaluate.request import Request
-from skyrl_verifiers.commands.evaluate.tasks import chosen_items, validation_tasks, with_validation_files
+from skyrl_verifiers.commands.evaluate.tasks import validation_items
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.config.resolve import resolve
+from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.environments.store import Store
@@ -55,66 +51,64 @@ class Result:
         return {**fields.pop("scores"), **fields}
 
 
-@dataclass(frozen=True)
 class Evaluation:
-    request: Request
-    tasks: int | None
-    reporter: Reporter
+    def __init__(self, request: Request, tasks: int | None, reporter: Reporter) -> None:
+        self._request, self._tasks, self._reporter = request, tasks, reporter
+        self._cfg = resolve(request.settings)
 
     def of_weights(self, output_dir: str | None) -> Result:
-        request, weights, reporter = self.request, self.request.weights, self.reporter
+        request, cfg, reporter = self._request, self._cfg, self._reporter
+        weights = request.weights
         assert weights is not None
-        with self._folders(output_dir) as (folder, scratch, log):
-            require_local_sampling(cfg := resolve(request.settings))
+        with self._new_folder(output_dir) as folder:
+            check_sampling(cfg.generator, local=True)  # A config for GPUs may hold settings that only vLLM has.
             if weights.path == cfg.trainer.policy.model.path:
                 refuse_initial_adapter(cfg)
             with reporter.progress(f"Fetching {weights.path}"):
                 tokenizer = load_tokenizer_of(weights, cfg)
-            cfg = with_validation_files(request, scratch, reporter)
             chat = format_of(tokenizer, cfg)
-            items = chosen_items(validation_tasks(request, cfg, chat, reporter), self.tasks)
+            items = validation_items(request, chat, self._tasks, reporter)
             with reporter.progress("Loading the model"):
-                engine = load_engine(cfg, tokenizer, load_weights(weights, cfg))
-
-            async def play() -> list[Episode]:
-                policy = await Engine(engine, engine.model_name, chat, cfg.generator, cfg.rollout).policy(
-                    evaluating=True
-                )
-                return await self._play(items, policy, cfg, log)
-
+                client = load_engine(cfg, tokenizer, load_weights(weights, cfg))
+            engine = Engine(client, client.model_name, chat, cfg.generator, cfg.rollout)
+            policy = asyncio.run(engine.policy(evaluating=True))
+            episodes = asyncio.run(self._play(items, policy, folder))
             run = str(request.run.path) if request.run else None
             model = {"kind": weights.kind, "name": weights.path, "base": weights.base, "run": run}
-            return _saved(model, cfg, asyncio.run(play()), folder, log)
+            return _saved(model, cfg, episodes, folder)
 
     def of_server(self, address: Address, given: str | None, output_dir: str | None) -> Result:
-        request, reporter = self.request, self.reporter
+        cfg, reporter = self._cfg, self._reporter
 
-        async def play(folder: Path, scratch: Path, log: IO[str]) -> Result:
-            cfg = resolve(request.settings)
+        async def play(folder: Path) -> Result:
             if cfg.generator.chat_template.name_or_path:
                 reporter.warn("generator.chat_template is not used, since the server applies its own.")
             async with connected(address) as server:
                 with reporter.progress(f"Asking {address.url}"):
                     name, listed = await server.model_name(given)
                     await server.try_out(settings := request_settings(name, cfg), listed, reporter)
-                cfg = with_validation_files(request, scratch, reporter)
-                items = chosen_items(validation_tasks(request, cfg, None, reporter), self.tasks)
-                episodes = await self._play(items, ServerPolicy(server, settings, cfg), cfg, log)
-            return _saved({"kind": "server", "name": name, "base_url": address.url}, cfg, episodes, folder, log)
+                items = validation_items(self._request, None, self._tasks, reporter)
+                episodes = await self._play(items, ServerPolicy(server, settings, cfg), folder)
+            return _saved({"kind": "server", "name": name, "base_url": address.url}, cfg, episodes, folder)
 
-        with self._folders(output_dir) as places:
-            return asyncio.run(play(*places))
+        with self._new_folder(output_dir) as folder:
+            return asyncio.run(play(folder))
 
-    async def _play(self, items: list[Item], policy: Policy, cfg: RunConfig, log: IO[str]) -> list[Episode]:
+    async def _play(self, items: list[Item], policy: Policy, folder: Path) -> list[Episode]:
+        """The environments' log reaches `folder` only with the episodes, so that a refusal leaves nothing there."""
+        cfg = self._cfg
         requests = episode_requests(items, cfg.generator.eval_n_samples_per_prompt)
-        async with Runner(cfg.rollout, self.reporter, log) as runner:
-            return await runner.play(requests, policy, "Evaluating", cfg.generator.zero_reward_on_non_stop)
+        with tempfile.NamedTemporaryFile("a", encoding="utf-8", prefix="skyvf-eval-") as log:
+            async with Runner(cfg.rollout, self._reporter, log) as runner:
+                episodes = await runner.play(requests, policy, "Evaluating", cfg.generator.zero_reward_on_non_stop)
+            shutil.copyfile(log.name, folder / LOG_FILE)
+        return episodes
 
     @contextmanager
-    def _folders(self, output_dir: str | None) -> Iterator[tuple[Path, Path, IO[str]]]:
-        """The folder for the result, one for work, and the environments' log. A refusal leaves nothing behind."""
-        cfg = resolve(self.request.settings)
-        if cfg.env.id and not self.request.own_tasks:
+    def _new_folder(self, output_dir: str | None) -> Iterator[Path]:
+        """A refusal leaves nothing behind."""
+        cfg = self._cfg
+        if cfg.env.id and not self._request.own_tasks:
             Store().resolve(cfg.env.id)  # A mistyped name need not wait for a download.
         name = f"{cfg.environment.env_class}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
         folder = absolute(output_dir or f"evals/{name}")
@@ -125,11 +119,10 @@ class Evaluation:
                 raise UserError(f"Another command is using {folder}. Choose another --output-dir.") from error
             if any(folder.iterdir()):
                 raise UserError(f"{folder} is not empty, and nothing is overwritten. Choose another --output-dir.")
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="skyvf-eval-")))
-            yield folder, scratch, stack.enter_context((scratch / LOG_FILE).open("a", encoding="utf-8"))
+            yield folder
 
 
-def _saved(model: dict[str, str | None], cfg: RunConfig, episodes: list[Episode], folder: Path, log: IO[str]) -> Result:
+def _saved(model: dict[str, str | None], cfg: RunConfig, episodes: list[Episode], folder: Path) -> Result:
     threshold, generator = cfg.curriculum.success_threshold, cfg.generator
     sampling = {"samples": generator.eval_n_samples_per_prompt, **asdict(generator.eval_sampling_params)}
     played = dict.fromkeys((episode.task.environment, episode.task.env_args) for episode in episodes)
@@ -142,6 +135,5 @@ def _saved(model: dict[str, str | None], cfg: RunConfig, episodes: list[Episode]
         output_dir=str(folder),
     )
     write_rollouts(folder / "rollouts", 0, "eval", episodes)
-    shutil.copyfile(log.name, folder / LOG_FILE)
     write_record(folder / RESULT_FILE, FORMAT_VERSION, result.record())
     return result

@@ -12,7 +12,6 @@ from skyrl_verifiers.backends.local.backend import load_policy
 from skyrl_verifiers.backends.local.learner import STATE_FILE, Learner
 from skyrl_verifiers.backends.local.network import LanguageModel
 from skyrl_verifiers.commands.inputs.models import ADAPTER_KEY, tokenizer_at
-from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.files import absolute
@@ -117,11 +116,6 @@ def _with_adapter(policy: LanguageModel, weights: Weights) -> LanguageModel:
             f"The adapter {weights.path} cannot be put on {weights.base}. {reason}\nSet trainer.policy.model.path to "
             "the model that it was trained on."
         ) from error
-
-
-def require_local_sampling(cfg: RunConfig) -> None:
-    """A config for GPUs may hold sampling settings that only vLLM has."""
-    check_sampling(cfg.generator, local=True)
 
 
 def refuse_initial_adapter(cfg: RunConfig) -> None:

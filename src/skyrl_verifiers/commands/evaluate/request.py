@@ -85,7 +85,7 @@ def _of_run(words: Words, model: str, run: RunFolder, notes: list[str]) -> Reque
         inherited = {key: value for key, value in stored.values.items() if key.startswith(OF_THE_MODEL)}
         settings, only = _composed(words, [f"{POLICY}=trained"], notes).updated(inherited).updated(values), None
     else:
-        if set(groups) & {"recipe"}:
+        if "recipe" in groups:
             raise UserError("A run brings its own recipe. To use another, give it with --config-name.")
         changed: Values = {key: value for key, value in values.items() if key != "env.id"}
         own_tasks = not any(key.startswith(("env.", "data.")) for key in changed)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from skyrl_verifiers.commands.inputs.data_files import paired
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
@@ -21,6 +21,8 @@ from skyrl_verifiers.types import Message
 
 # More than any chat template adds to a message.
 TEMPLATE_TOKENS = 512
+
+Side = Literal["training", "validation"]
 
 
 class Silent(Reporter):
@@ -50,8 +52,8 @@ def load_data(cfg: RunConfig, chat: ChatFormat, reporter: Reporter, start: dict[
 def _load(paths: list[str], cfg: RunConfig, chat: ChatFormat, reporter: Reporter, start: dict | None) -> RunData:
     """`paths` stand for the config's training files, and then its validation files."""
     train_paths, validation_paths = paths[: len(cfg.data.train_data)], paths[len(cfg.data.train_data) :]
-    train = fitting(read_training(cfg, train_paths), "training", cfg, chat, reporter)
-    validation = fitting(read_validation(cfg, validation_paths), "validation", cfg, chat, reporter)
+    train = fitting(read_side(cfg, "training", train_paths), "training", cfg, chat, reporter)
+    validation = fitting(read_side(cfg, "validation", validation_paths), "validation", cfg, chat, reporter)
     train, validation = disjoint(train, validation, bool(cfg.env.mix or cfg.env.validation), reporter)
     repeated, trained_on = repeats(train, validation, partial(is_single_turn, train_paths, reporter)), set[str]()
     if repeated and start and train.fingerprint() == start["data"]["training"]:
@@ -73,12 +75,12 @@ def _load(paths: list[str], cfg: RunConfig, chat: ChatFormat, reporter: Reporter
     return RunData(train, validation, overlap, digests)
 
 
-def read_training(cfg: RunConfig, paths: list[str]) -> TaskDataset:
-    return _read(cfg, MIX, cfg.env.mix, paths)
-
-
-def read_validation(cfg: RunConfig, paths: list[str]) -> TaskDataset:
-    return _read(cfg, VALIDATION, cfg.env.validation, paths)
+def read_side(cfg: RunConfig, side: Side, paths: list[str]) -> TaskDataset:
+    key, entries = (MIX, cfg.env.mix) if side == "training" else (VALIDATION, cfg.env.validation)
+    if not (entries and paths):
+        return TaskDataset.read(paths, cfg.env.id, cfg.env.args)
+    pairs = paired(key, members(key, entries), paths)
+    return TaskDataset.mix([(member, TaskDataset.read([path], member.id, member.args)) for member, path in pairs])
 
 
 def fitting(tasks: TaskDataset, kind: str, cfg: RunConfig, chat: ChatFormat, reporter: Reporter) -> TaskDataset:
@@ -100,14 +102,3 @@ def fitting(tasks: TaskDataset, kind: str, cfg: RunConfig, chat: ChatFormat, rep
             raise UserError(f"{cause}. Raise trainer.max_prompt_length to {longest}.", "prompts_too_long")
         reporter.warn(f"{cause} (trainer.max_prompt_length), and are left out. The longest has {longest}.")
     return kept
-
-
-def _read(cfg: RunConfig, key: str, entries: list[str | dict[str, Any]], paths: list[str]) -> TaskDataset:
-    if not (entries and paths):
-        return TaskDataset.read(paths, cfg.env.id, cfg.env.args)
-    return TaskDataset.mix(
-        [
-            (member, TaskDataset.read([path], member.id, member.args))
-            for member, path in paired(key, members(key, entries), paths)
-        ]
-    )

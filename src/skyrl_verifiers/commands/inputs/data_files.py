@@ -7,7 +7,7 @@ from pathlib import Path
 from skyrl_verifiers.config.export import ExportRequest
 from skyrl_verifiers.config.keys import Values, overlay
 from skyrl_verifiers.config.mix import MIX, VALIDATION, Member, members
-from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.data.export import export
 from skyrl_verifiers.data.folder import Manifest, export_of, read_manifest
@@ -21,18 +21,16 @@ from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import absolute, sha256
 from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, default_data_dir
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.runs.folder import RunFolder
 
 TRAIN_DATA, VAL_DATA = "data.train_data", "data.val_data"
 
 
-def with_data_paths(
-    settings: Settings, cfg: RunConfig, run: RunFolder, reporter: Reporter, validation_only: bool = False
-) -> Settings:
+def with_data_paths(settings: Settings, own: Path, reporter: Reporter, validation_only: bool = False) -> Settings:
     """The settings with the run's files pinned. Installs the environments and exports their tasks if need be.
 
-    With `validation_only`, the training files need not exist.
+    `own` takes the tasks that are exported for this run alone. With `validation_only`, training files need not exist.
     """
+    cfg = resolve(settings)
     mix, validation = members(MIX, cfg.env.mix), members(VALIDATION, cfg.env.validation)
     single = Member(cfg.env.id or "", args=cfg.env.args, data_dir=settings.values.get("env.data_dir"))
     pinned: Values = {TRAIN_DATA: cfg.data.train_data, VAL_DATA: cfg.data.val_data}
@@ -47,11 +45,11 @@ def with_data_paths(
     elif mix:
         if single.data_dir:
             reporter.warn("A mix does not use DATA_DIR or env.data_dir. Give each entry its own data_dir.")
-        found = [_find(member, run.data / member.name, reporter, validation_only) for member in mix]
+        found = [_find(member, own / member.name, reporter, validation_only) for member in mix]
         pinned |= {} if validation_only else _listing(MIX, found)
         own_validation = _listing(VALIDATION, [entry for entry in found if (entry[1] / VALIDATION_FILE).exists()])
     elif single.id:
-        single, folder = _find(single, run.data, reporter, validation_only)
+        single, folder = _find(single, own, reporter, validation_only)
         pinned |= {TRAIN_DATA: [str(folder / TRAIN_FILE)], "env.id": single.id, "env.data_dir": str(folder)}
         own_validation = {VAL_DATA: [str(path) for path in [folder / VALIDATION_FILE] if path.exists()]}
     else:
@@ -63,7 +61,7 @@ def with_data_paths(
             validation = pinned[VALIDATION] = []
         _check_listed_files(VALIDATION, validation, cfg.data.val_data, reporter)
     elif validation:
-        found = [_find(member, run.data / f"{member.name}+validation", reporter, True) for member in validation]
+        found = [_find(member, own / f"{member.name}+validation", reporter, True) for member in validation]
         pinned |= _listing(VALIDATION, found)
     else:
         pinned |= own_validation
