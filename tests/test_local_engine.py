@@ -153,6 +153,34 @@ async def test_rows_that_finish_early_do_not_disturb_the_rest(policy, tokenizer)
     ]
 
 
+@pytest.mark.parametrize("max_tokens", [1, 6])
+async def test_a_cancelled_request_leaves_its_batch_and_the_rest_go_on(policy, tokenizer, max_tokens):
+    engine, loop, rows = engine_for(policy, tokenizer), asyncio.get_running_loop(), []
+    alone = await sample(engine_for(policy, tokenizer), [[5, 6]])
+
+    async def cancel():
+        dropped.cancel()
+        await asyncio.wait([dropped])
+
+    def on_forward(module, inputs, output):
+        rows.append(len(inputs[0]))
+        asyncio.run_coroutine_threadsafe(cancel(), loop).result()
+
+    dropped = asyncio.create_task(sample(engine, [[30]], max_tokens=max_tokens))
+    with policy.model.get_input_embeddings().register_forward_hook(on_forward):
+        kept = await sample(engine, [[5, 6]])
+    assert kept[0][0] == alone[0][0]
+    assert rows == [1] * 6
+
+
+async def test_an_error_in_a_batch_reaches_its_requests_and_the_engine_goes_on(policy, tokenizer):
+    engine = engine_for(policy, tokenizer)
+    with policy.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output * torch.nan):
+        errors = await asyncio.gather(*(sample(engine, [prompt]) for prompt in PROMPTS), return_exceptions=True)
+    assert {type(error) for error in errors} == {FloatingPointError}
+    assert [reason for _, _, reason in await sample(engine, PROMPTS)] == ["length"] * len(PROMPTS)
+
+
 @pytest.mark.parametrize("params", [{"top_k": 4}, {"min_p": 0.5}, {"top_p": 0.004}])
 async def test_tokens_are_drawn_with_the_probabilities_that_are_reported(policy, tokenizer, params):
     engine = engine_for(policy, tokenizer, processed_logprobs=True, max_num_seqs=512)

@@ -1,6 +1,8 @@
 """Sample a batch of replies with a KV cache. Prompts are computed as prefix trees, then decoded side by side."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -17,20 +19,18 @@ class Decoder:
         self._device = policy.compute.device
 
     @torch.no_grad()
-    def run(self, streams: list[Stream], on_finish: Callable[[Stream], None]) -> None:
-        """Sample until every stream has a finish reason. Another thread may set one to drop its stream."""
+    def run(self, streams: list[Stream]) -> None:
+        """Sample until every stream has a finish reason. Another thread may cancel one to drop its stream."""
         self._policy.eval()
         deepest = self._policy.deepest_tree
         shareable = [deepest is None or len(stream.prompt) + stream.room <= deepest for stream in streams]
         with self._policy.compute.autocast():
             if together := [stream for stream, ok in zip(streams, shareable, strict=True) if ok]:
-                self._decode(together, *self._prefill_shared(together), on_finish)
+                self._decode(together, *self._prefill_shared(together))
             if apart := [stream for stream, ok in zip(streams, shareable, strict=True) if not ok]:
-                self._decode(apart, *self._prefill_padded(apart), on_finish)
+                self._decode(apart, *self._prefill_padded(apart))
 
-    def _decode(
-        self, live: list[Stream], logits: torch.Tensor, cache: Any, on_finish: Callable[[Stream], None]
-    ) -> None:
+    def _decode(self, live: list[Stream], logits: torch.Tensor, cache: Any) -> None:
         """Streams whose prompts and replies are the same so far share a row of the batch."""
         mask = self._left_padded([[1] * len(stream.prompt) for stream in live])
         first: dict[tuple[int, ...], int] = {}
@@ -38,11 +38,8 @@ class Decoder:
         while True:
             chosen = choose(logits[rows], live, self._processed_logprobs)
             for stream, (token, logprob) in zip(live, chosen, strict=True):
-                if stream.finish_reason is None:
-                    self._append(stream, token, logprob)
-                    if stream.finish_reason is not None:
-                        on_finish(stream)
-            going = [(stream, row) for stream, row in zip(live, rows, strict=True) if stream.finish_reason is None]
+                self._append(stream, token, logprob)
+            going = [(stream, row) for stream, row in zip(live, rows, strict=True) if not stream.finish_reason.done()]
             if not going:
                 return
             branches: dict[tuple[int, int], int] = {}
@@ -64,10 +61,11 @@ class Decoder:
     def _append(self, stream: Stream, token: int, logprob: float) -> None:
         stream.tokens.append(token)
         stream.logprobs.append(logprob)
-        if token in stream.stop_ids or self._ends_in_stop_string(stream):
-            stream.finish_reason = "stop"
-        elif len(stream.tokens) == stream.room:
-            stream.finish_reason = "length"
+        with suppress(InvalidStateError):  # It has just been cancelled.
+            if token in stream.stop_ids or self._ends_in_stop_string(stream):
+                stream.finish_reason.set_result("stop")
+            elif len(stream.tokens) == stream.room:
+                stream.finish_reason.set_result("length")
 
     def _ends_in_stop_string(self, stream: Stream) -> bool:
         stops = stream.params.stop

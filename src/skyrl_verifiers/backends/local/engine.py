@@ -3,7 +3,6 @@
 import asyncio
 import threading
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -44,7 +43,6 @@ class LocalEngine(InferenceEngineInterface):
         model_eos = policy.model.generation_config.eos_token_id
         self._eos_ids = {tokenizer.eos_token_id, *(model_eos if isinstance(model_eos, list) else [model_eos])} - {None}
         self._queue: list[Stream] = []
-        self._waiters: dict[int, asyncio.Future[None]] = {}
         self._seeds = Seeds(settings.seed)
         self._device = policy.compute.device if policy.compute.device.type == "cuda" else torch.device("cpu")
         self._scheduler: asyncio.Task[None] | None = None
@@ -64,11 +62,14 @@ class LocalEngine(InferenceEngineInterface):
         streams = [
             self._stream(prompt, params, str(session)) for prompt, session in zip(prompts, sessions, strict=True)
         ]
-        await asyncio.gather(*map(self._finished, streams))
+        self._queue += streams
+        if self._scheduler is None or self._scheduler.done():
+            self._scheduler = asyncio.create_task(self._schedule())
+        reasons = await asyncio.gather(*(asyncio.wrap_future(stream.finish_reason) for stream in streams))
         return {
             "responses": [self._tokenizer.decode(stream.tokens) for stream in streams],
             "response_ids": [stream.tokens for stream in streams],
-            "stop_reasons": [stream.finish_reason for stream in streams],
+            "stop_reasons": reasons,
             "response_logprobs": None if params.logprobs is None else [stream.logprobs for stream in streams],
         }
 
@@ -86,28 +87,8 @@ class LocalEngine(InferenceEngineInterface):
         rng = torch.Generator(self._device).manual_seed(seed if params.seed is None else params.seed)
         return Stream(list(prompt), params, stop_ids, min(room, params.max_tokens or room), rng)
 
-    async def _finished(self, stream: Stream) -> None:
-        self._waiters[id(stream)] = asyncio.get_running_loop().create_future()
-        self._queue.append(stream)
-        if self._scheduler is None or self._scheduler.done():
-            self._scheduler = asyncio.create_task(self._schedule())
-        try:
-            await self._waiters[id(stream)]
-        finally:
-            del self._waiters[id(stream)]
-            stream.finish_reason = stream.finish_reason or "abort"  # A cancelled request leaves its batch.
-
     async def _schedule(self) -> None:
         loop = asyncio.get_running_loop()
-
-        def on_finish(stream: Stream) -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(self._wake, stream, None)
-
-        def sample(batch: list[Stream]) -> None:
-            with self.model_lock:
-                self._decoder.run(batch, on_finish)
-
         while self._queue:
             deadline, seen = loop.time() + LONGEST_WAIT_SECONDS, 0
             while len(self._queue) > seen and loop.time() < deadline:
@@ -115,25 +96,21 @@ class LocalEngine(InferenceEngineInterface):
                 await asyncio.sleep(PAUSE_SECONDS)
             batch = self._next_batch()
             try:
-                await asyncio.to_thread(sample, batch)
+                await asyncio.to_thread(self._sample, batch)
             except Exception as error:
                 for stream in batch:
-                    self._wake(stream, error)
+                    if not stream.finish_reason.done():
+                        stream.finish_reason.set_exception(error)
 
-    def _wake(self, stream: Stream, error: Exception | None) -> None:
-        waiter = self._waiters.get(id(stream))
-        if waiter is None or waiter.done():
-            return
-        if error is None:
-            waiter.set_result(None)
-        else:
-            waiter.set_exception(error)
+    def _sample(self, batch: list[Stream]) -> None:
+        with self.model_lock:
+            self._decoder.run(batch)
 
     def _next_batch(self) -> list[Stream]:
         """The oldest requests that fit, with equal prompts side by side so that they share a tree."""
         by_prompt: dict[tuple[int, ...], list[Stream]] = defaultdict(list)
         for stream in self._queue:
-            if stream.finish_reason is None:
+            if not stream.finish_reason.cancelled():
                 by_prompt[tuple(stream.prompt)].append(stream)
         waiting = [stream for streams in by_prompt.values() for stream in streams]
         count = longest_prompt = longest_reply = 0

@@ -1,5 +1,6 @@
 """Choose the next token of each sequence, by vLLM's rules."""
 
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
@@ -19,7 +20,8 @@ class Stream:
     """Its own, so that a reply does not depend on which others share its batch. Tokens are drawn on its device."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    finish_reason: str | None = None
+    finish_reason: Future[str] = field(default_factory=Future)
+    """The sampling thread sets it. It is cancelled with its request, and the stream then leaves its batch."""
 
 
 def choose(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool) -> list[tuple[int, float]]:
