@@ -15,7 +15,7 @@ from skyrl.train.config import OptimizerConfig, TrainerConfig
 from transformers import get_scheduler
 
 from skyrl_verifiers.backends.local.batches import passes, score_responses
-from skyrl_verifiers.backends.local.network import Network
+from skyrl_verifiers.backends.local.network import Network, TokenValues
 from skyrl_verifiers.backends.micro_batches import MicroBatches
 from skyrl_verifiers.errors import UserError
 
@@ -29,10 +29,13 @@ Metrics = dict[str, float]
 class Learner:
     """A network with its optimiser. `cfg` is SkyRL's `TrainerConfig`."""
 
+    sums_losses = False
+    """Whether a mini-batch's logged loss is the sum of its micro-batches', and not their mean."""
+
     def __init__(
         self, network: Network, cfg: TrainerConfig, optimizer_config: OptimizerConfig, total_updates: int
     ) -> None:
-        self.network, self._cfg, self._config, self._total_updates = network, cfg, optimizer_config, total_updates
+        self.network, self._cfg, self._config = network, cfg, optimizer_config
         self._trained = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
         self._optimizer = torch.optim.AdamW(
             self._trained.values(),
@@ -41,7 +44,9 @@ class Learner:
             weight_decay=optimizer_config.weight_decay,
             fused=True,
         )
-        self._scheduler = self._new_scheduler()
+        self._scheduler: torch.optim.lr_scheduler.LambdaLR = get_scheduler(
+            optimizer_config.scheduler, self._optimizer, optimizer_config.num_warmup_steps, total_updates
+        )
 
     def forward_backward(self, data: TrainingInputBatch) -> Metrics:
         """Accumulate the gradient of one mini-batch."""
@@ -53,14 +58,14 @@ class Learner:
             # Recomputing costs a third more, so it is kept for the passes that need the memory.
             self.network.set_checkpointing(cfg.gradient_checkpointing and tokens > self.network.compute.pack_tokens)
             losses = []
-            for micro_batch, scores in zip(run, self._scores(run), strict=True):
+            for micro_batch, scores in zip(run, self._score(run).split([len(part) for part in run]), strict=True):
                 micro_batch.to(self.network.compute.device)
                 loss, status = self._loss(micro_batch, scores, len(micro_batch) / len(data))
                 losses.append(loss)
                 for name, value in status.items():
                     metrics[name].append(value)
             torch.stack(losses).sum().backward()
-        return self._reduce(metrics)
+        return reduce_metrics(metrics, sum_loss_metrics=self.sums_losses)
 
     def step(self) -> float | None:
         """Update the weights, unless the gradient is not finite. Returns its norm before clipping."""
@@ -99,7 +104,6 @@ class Learner:
         self.network.load_state_dict(state["weights"], strict=False)
         groups = self._optimizer.state_dict()["param_groups"]
         self._optimizer.load_state_dict({"state": state["moments"], "param_groups": groups})
-        self._scheduler = self._new_scheduler()
         self._scheduler.last_epoch = state["updates"]
         self._optimizer.param_groups[0]["lr"] = self._config.lr * self._scheduler.lr_lambdas[0](self.num_updates)
 
@@ -111,35 +115,24 @@ class Learner:
     def _rate(self) -> float:
         return self._optimizer.param_groups[0]["lr"]
 
-    def _new_scheduler(self) -> torch.optim.lr_scheduler.LambdaLR:
-        config = self._config
-        return get_scheduler(config.scheduler, self._optimizer, config.num_warmup_steps, self._total_updates)
-
-    def _scores(self, run: list[TrainingInputBatch]) -> list[tuple[torch.Tensor, ...]]:
+    def _score(self, run: list[TrainingInputBatch]) -> TokenValues:
         raise NotImplementedError
 
-    def _loss(
-        self, batch: TrainingInputBatch, scores: tuple[torch.Tensor, ...], share: float
-    ) -> tuple[torch.Tensor, Metrics]:
-        raise NotImplementedError
-
-    def _reduce(self, metrics: dict[str, list[float]]) -> Metrics:
+    def _loss(self, batch: TrainingInputBatch, scores: TokenValues, share: float) -> tuple[torch.Tensor, Metrics]:
         raise NotImplementedError
 
 
 class PolicyLearner(Learner):
-    def _scores(self, run: list[TrainingInputBatch]) -> list[tuple[torch.Tensor, ...]]:
-        algorithm, sizes = self._cfg.algorithm, [len(batch) for batch in run]
+    sums_losses = True
+
+    def _score(self, run: list[TrainingInputBatch]) -> TokenValues:
+        algorithm = self._cfg.algorithm
         regularised = algorithm.use_entropy_loss or algorithm.use_kl_loss
         skip_idle = algorithm.policy_loss_type in PROPORTIONAL_LOSSES and not regularised
-        scores = score_responses(self.network, run, algorithm.temperature, algorithm.use_entropy_loss, skip_idle)
-        assert scores.entropies is not None
-        return list(zip(scores.values.split(sizes), scores.entropies.split(sizes), strict=True))
+        return score_responses(self.network, run, algorithm.temperature, algorithm.use_entropy_loss, skip_idle)
 
-    def _loss(
-        self, batch: TrainingInputBatch, scores: tuple[torch.Tensor, ...], share: float
-    ) -> tuple[torch.Tensor, Metrics]:
-        algorithm, mask, (logprobs, entropies) = self._cfg.algorithm, batch["loss_mask"], scores
+    def _loss(self, batch: TrainingInputBatch, scores: TokenValues, share: float) -> tuple[torch.Tensor, Metrics]:
+        algorithm, mask, logprobs = self._cfg.algorithm, batch["loss_mask"], scores.values
         # The trainer has already divided the advantages for the whole mini-batch, so this term is not weighted.
         policy_loss, loss_metrics = PolicyLossRegistry.get(algorithm.policy_loss_type)(
             logprobs,
@@ -149,10 +142,9 @@ class PolicyLearner(Learner):
             loss_mask=mask,
             rollout_logprobs=batch.get("rollout_logprobs"),
         )
-        entropy = masked_mean(entropies, mask)
-        loss = (
-            policy_loss - share * algorithm.entropy_loss_coef * entropy if algorithm.use_entropy_loss else policy_loss
-        )
+        loss, entropy = policy_loss, masked_mean(scores.entropies, mask)
+        if algorithm.use_entropy_loss:
+            loss = loss - share * algorithm.entropy_loss_coef * entropy
         status = {f"loss_metrics/{name}": value for name, value in loss_metrics.items()}
         if algorithm.use_kl_loss:
             divergence = compute_approx_kl(logprobs, batch["base_action_log_probs"], mask, algorithm.kl_estimator_type)
@@ -169,18 +161,13 @@ class PolicyLearner(Learner):
             **compute_minibatch_rollout_logprob_diff_metrics(logprobs, batch.get("rollout_logprobs"), mask),
         }
 
-    def _reduce(self, metrics: dict[str, list[float]]) -> Metrics:
-        return reduce_metrics(metrics, sum_loss_metrics=True)
-
 
 class CriticLearner(Learner):
-    def _scores(self, run: list[TrainingInputBatch]) -> list[tuple[torch.Tensor, ...]]:
-        return [(values,) for values in score_responses(self.network, run).values.split([len(batch) for batch in run])]
+    def _score(self, run: list[TrainingInputBatch]) -> TokenValues:
+        return score_responses(self.network, run)
 
-    def _loss(
-        self, batch: TrainingInputBatch, scores: tuple[torch.Tensor, ...], share: float
-    ) -> tuple[torch.Tensor, Metrics]:
-        mask, (values,) = batch["loss_mask"], scores
+    def _loss(self, batch: TrainingInputBatch, scores: TokenValues, share: float) -> tuple[torch.Tensor, Metrics]:
+        mask, values = batch["loss_mask"], scores.values
         loss, clipped = ppo_critic_loss(values, batch["values"], batch["returns"], self._cfg.algorithm, mask)
         return loss * share, {
             "critic_loss": loss.item(),
@@ -188,6 +175,3 @@ class CriticLearner(Learner):
             "values_clipfrac": clipped or 0.0,
             "critic_lr": self._rate,
         }
-
-    def _reduce(self, metrics: dict[str, list[float]]) -> Metrics:
-        return reduce_metrics(metrics)

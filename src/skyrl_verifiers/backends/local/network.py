@@ -55,6 +55,19 @@ class TokenValues:
     values: torch.Tensor
     entropies: torch.Tensor | None = None
 
+    def split(self, sizes: list[int]) -> list["TokenValues"]:
+        entropies = [None] * len(sizes) if self.entropies is None else self.entropies.split(sizes)
+        return list(map(TokenValues, self.values.split(sizes), entropies))
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The tokens to score in a tree. Token `i` is `ids[i]`, and follows the node `nodes[index[i]]`."""
+
+    nodes: torch.Tensor
+    index: torch.Tensor
+    ids: torch.Tensor
+
 
 class Network(torch.nn.Module):
     """What a policy and a critic have in common."""
@@ -81,37 +94,21 @@ class Network(torch.nn.Module):
         self, sequences: list[list[int]], wanted: list[list[int]], temperature: float, entropy: bool
     ) -> TokenValues:
         """Score the tokens at the `wanted` positions of each sequence, each from the tokens before it."""
-        values, entropies, done = [], [], 0
+        values, entropies, done, device = [], [], 0, self.compute.device
         # A sequence's last token predicts nothing, so it is not computed.
         for tree in self.trees([sequence[:-1] for sequence in sequences]):
             rows = range(done, done := done + len(tree.paths))
             nodes = [path[position - 1] for row, path in zip(rows, tree.paths, strict=True) for position in wanted[row]]
-            targets = [sequences[row][position] for row in rows for position in wanted[row]]
-            device = self.compute.device
+            ids = [sequences[row][position] for row in rows for position in wanted[row]]
             distinct, index = torch.tensor(nodes, dtype=torch.long).unique(return_inverse=True)
+            targets = Targets(distinct.to(device), index.to(device), torch.tensor(ids, dtype=torch.long, device=device))
             with self.compute.autocast():
-                scores = self._score_nodes(
-                    tree.model_inputs(device, torch.float32),
-                    distinct.to(device),
-                    index.to(device),
-                    torch.tensor(targets, dtype=torch.long, device=device),
-                    temperature,
-                    entropy,
-                )
+                scores = self._score_tree(tree.model_inputs(device, torch.float32), targets, temperature, entropy)
             values.append(scores.values)
             entropies += [] if scores.entropies is None else [scores.entropies]
         return TokenValues(torch.cat(values), torch.cat(entropies) if entropies else None)
 
-    def _score_nodes(
-        self,
-        inputs: dict[str, Any],
-        nodes: torch.Tensor,
-        index: torch.Tensor,
-        targets: torch.Tensor,
-        temperature: float,
-        entropy: bool,
-    ) -> TokenValues:
-        """Token `i` is `targets[i]`, and follows the node `nodes[index[i]]`."""
+    def _score_tree(self, inputs: dict[str, Any], targets: Targets, temperature: float, entropy: bool) -> TokenValues:
         raise NotImplementedError
 
     def set_checkpointing(self, enabled: bool) -> None:
@@ -150,21 +147,13 @@ class LanguageModel(Network):
         # A few architectures ignore logits_to_keep.
         return (logits if len(logits) == len(nodes) else logits[nodes]).float()
 
-    def _score_nodes(
-        self,
-        inputs: dict[str, Any],
-        nodes: torch.Tensor,
-        index: torch.Tensor,
-        targets: torch.Tensor,
-        temperature: float,
-        entropy: bool,
-    ) -> TokenValues:
-        logits = self.logits(inputs, nodes, use_cache=False)
+    def _score_tree(self, inputs: dict[str, Any], targets: Targets, temperature: float, entropy: bool) -> TokenValues:
+        logits = self.logits(inputs, targets.nodes, use_cache=False)
         logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         # Entropy is always logged, but needs a gradient only if it is part of the loss.
         with torch.set_grad_enabled(entropy and torch.is_grad_enabled()):
-            entropies = -(logprobs.exp() * logprobs).sum(-1)[index] if self.training else None
-        return TokenValues(logprobs[index, targets], entropies)
+            entropies = -(logprobs.exp() * logprobs).sum(-1)[targets.index] if self.training else None
+        return TokenValues(logprobs[targets.index, targets.ids], entropies)
 
 
 class Critic(Network):
@@ -174,17 +163,9 @@ class Critic(Network):
         self.value_head = torch.nn.Linear(width, 1, bias=False, device=compute.device)
         torch.nn.init.normal_(self.value_head.weight, std=1 / (width + 1))  # As SkyRL's critic starts.
 
-    def _score_nodes(
-        self,
-        inputs: dict[str, Any],
-        nodes: torch.Tensor,
-        index: torch.Tensor,
-        targets: torch.Tensor,
-        temperature: float,
-        entropy: bool,
-    ) -> TokenValues:
-        hidden = self.model(**inputs, use_cache=False).last_hidden_state[0, nodes]
-        return TokenValues(self.value_head(hidden).float()[index, 0])
+    def _score_tree(self, inputs: dict[str, Any], targets: Targets, temperature: float, entropy: bool) -> TokenValues:
+        hidden = self.model(**inputs, use_cache=False).last_hidden_state[0, targets.nodes]
+        return TokenValues(self.value_head(hidden).float()[targets.index, 0])
 
     def export(self, folder: Path) -> None:
         super().export(folder)
