@@ -127,7 +127,8 @@ class RayBackend(Backend):
             with ExitStack() as stack:
                 with run.reporter.progress("Checking the engine's arguments"):
                     preflight.check_engine(cfg)
-                stack.enter_context(_redacting_logs(Path(cfg.trainer.log_path)))
+                self._redact_logs()  # Those of a run that was killed.
+                stack.callback(self._redact_logs)
                 with run.reporter.progress("Starting Ray"):
                     stack.enter_context(cluster.connected(cfg))
                 with run.reporter.progress("Checking the nodes and the environment"):
@@ -139,6 +140,13 @@ class RayBackend(Backend):
             logger.exception("A worker or an engine failed.")
             raise RunError(self._explain(error)) from error
 
+    def _redact_logs(self) -> None:
+        """SkyRL's processes write these themselves, past our filter."""
+        folder = Path(self._cfg.trainer.log_path)
+        with suppress(OSError):  # A full disk must not hide why the run ended.
+            for path in (*folder.glob("infra-*.log"), *folder.glob("router-*.log")):
+                job_secrets.redact_log(path)
+
     def _explain(self, error: Exception) -> str:
         cause = redact(describe(getattr(error, "cause", None) or error)).strip()
         memory = OUT_OF_MEMORY if "memory" in cause.lower() else ""
@@ -147,19 +155,3 @@ class RayBackend(Backend):
             f"One of SkyRL's workers or engines failed. {cause[-2000:]}\n{memory}Their logs are in "
             f"{self._cfg.trainer.log_path}.{resume}"
         )
-
-
-@contextmanager
-def _redacting_logs(folder: Path) -> Iterator[None]:
-    """SkyRL's processes write these themselves, past our filter."""
-
-    def mask() -> None:
-        with suppress(OSError):  # A full disk must not hide why the run ended.
-            for path in (*folder.glob("infra-*.log"), *folder.glob("router-*.log")):
-                job_secrets.redact_log(path)
-
-    mask()  # Those of a run that was killed.
-    try:
-        yield
-    finally:
-        mask()

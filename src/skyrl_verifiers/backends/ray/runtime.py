@@ -14,7 +14,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from skyrl_verifiers.environments.store import default_root
-from skyrl_verifiers.errors import RunError, UserError, did_you_mean
+from skyrl_verifiers.errors import RunError, UserError, require_choice
 from skyrl_verifiers.files import locked, making_folder, sha256
 from skyrl_verifiers.machine import has_module
 from skyrl_verifiers.reporter import Reporter
@@ -33,10 +33,8 @@ def missing_modules(strategy: str) -> list[str]:
 
 def choose(strategy: str = "fsdp", given: str | None = None) -> str:
     name = given or os.environ.get(VARIABLE)
-    if name and name not in PROJECTS:
-        raise UserError(
-            f"There is no GPU runtime '{name}'.{did_you_mean(name, PROJECTS)} Choose from: {', '.join(PROJECTS)}."
-        )
+    if name:
+        require_choice("GPU runtime", name, PROJECTS)
     if strategy == "megatron":
         if name not in (None, "", "megatron"):
             raise UserError(f"trainer.strategy=megatron cannot run on the runtime '{name}'. Unset {VARIABLE}.")
