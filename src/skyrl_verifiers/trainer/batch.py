@@ -5,8 +5,9 @@ Masking a failed row is not enough, as its reward would stay in the group's stat
 
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import batched, groupby
+from itertools import batched
 
+from skyrl.train.dataset.preprocess import compute_prompt_boundaries
 from skyrl.train.generators.base import GeneratorOutput
 from skyrl.train.generators.utils import slice_generator_output
 
@@ -101,15 +102,9 @@ def trainable_rows(output: GeneratorOutput, uids: list[str], needs_peers: bool) 
 def spans_after_removal(spans: list[Span], kept: list[int]) -> list[Span]:
     """Where consecutive spans of rows lie once only `kept` remain. A span with nothing left is dropped."""
     owner = {row: index for index, (start, end) in enumerate(spans) for row in range(start, end)}
-    result, start = [], 0
-    for _, rows in groupby(kept, owner.__getitem__):
-        result.append((start, start := start + len(list(rows))))
-    return result
+    return compute_prompt_boundaries([owner[row] for row in kept])
 
 
 def spans_of_groups(uids: list[str], size: int) -> list[Span]:
     """Where the rows lie when their groups are taken `size` at a time. The last span may have fewer."""
-    result, start = [], 0
-    for lengths in batched((len(list(rows)) for _, rows in groupby(uids)), size):
-        result.append((start, start := start + sum(lengths)))
-    return result
+    return [(groups[0][0], groups[-1][1]) for groups in batched(compute_prompt_boundaries(uids), size)]

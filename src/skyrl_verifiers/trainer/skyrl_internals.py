@@ -9,33 +9,25 @@ from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.trainer import RayPPOTrainer
 from torch import Tensor
 
+from skyrl_verifiers.trainer import updates
 from skyrl_verifiers.trainer.batch import Span
-from skyrl_verifiers.trainer.updates import Scaling
 
 
 class HookedTrainer(RayPPOTrainer):
-    """SkyRL's trainer, with public names for the private methods that we override."""
+    """SkyRL's trainer, with the private methods that we override."""
 
     def build_task_loader(self) -> tuple[Sized, int]:
         """The source of training batches, and the number of steps in the run."""
         raise NotImplementedError
 
-    def needs_no_old_logprobs(self) -> bool:
-        """For a loss that SkyRL does not know."""
-        raise NotImplementedError
-
-    def weigh_advantages(self, data: TrainingInputBatch, scaled: Scaling) -> TrainingInputBatch:
-        """The batch as the policy's workers get it."""
-        raise NotImplementedError
-
     def _skip_policy_forward(self, training_input: TrainingInputBatch) -> bool:
-        return self.needs_no_old_logprobs() or super()._skip_policy_forward(training_input)
+        return updates.needs_no_old_logprobs(self.cfg) or super()._skip_policy_forward(training_input)
 
     def _normalize_advantages(
         self, data: TrainingInputBatch, mini_batch_boundaries: list[Span], prompt_boundaries: list[Span] | None = None
     ) -> TrainingInputBatch:
         scale = super()._normalize_advantages
-        return self.weigh_advantages(data, lambda batch: scale(batch, mini_batch_boundaries, prompt_boundaries))
+        return updates.weighed(data, self.cfg, lambda batch: scale(batch, mini_batch_boundaries, prompt_boundaries))
 
     def _build_train_dataloader_and_compute_training_steps(self) -> None:
         self.train_dataloader, self.total_training_steps = self.build_task_loader()

@@ -8,7 +8,6 @@ import copy
 import torch
 from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
-from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import off_policy_correction_enabled
 from skyrl.train.generators.base import GeneratorInput, GeneratorOutput
 from skyrl.train.generators.utils import slice_generator_output
 from skyrl.train.utils.trainer_utils import DynamicSamplingState, ResumeMode
@@ -216,11 +215,6 @@ class VerifiersTrainer(HookedTrainer):
 
     # 3. Work out the advantages.
 
-    def needs_no_old_logprobs(self) -> bool:
-        algorithm = self.cfg.trainer.algorithm
-        read_elsewhere = algorithm.use_kl_in_reward or off_policy_correction_enabled(algorithm.off_policy_correction)
-        return self.cfg.algo.name != NONE and self.cfg.algo.anchor == "rollout" and not read_elsewhere
-
     def fwd_logprobs_values_reward(self, training_input: TrainingInputBatch) -> TrainingInputBatch:
         return super().fwd_logprobs_values_reward(training_input) if self._batch.rows else training_input
 
@@ -238,9 +232,6 @@ class VerifiersTrainer(HookedTrainer):
         if self.cfg.advantage.whiten:
             data["advantages"] = whitened(data["advantages"], data["loss_mask"])
         return data
-
-    def weigh_advantages(self, data: TrainingInputBatch, scaled: updates.Scaling) -> TrainingInputBatch:
-        return scaled(data) if self.cfg.algo.name == NONE else updates.for_own_loss(data, scaled)
 
     # 4. Update the models.
 

@@ -6,12 +6,14 @@ from dataclasses import asdict
 
 import torch
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import off_policy_correction_enabled
 from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry
 
 from skyrl_verifiers.algorithms.advantages import over_sampled_tokens
 from skyrl_verifiers.algorithms.losses import parameters
 from skyrl_verifiers.algorithms.worker_loss import WorkerLoss, with_channels
 from skyrl_verifiers.config.method_rules import mini_batches
+from skyrl_verifiers.config.methods import NONE
 from skyrl_verifiers.config.schema import RunConfig
 
 EPISODE_SCORES = "episode_scores"
@@ -53,6 +55,13 @@ def scheduled_steps(cfg: RunConfig, steps: int) -> int:
     return math.ceil(steps * tasks / trainer.train_batch_size)
 
 
+def needs_no_old_logprobs(cfg: RunConfig) -> bool:
+    """For a loss that SkyRL does not know."""
+    algorithm = cfg.trainer.algorithm
+    read_elsewhere = algorithm.use_kl_in_reward or off_policy_correction_enabled(algorithm.off_policy_correction)
+    return cfg.algo.name != NONE and cfg.algo.anchor == "rollout" and not read_elsewhere
+
+
 def add_token_advantages(data: TrainingInputBatch, cfg: RunConfig) -> dict[str, float]:
     """For gae and reinforce++. Returns the metrics that SkyRL logs of its own advantages."""
     mask = data["loss_mask"]
@@ -67,8 +76,10 @@ def add_token_advantages(data: TrainingInputBatch, cfg: RunConfig) -> dict[str, 
     }
 
 
-def for_own_loss(data: TrainingInputBatch, scaled: Scaling) -> TrainingInputBatch:
-    """The batch as `WorkerLoss` reads it: advantages, weights and scores side by side."""
+def weighed(data: TrainingInputBatch, cfg: RunConfig, scaled: Scaling) -> TrainingInputBatch:
+    """The batch as the policy's workers get it. `WorkerLoss` reads advantages, weights and scores side by side."""
+    if cfg.algo.name == NONE:
+        return scaled(data)
     plain, data["advantages"] = data["advantages"], torch.ones_like(data["advantages"])
     data = scaled(data)
     data["advantages"] = with_channels(plain, data["advantages"], torch.tensor(data.metadata[EPISODE_SCORES]))
