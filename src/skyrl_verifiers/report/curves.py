@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import batched
@@ -71,7 +71,7 @@ class Curve:
 class Curves:
     def __init__(self, path: Path) -> None:
         self._path, self._offset = path, 0
-        self._curves: dict[str, Curve] = {}
+        self._curves: dict[str, Curve] = defaultdict(Curve)
         self._not_finite: Counter[str] = Counter()
         self._bad_lines = 0
         self._overflowed = False
@@ -142,10 +142,7 @@ class Curves:
                 self._overflowed = True
             elif not isinstance(value, int | float) or not math.isfinite(value):
                 self._not_finite[key] += 1
-            elif curve := self._curves.get(key):
-                curve.add(step, value)
             else:
-                self._curves[key] = Curve()
                 self._curves[key].add(step, value)
 
     def _has_room_for(self, key: str) -> bool:

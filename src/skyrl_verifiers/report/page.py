@@ -32,12 +32,11 @@ def write_page(path: Path, readers: dict[str, RunReader], status: str | None = N
         raise UserError(f"{path} exists and is not a report, so it is left alone. Move it, or give another --output.")
     parts = _fixed_parts()
     room = (LARGEST_PAGE - sum(map(len, parts.values())) - SETTINGS_BYTES) // len(readers)
+    first = next(iter(readers.values()))
     runs: list[Record] = []
-    rival = None
     for name, reader in readers.items():
-        reading = reader.read(room, status, rival)
-        rival = rival if runs else reading.last_evaluation
-        runs.append({"name": label(name), **reading.data})
+        rival = None if reader is first else first.last_evaluation
+        runs.append({"name": label(name), **reader.read(room, status, rival)})
     data = {
         "format_version": FORMAT_VERSION,
         "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",

@@ -1,7 +1,6 @@
 """Everything that the page says of one run, from its folder alone. What cannot be read is said, and the rest shown."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import PurePath
@@ -30,12 +29,6 @@ MOST_WARNINGS = 8
 UNREADABLE = (OSError, pa.ArrowException, ValueError, KeyError, TypeError, AttributeError)
 
 
-@dataclass(frozen=True)
-class Reading:
-    data: Record
-    last_evaluation: HeldOut | None
-
-
 class RunReader:
     """It remembers what it has read, and so suits a folder that only grows."""
 
@@ -46,8 +39,9 @@ class RunReader:
         self._used: dict[tuple[Any, ...], Any] = {}
         self._warnings: list[str] = []
         self.settings = _settings(run)
+        self.last_evaluation: HeldOut | None = None
 
-    def read(self, room: int, status: str | None = None, rival: HeldOut | None = None) -> Reading:
+    def read(self, room: int, status: str | None = None, rival: HeldOut | None = None) -> Record:
         """The data takes about `room` bytes at most. Only the run itself passes `status`."""
         self._remembered, self._used = self._used, {}
         self._warnings = [] if self.settings.values else ["config.yaml is missing or could not be read."]
@@ -56,6 +50,7 @@ class RunReader:
         curves.catch_up()
         files = list_rollouts(self._run.rollouts)
         before, after = self._evaluations(files)
+        self.last_evaluation = after
         found = list(islice(answers(before, after, rival), MOST_ANSWERS + 1))
         series, cuts = curves.fitted(int(room * CURVES))
         pairs = None
@@ -70,7 +65,7 @@ class RunReader:
         trained = curves.scopes("train") or list({one["environment"] for one in episodes if one["phase"] == "train"})
         overlap = _overlap_of(self._run)
         self._warnings[:0] = filter(None, [overlap.about_repeats()])
-        data = {
+        return {
             "status": status,
             "model": self._model(),
             "steps": curves.last_step,
@@ -86,7 +81,6 @@ class RunReader:
             "warnings": list(dict.fromkeys([*self._warnings, *curves.warnings()]))[:MOST_WARNINGS],
             "sampling": {"curves": " ".join(cuts), "episodes": sampled, "pairs": _about_pairs(pairs)},
         }
-        return Reading(data, after)
 
     def _status(self) -> str:
         in_use = self._run.in_use()  # Asked first, since a run writes its last status before it lets go.

@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,49 +15,27 @@ from skyrl_verifiers.files import locked, making_folder, read_record, write_reco
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
 class RunFolder:
-    path: Path
-
-    @property
-    def config(self) -> Path:
-        return self.path / "config.yaml"
-
-    @property
-    def data(self) -> Path:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.data = path / "data"
         """Tasks that were exported for this run alone."""
-        return self.path / "data"
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def model(self) -> Path:
-        return self.path / "model"
-
-    @property
-    def rollouts(self) -> Path:
-        return self.path / "rollouts"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.html"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def warm_start(self) -> Path:
-        return self.path / "warm_start"
+        self.logs = path / "logs"
+        self.model = path / "model"
+        self.rollouts = path / "rollouts"
+        self.report = path / "report.html"
+        self.metrics = path / "metrics.jsonl"
+        self.warm_start = path / "warm_start"
+        self._start = path / "run.json"
+        self._summary = path / "summary.json"
 
     @contextmanager
     def created(self) -> Iterator[None]:
         """Make and hold a new folder. If the run is refused or stopped before it trains, nothing is left."""
         with making_folder(self.path), self.held() as alone:
             if any(self.path.iterdir()):
-                earlier = (self.path / "run.json").exists()
+                earlier = self._start.exists()
                 fix = f", or continue it with `skyvf train --resume {self.path}`" if earlier else ""
                 if not earlier and (self.logs / "trainer.log").exists():
                     fix = ", or delete it: its run failed before the first step"
@@ -68,7 +45,7 @@ class RunFolder:
             try:
                 yield
             except (UserError, KeyboardInterrupt) as error:
-                if (self.metrics if isinstance(error, UserError) else self.path / "run.json").exists():
+                if (self.metrics if isinstance(error, UserError) else self._start).exists():
                     raise
                 if self._is_warmed():
                     if isinstance(error, UserError):
@@ -98,7 +75,7 @@ class RunFolder:
             if not alone and self.status() == "running":
                 raise UserError(
                     f"The run in {self.path} may still be going, and its file system has no locks to tell. If it has "
-                    f"ended, delete {self.path / 'summary.json'} and try again."
+                    f"ended, delete {self._summary} and try again."
                 )
             yield alone
 
@@ -112,21 +89,20 @@ class RunFolder:
 
     def write_start(self, record: dict[str, Any]) -> None:
         """`run.json`: what a resumed run must agree with."""
-        write_record(self.path / "run.json", FORMAT_VERSION, record)
+        write_record(self._start, FORMAT_VERSION, record)
 
     def read_start(self) -> dict[str, Any]:
-        if not (self.path / "run.json").is_file():
+        if not self._start.is_file():
             raise UserError(
                 f"{self.path} is not a run folder, as it has no run.json. Give the folder that a run printed."
             )
-        return read_record(self.path / "run.json", FORMAT_VERSION)
+        return read_record(self._start, FORMAT_VERSION)
 
     def write_summary(self, record: dict[str, Any]) -> None:
-        write_record(self.path / "summary.json", FORMAT_VERSION, record)
+        write_record(self._summary, FORMAT_VERSION, record)
 
     def status(self) -> str | None:
-        path = self.path / "summary.json"
-        return read_record(path, FORMAT_VERSION).get("status") if path.exists() else None
+        return read_record(self._summary, FORMAT_VERSION).get("status") if self._summary.exists() else None
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         with self.metrics.open("a", encoding="utf-8") as file:
