@@ -11,4 +11,4 @@ export DATA_DIR="${DATA_DIR:-}" # Empty means $HOME/data/$ENV_ID. A path or URL 
 here="$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")"
 # shellcheck source=integrations/verifiers/project.sh
 source "$here/project.sh"
-exec_python "$here/verifiers_dataset.py" "$@"
+exec_python -m skyrl_verifiers.cli.scripts prepare "$@"

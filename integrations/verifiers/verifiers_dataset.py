@@ -8,7 +8,7 @@ from pathlib import Path
 
 if __name__ == "__main__":
     if importlib.util.find_spec("skyrl_verifiers") is None:
-        # This is not the project's Python. The script finds that one, and runs this file again.
+        # This is not the project's Python. The script finds that one.
         os.execvp("bash", ["bash", str(Path(__file__).resolve().with_name("prepare_dataset.sh")), *sys.argv[1:]])
 
     from skyrl_verifiers.cli.scripts import prepare

@@ -95,4 +95,4 @@ def _default_environment(terminal: Terminal, unless: str = "") -> str:
 
 
 if __name__ == "__main__":
-    sys.exit({"install": install, "run": run}[sys.argv[1]](sys.argv[2:]))
+    sys.exit({"install": install, "prepare": prepare, "run": run}[sys.argv[1]](sys.argv[2:]))
