@@ -8,12 +8,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from skyrl_verifiers.config.judge import JudgeOptions
     from skyrl_verifiers.config.rollout import RolloutOptions
     from skyrl_verifiers.rollout.generator import VerifiersGenerator
 
-__all__ = ["RolloutOptions", "VerifiersGenerator"]
+__all__ = ["JudgeOptions", "RolloutOptions", "VerifiersGenerator"]
 
-_MODULES = {"RolloutOptions": "config.rollout", "VerifiersGenerator": "rollout.generator"}
+_MODULES = {
+    "JudgeOptions": "config.judge",
+    "RolloutOptions": "config.rollout",
+    "VerifiersGenerator": "rollout.generator",
+}
 
 
 def __getattr__(name: str) -> Any:

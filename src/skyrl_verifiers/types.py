@@ -148,6 +148,18 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class JudgeCall:
+    """A call of an environment's to a model other than the policy. It is never trained on."""
+
+    model: str
+    """The one that the environment asked for, and where."""
+    answered: bool
+    prompt_tokens: int
+    reply_tokens: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Episode:
     """It has trajectories or a failure, never both."""
 
@@ -162,3 +174,5 @@ class Episode:
     """The failures after which it was played or scored again."""
     turns: list[Turn] = field(default_factory=list)
     """Every reply of its last attempt, in order, also those of agents that are not trained."""
+    judge_calls: list[JudgeCall] = field(default_factory=list)
+    """Those of all its attempts. Of episodes that were scored together, the first has them all."""

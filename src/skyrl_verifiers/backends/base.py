@@ -55,7 +55,7 @@ class Backend:
     ) -> VerifiersGenerator:
         run, cfg = self.run, self.run.inputs.cfg
         arguments = cfg.generator, engine, run.inputs.tokenizer, model_name, cfg.rollout
-        return kind(*arguments, reporter=run.reporter, worker_log=run.worker_log, placement=placement)
+        return kind(*arguments, reporter=run.reporter, worker_log=run.worker_log, placement=placement, judge=cfg.judge)
 
 
 def backend_for(run: RunContext) -> Backend:

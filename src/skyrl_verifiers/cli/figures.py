@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.errors import count
 from skyrl_verifiers.secrets import Redactor
 
 if TYPE_CHECKING:
@@ -58,6 +59,10 @@ def print_lengths(scores: "Scores", terminal: Terminal) -> None:
 
 
 def print_failures(scores: "Scores", terminal: Terminal) -> None:
+    for model, use in scores.judges.items():
+        tokens = f"{use.prompt_tokens:,} tokens in and {use.reply_tokens:,} out"
+        calls = f"{count(use.calls, 'call')} for {model}, {use.unanswered} unanswered"
+        row(terminal, "judge", f"{calls}, {tokens}, {use.seconds / use.calls:.2f} s a call")
     row(terminal, "failed episodes", f"{scores.failed} of {scores.episodes}")
     for failure in scores.failures[:MOST_CAUSES]:
         row(terminal, f"  {failure.episodes}", excerpt(failure.cause, 3 * EXCERPT))

@@ -22,3 +22,6 @@ BACKENDS = {
     "gpu": "skyrl_verifiers.backends.ray.backend:RayBackend",
 }
 REGISTERED = {"algo": LOSSES, "curriculum": CURRICULA, "backend": BACKENDS}
+
+# Rollouts load it only when `judge.model` is set without a server.
+LOCAL_JUDGE = "skyrl_verifiers.backends.local.judge:LocalJudge"

@@ -164,6 +164,11 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
 def _check_own_rules(cfg: RunConfig) -> None:
     algorithm = cfg.trainer.algorithm
     check_engine_features(cfg.generator)
+    if cfg.backend == "gpu" and cfg.judge.is_local and cfg.judge.device == "auto":
+        raise UserError(
+            "judge.model would be loaded on a GPU that training needs. Serve it with vLLM and set judge.base_url, or "
+            "set judge.device to cpu or to a GPU that training does not use."
+        )
     members(VALIDATION, cfg.env.validation)
     if members(MIX, cfg.env.mix) and (cfg.env.id or cfg.env.args):
         raise UserError(

@@ -8,6 +8,7 @@ from typing import Any
 
 from skyrl.train.config import SkyRLTrainConfig
 
+from skyrl_verifiers.config.judge import JudgeOptions
 from skyrl_verifiers.config.methods import (
     AdvantageOptions,
     AlgoOptions,
@@ -72,6 +73,7 @@ class RunConfig(SkyRLTrainConfig):
     """The run folder, which must be new or empty. By default `runs/<name>-<time>-<random>`."""
     env: EnvConfig = field(default_factory=EnvConfig)
     rollout: RolloutOptions = field(default_factory=RolloutOptions)
+    judge: JudgeOptions = field(default_factory=JudgeOptions)
     algo: AlgoOptions = field(default_factory=AlgoOptions)
     advantage: AdvantageOptions = field(default_factory=AdvantageOptions)
     filter: FilterOptions = field(default_factory=FilterOptions)

@@ -6,8 +6,8 @@ from typing import Any
 
 from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.lacks import lack_in
 from skyrl_verifiers.environments.process import WorkerError, inspecting
-from skyrl_verifiers.environments.releases import NOT_A_MISMATCH
 from skyrl_verifiers.environments.virtualenv import Package
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
@@ -20,7 +20,7 @@ UNREACHABLE = re.compile("Request failed after|error sending request|network tim
 def fit(
     environment: Environment, package: Package, releases: list[str], args: dict[str, Any], reporter: Reporter
 ) -> Environment:
-    """Try each of `releases` in turn. A missing key or download ends the search, as no release would supply it."""
+    """Try each of `releases` in turn. What no release would supply, such as a key or a download, ends the search."""
     assert environment.build is not None
     trials: dict[str, TrialResult] = {}
     loaded: dict[str, Environment] = {}
@@ -38,7 +38,7 @@ def fit(
             trials[release] = TrialResult(f"It cannot be installed. uv says: {' '.join(str(error).split())}")
             continue
         except WorkerError as error:
-            if error.is_final or (len(releases) == 1 and not NOT_A_MISMATCH.search(error.cause)):
+            if error.is_final or len(releases) == 1 or lack_in(error.cause):
                 raise
             loaded[release], trial = environment, TrialResult(error.cause)
         trials[release] = trial
@@ -46,11 +46,8 @@ def fit(
             return loaded[release]
         if loaded[release].api == "v1":  # Only one release runs it.
             break
-        if NOT_A_MISMATCH.search(trial.problem):
-            raise UserError(
-                f"The environment '{environment.name}' lacks a key or a download, which no Verifiers release "
-                f"would fix. Supply it and install again. {trial.problem}"
-            )
+        if lack_in(trial.problem):
+            raise WorkerError(environment.name, trial.problem)
     tolerable = (release for release, trial in trials.items() if trial.tolerable)
     best = min(tolerable, key=lambda release: not trials[release].worked_around, default=None)
     if best is None:

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from skyrl_verifiers.environments.command import Command, worker_command
 from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.lacks import lack_in
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.secrets import redact
 from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, Description, TrialResult, encode
@@ -20,9 +21,12 @@ class WorkerError(UserError):
     """An environment could not do what a worker asked of it."""
 
     def __init__(self, name: str, cause: str, known: bool = False, flaw: str | None = None) -> None:
-        advice = "" if known else " Fix that in the environment, or check its arguments."
-        message = f"The environment '{name}' cannot be used. {cause.rstrip('.')}.{advice}"
-        super().__init__(message, flaw if known else "environment_error")
+        said = f"{cause.rstrip('.')}."
+        if not known and (lack := lack_in(cause)):
+            said = f"{lack}\nIts error was: {said}"
+        elif not known:
+            said += " Fix that in the environment, or check its arguments."
+        super().__init__(f"The environment '{name}' cannot be used. {said}", flaw if known else "environment_error")
         self.cause = cause
         self.is_final = known
         """Whether the cause is one that we recognise, and that another Verifiers release would not cure."""

@@ -1,6 +1,5 @@
 """Which Verifiers releases to try. Few environments state an upper bound, and no release runs them all."""
 
-import re
 from collections.abc import Iterable
 from datetime import date
 from pathlib import Path
@@ -23,14 +22,6 @@ CLASSIC_SINCE = {
     "0.1.3.post0": date.min,
 }
 CLASSIC = tuple(CLASSIC_SINCE)
-
-# A missing key or download, which would be missing under any release.
-NOT_A_MISMATCH = re.compile(
-    r"(?s)^(?!(Attribute|Import|Type)Error).*"  # These are about a name in the code, even one like `api_key`.
-    r"(api[ _-]?key|\b[A-Z][A-Z0-9_]*_(KEY|TOKEN)\b|credential|AuthenticationError|Connect(ion)?Error|URLError"
-    r"|HTTPError|DatasetNotFound|EntryNotFound|RepositoryNotFound|GatedRepo|OfflineMode|LookupError"
-    r"|Couldn't (reach|find))"
-)
 
 
 def plausible_releases(sources: Iterable[Path]) -> tuple[str, ...]:

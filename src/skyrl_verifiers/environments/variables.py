@@ -45,7 +45,7 @@ LARGEST_CODE_FILE = 1 << 18
 
 
 def passed_variables(environment: Environment, args: dict[str, Any]) -> dict[str, str]:
-    text = "\n".join([json.dumps(args), *(file.read_text(errors="replace") for file in _code_files(environment))])
+    text = code_and_arguments(environment, args)
     named = {*re.findall(r"\b[A-Z]\w+", text), *re.findall(r"(?:environ|getenv)\W+(?:get\W+)?(\w+)", text)}
     named |= set(key_variables(args))
     patterns = [*NEEDED, *granted_variables(), *(names for use, names in CLIENTS.items() if re.search(use, text))]
@@ -54,6 +54,10 @@ def passed_variables(environment: Environment, args: dict[str, Any]) -> dict[str
         for name, value in os.environ.items()
         if (name in named or _matches(name, patterns)) and not _matches(name, NEVER)
     }
+
+
+def code_and_arguments(environment: Environment, args: dict[str, Any]) -> str:
+    return "\n".join([json.dumps(args), *(file.read_text(errors="replace") for file in _code_files(environment))])
 
 
 def all_variables() -> dict[str, str]:

@@ -4,7 +4,8 @@ import asyncio
 import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from aiohttp import web
@@ -14,16 +15,16 @@ from skyrl_verifiers.reporter import logger
 from skyrl_verifiers.rollout import protocol
 from skyrl_verifiers.rollout.chat.format import UnfitChat
 from skyrl_verifiers.rollout.fields import overruled, refusal
+from skyrl_verifiers.rollout.judge import Judge
 from skyrl_verifiers.rollout.policy import PolicyError
 from skyrl_verifiers.rollout.session import OutOfBudget, Session
 from skyrl_verifiers.types import Failure, FailureKind
 from skyrl_verifiers.worker import replies
 from skyrl_verifiers.worker.limits import LARGEST_REQUEST
+from skyrl_verifiers.worker.traffic import json_object
+from skyrl_verifiers.worker.wire import CONVERSATION_HEADER, EPISODE_HEADER, EPISODE_ID, JUDGE_PATH
 
-# Verifiers v1 sends the id of the trace, which tells the agents of an episode apart.
-CONVERSATION_HEADER = "X-Session-ID"
-SESSION_ID = re.compile("[0-9a-f]{24}")
-MODEL_FIELD = re.compile(rb'"model":\s*"(%b)"' % SESSION_ID.pattern.encode())
+MODEL_FIELD = re.compile(rb'"model":\s*"(%b)"' % EPISODE_ID.pattern.encode())
 LONGEST_MODEL_FIELD = 100
 
 
@@ -38,9 +39,11 @@ class Gateway:
         self._warned_of: set[str] = set()
 
     @asynccontextmanager
-    async def serving(self) -> AsyncIterator[None]:
+    async def serving(self, judge: Judge | None = None) -> AsyncIterator[None]:
         app = web.Application(middlewares=[self._require_secret])
         app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
+        if judge:
+            app.add_routes([web.post(f"/v1{JUDGE_PATH}/{{route:[a-z/]+}}", partial(self._ask_judge, judge))])
         app.add_routes([web.post("/{route:.*}", self._other_route)])
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
@@ -77,6 +80,17 @@ class Gateway:
         models = [{"id": one.id, "object": "model", "max_model_len": one.policy.window} for one in sessions]
         return web.json_response({"object": "list", "data": models})
 
+    async def _ask_judge(self, judge: Judge, request: web.Request) -> web.Response:
+        """No session records the call, and the wait does not count against the environment."""
+        if not (body := json_object(await _read(request))):
+            return _error(400, f"A call to the judge must be JSON of {LARGEST_REQUEST >> 20} MiB at most.", "invalid")
+        session, _ = self._sessions.get(request.headers.get(EPISODE_HEADER, ""), (None, None))
+        with session.waiting() if session else nullcontext():
+            answer = await judge(f"/{request.match_info['route']}", body)
+        # The call has had its retries, and OpenAI's client would multiply them.
+        headers = {"Content-Type": answer.content_type, "X-Should-Retry": "false"}
+        return web.Response(status=answer.status, body=answer.body, headers=headers)
+
     async def _other_route(self, request: web.Request) -> web.Response:
         return self._refuse_all(f"the route {request.path}", "Only /v1/chat/completions is served.", "unknown_url")
 
@@ -90,8 +104,8 @@ class Gateway:
         except protocol.BadRequest as error:
             return _error(400, self._fail(await _sender(raw, request), str(error)), "invalid_json")
         model = body.get("model") if isinstance(body, dict) else None
-        if not isinstance(model, str) or not SESSION_ID.fullmatch(model):
-            advice = "Give the name that Verifiers passed in. For another model, such as a judge, use another client."
+        if not isinstance(model, str) or not EPISODE_ID.fullmatch(model):
+            advice = "Give the name that Verifiers passed in. For another model, such as a judge, set judge.model."
             return self._refuse_all(f"the model {str(model)[:100]!r}", advice, "model_not_found")
         if model not in self._sessions:
             return _error(404, f"The model {model!r} is not an episode in play.", "model_not_found")

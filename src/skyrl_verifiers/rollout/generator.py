@@ -10,6 +10,7 @@ from skyrl.train.generators.base import GeneratorInput, GeneratorInterface, Gene
 from skyrl.train.generators.utils import get_custom_chat_template
 from transformers import PreTrainedTokenizerBase
 
+from skyrl_verifiers.config.judge import JudgeOptions
 from skyrl_verifiers.config.rollout import RolloutOptions, check_engine_features
 from skyrl_verifiers.data.original import OriginalRows, is_original
 from skyrl_verifiers.environments.store import Store
@@ -51,6 +52,7 @@ class VerifiersGenerator(GeneratorInterface):
         model_name: str,
         options: RolloutOptions | None = None,
         *,
+        judge: JudgeOptions | None = None,
         reporter: Reporter | None = None,
         worker_log: IO[str] | None = None,
         placement: WorkerPlacement | None = None,
@@ -61,6 +63,7 @@ class VerifiersGenerator(GeneratorInterface):
         chat = configured_format(tokenizer, generator_cfg, options)
         self._engine = Engine(inference_engine_client, model_name, chat, generator_cfg, options)
         self._reporter, self._worker_log, self._placement = reporter or Reporter(), worker_log, placement
+        self._judge = judge
         self._runner: Runner | None = None
         self._observer: Callable[[list[Episode]], None] = lambda episodes: None
 
@@ -102,7 +105,7 @@ class VerifiersGenerator(GeneratorInterface):
 
     def _running(self) -> Runner:
         if self._runner is None or self._runner.life.done():
-            self._runner = Runner(self._engine.options, self._reporter, self._worker_log, self._placement)
+            self._runner = Runner(self._engine.options, self._reporter, self._worker_log, self._placement, self._judge)
         return self._runner
 
     def _switch(self, name: str, alias: str) -> bool:

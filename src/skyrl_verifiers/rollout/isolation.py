@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.rollout.pool import Pool
-from skyrl_verifiers.types import Failure, Trajectory, Turn
+from skyrl_verifiers.types import Failure, JudgeCall, Trajectory, Turn
 
 # Each death costs a new process. So a task is given up once so many of its episodes have proved deadly, and all are
 # given up once so many tasks have, unless an episode ends well in between.
@@ -22,6 +22,7 @@ class Attempt:
     rescored: Sequence[list[Failure]] = ()
     """For each episode, the failures after which it was scored again."""
     turns: Sequence[list[Turn]] = ()
+    judge_calls: Sequence[JudgeCall] = ()
 
 
 # The second argument says that other suspects share the worker.

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import IO, Any, Self
 
+from skyrl_verifiers.config.judge import JudgeOptions
 from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.data.tasks import Item, task_of
 from skyrl_verifiers.environments.install import find_installed
@@ -21,10 +22,11 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.episodes import join_all, rescorings, reward_errors, zero_truncated
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.isolation import Attempt, CrashIsolator
+from skyrl_verifiers.rollout.judge import judge_for
 from skyrl_verifiers.rollout.policy import Policy
 from skyrl_verifiers.rollout.pool import Pool, WorkerLost, WorkerPlacement, allow_open_files
 from skyrl_verifiers.rollout.session import Session
-from skyrl_verifiers.types import Episode, EpisodeRequest, Failure, FailureKind, Task, Trajectory, Turn
+from skyrl_verifiers.types import Episode, EpisodeRequest, Failure, FailureKind, JudgeCall, Task, Trajectory, Turn
 from skyrl_verifiers.worker.wire import YOUNG_OBJECTS, Outcome
 
 # For the news of a worker's end to arrive, also from another node.
@@ -65,8 +67,14 @@ class Runner:
     """
 
     def __init__(
-        self, options: RolloutOptions, reporter: Reporter, log: IO[str] | None, placement: WorkerPlacement | None = None
+        self,
+        options: RolloutOptions,
+        reporter: Reporter,
+        log: IO[str] | None,
+        placement: WorkerPlacement | None = None,
+        judge: JudgeOptions | None = None,
     ) -> None:
+        self._judge = judge or JudgeOptions()
         self._reporter, self._log, self._placement = reporter, log, placement or WorkerPlacement()
         self._gateway = Gateway(self._placement.host, reporter.warn)
         self._pools: dict[tuple[str, str], Pool] = {}
@@ -82,13 +90,11 @@ class Runner:
         self._admitting = asyncio.Lock()
         self._serving = asyncio.Event()
         self.life = asyncio.create_task(self._live())
+        self.life.add_done_callback(lambda life: self._serving.set())  # Whoever waits then hears why it did not start.
 
     async def _live(self) -> None:
-        async with AsyncExitStack() as stack:
-            try:
-                await stack.enter_async_context(self._gateway.serving())
-            finally:
-                self._serving.set()
+        async with judge_for(self._judge, self._reporter) as judge, self._gateway.serving(judge):
+            self._serving.set()
             try:
                 await asyncio.Future()
             finally:
@@ -132,6 +138,7 @@ class Runner:
                 "args": json.loads(task.env_args or "{}"),
                 "base_url": self._gateway.base_url,
                 "secret": self._gateway.secret,
+                "to_judge": bool(self._judge.base_url or self._judge.model),
                 "allow_code": self._options.allow_code_execution,
                 "retries": self._options.max_retries,
                 "memory_gb": self._options.max_worker_memory_gb,
@@ -201,6 +208,7 @@ class Runner:
         played: dict[int, list[Trajectory]] = {}
         failures: list[list[Failure]] = [[] for _ in requests]
         turns: dict[int, list[Turn]] = {}
+        judge_calls: list[JudgeCall] = []
         tries, suspected = 0, False
         places = list(range(len(requests)))
         while places and tries <= self._options.max_retries:
@@ -211,6 +219,7 @@ class Runner:
             tries += suspected or not attempt.worker_lost  # A shared worker's loss may be another's doing.
             if not (suspected := attempt.worker_lost):
                 isolator.forgive(task)
+            judge_calls += attempt.judge_calls
             turns |= zip(places, attempt.turns, strict=True)
             for place, result, rescored in zip(places, attempt.results, attempt.rescored, strict=True):
                 failures[place] += rescored
@@ -228,7 +237,8 @@ class Runner:
         def episode(place: int, request: EpisodeRequest) -> Episode:
             failure = None if place in played else failures[place].pop()
             names = task, request.data_source, request.group, request.sample
-            return Episode(*names, played.get(place, []), failure, seconds, failures[place], turns[place])
+            calls = turns[place], [] if place else judge_calls
+            return Episode(*names, played.get(place, []), failure, seconds, failures[place], *calls)
 
         return [episode(place, request) for place, request in enumerate(requests)]
 
@@ -262,7 +272,8 @@ class Runner:
             if outcome.fatal:
                 raise UserError(outcome.error)
         turns = [[call.turn for call in session.calls.values() if call.turn] for session in sessions]
-        return Attempt(join_all(sessions, outcomes), lost, list(map(rescorings, sessions, outcomes)), turns)
+        rescored = list(map(rescorings, sessions, outcomes))
+        return Attempt(join_all(sessions, outcomes), lost, rescored, turns, outcomes[0].judge_calls)
 
     async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session], check_early: bool) -> list[Outcome]:
         """Only the environment's own time counts against it: not a worker's start or queue, nor the engine's."""

@@ -12,7 +12,7 @@ from skyrl.train.generators.utils import get_metrics_from_generator_output, get_
 from skyrl.train.utils.trainer_utils import sanitize_data_source
 
 from skyrl_verifiers.estimates import Estimate, mean_of, pass_at_k, share_of
-from skyrl_verifiers.types import SUCCESS, Episode, FailureKind, Trajectory
+from skyrl_verifiers.types import SUCCESS, Episode, FailureKind, JudgeCall, Trajectory
 
 THRESHOLD_KEY = "curriculum.success_threshold"
 
@@ -57,6 +57,16 @@ class Cause:
 
 
 @dataclass(frozen=True)
+class JudgeUse:
+    calls: int
+    unanswered: int
+    prompt_tokens: int
+    reply_tokens: int
+    seconds: float
+    """Summed over the calls, which overlap."""
+
+
+@dataclass(frozen=True)
 class Scores:
     tasks: int
     episodes: int
@@ -71,6 +81,8 @@ class Scores:
     tokens: Figure | None
     turns: Figure | None
     failures: list[Cause]
+    judges: dict[str, JudgeUse]
+    """For each other model that the environment asked for."""
 
 
 def success_rule(episodes: list[Episode], threshold: float | None) -> Success | None:
@@ -98,7 +110,8 @@ def score(episodes: list[Episode], threshold: float | None) -> Scores:
     solved = list(by_task(episodes, lambda one: known[one.data_source].by(one)).values()) if known else []
     samples = max((episode.sample for episode in episodes), default=0) + 1
     sizes = sorted({*(2**power for power in range(samples.bit_length())), samples})
-    values = _metric_values(played)
+    values, calls = _metric_values(played), judge_calls(episodes)
+    models = sorted({call.model for call in calls})
     return Scores(
         tasks=len(set(map(task_key, episodes))),
         episodes=len(episodes),
@@ -112,6 +125,7 @@ def score(episodes: list[Episode], threshold: float | None) -> Scores:
         tokens=figure([trajectory.num_tokens for trajectory in played]),
         turns=figure([trajectory.num_turns for trajectory in played]),
         failures=causes(episodes),
+        judges={model: judge_use([call for call in calls if call.model == model]) for model in models},
     )
 
 
@@ -124,6 +138,8 @@ def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
         "rollout/num_retries": sum(len(episode.retried) for episode in episodes),
         "rollout/num_reward_errors": sum(bool(trajectory.reward_errors) for trajectory in played),
     }
+    if calls := judge_calls(episodes):
+        metrics |= {f"judge/{name}": value for name, value in vars(judge_use(calls)).items()}
     if not played:
         return metrics
     skyrl_metrics = get_rollout_metrics(
@@ -181,6 +197,20 @@ def _metric_values(played: list[Trajectory]) -> dict[str, list[float]]:
         for name, value in trajectory.metrics.items():
             values[name].append(value)
     return values
+
+
+def judge_calls(episodes: Iterable[Episode]) -> list[JudgeCall]:
+    return [call for episode in episodes for call in episode.judge_calls]
+
+
+def judge_use(calls: list[JudgeCall]) -> JudgeUse:
+    return JudgeUse(
+        calls=len(calls),
+        unanswered=sum(not call.answered for call in calls),
+        prompt_tokens=sum(call.prompt_tokens for call in calls),
+        reply_tokens=sum(call.reply_tokens for call in calls),
+        seconds=sum(call.seconds for call in calls),
+    )
 
 
 def num_failed(episodes: Iterable[Episode]) -> int:

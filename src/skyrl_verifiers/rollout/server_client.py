@@ -4,10 +4,13 @@ import asyncio
 import ipaddress
 import json
 import os
+import re
+import time
 import urllib.request
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -32,12 +35,34 @@ class ServerError(Exception):
 
 
 @dataclass(frozen=True)
+class SettingNames:
+    """How the user gave a server, for the messages that say what to correct."""
+
+    url: str
+    model: str
+    key: str
+
+
+FLAGS = SettingNames("--base-url", "--model", "--api-key-var")
+
+
+@dataclass(frozen=True)
 class Address:
     url: str
     key: str | None = field(repr=False)
+    names: SettingNames = FLAGS
 
 
-def address_of(base_url: str, key_variable: str | None) -> Address:
+@dataclass(frozen=True)
+class Answer:
+    status: int
+    body: bytes
+    content_type: str = "application/json"
+    retry_after: float | None = None
+    """The seconds that the server asks us to wait."""
+
+
+def address_of(base_url: str, key_variable: str | None, names: SettingNames = FLAGS) -> Address:
     """Neither argument is quoted in an error, as a key may have been put there."""
     try:
         parts = urlsplit(base_url.strip())
@@ -45,21 +70,21 @@ def address_of(base_url: str, key_variable: str | None) -> Address:
     except ValueError:
         valid = False
     if not valid:
-        raise UserError("--base-url is not a web address. Write it as http://localhost:8000/v1.")
+        raise UserError(f"{names.url} is not a web address. Write it as http://localhost:8000/v1.")
     if "@" in parts.netloc or parts.query or parts.fragment:
         raise UserError(
-            "--base-url may not hold a password or a query, since it is saved with the result. Export the key, and "
-            "give the variable's name to --api-key-var."
+            f"{names.url} may not hold a password or a query, since it is saved with the result. Export the key, and "
+            f"give the variable's name to {names.key}."
         )
     key = os.environ.get(key_variable, "").strip() if key_variable is not None else None
     if key is not None and not (key and key.isascii() and key.isprintable()):
         raise UserError(
-            "The variable that --api-key-var names is not set, or holds no key. Give its name, not the key itself, "
+            f"The variable that {names.key} names is not set, or holds no key. Give its name, not the key itself, "
             "and export it."
         )
     if key:
         remember(key)  # An error may quote it.
-    return Address(parts.geturl().rstrip("/").removesuffix("/chat/completions"), key)
+    return Address(parts.geturl().rstrip("/").removesuffix("/chat/completions"), key, names)
 
 
 @asynccontextmanager
@@ -86,17 +111,27 @@ class Server:
 
     async def model_name(self, given: str | None) -> tuple[str, list[str]]:
         """The model to ask for, and those that the server lists."""
-        listed: list[str] = []
+        listed = await self._listed(given)
+        if given is None and len(listed) != 1:
+            raise UserError(f"Name the server's model with --model.{_listing(listed)}")
+        return given or listed[0], listed
+
+    async def sole_or_given(self, given: str | None, reporter: Reporter) -> str | None:
+        """The model to ask for, found without a paid call. None if the server has several and none was given."""
+        listed = await self._listed(given)
+        if given and listed and given not in listed:
+            reporter.warn(f"The server does not list '{given}'.{did_you_mean(given, listed)}{_listing(listed)}")
+        return given or (listed[0] if len(listed) == 1 else None)
+
+    async def _listed(self, given: str | None) -> list[str]:
         try:
             with suppress(LookupError, TypeError):
-                listed = [str(model["id"]) for model in (await self._ask("/models", None, ANSWER_SECONDS))["data"]]
+                return [str(model["id"]) for model in (await self._ask("/models", None, ANSWER_SECONDS))["data"]]
         except ServerError as error:
             # A server need not have this route.
             if error.status is None or (error.status in (401, 403) and given is None):
                 raise self._refusal(error, "", []) from error
-        if given is None and len(listed) != 1:
-            raise UserError(f"Name the server's model with --model.{_listing(listed)}")
-        return given or listed[0], listed
+        return []
 
     async def try_out(self, settings: dict[str, Any], listed: list[str], reporter: Reporter) -> None:
         """One short request with the settings that all will have, so that a mistake shows before any episode."""
@@ -120,10 +155,11 @@ class Server:
         reporter.warn(f"The server answers to '{model}', but does not list it, and may ignore names.{_listing(listed)}")
 
     def _refusal(self, error: ServerError, model: str, listed: list[str]) -> UserError:
+        names = self._address.names
         if error.status is None:
-            fix = "Start the server, or correct --base-url."
+            fix = f"Start the server, or correct {names.url}."
         elif error.status in (401, 403):
-            fix = "Check the key." if self._address.key else "Export its key, and name the variable with --api-key-var."
+            fix = "Check the key." if self._address.key else f"Export its key, and name the variable with {names.key}."
         elif listed and model not in listed:
             fix = f"Correct --model.{did_you_mean(model, listed)}{_listing(listed)}"
         elif listed:
@@ -132,7 +168,8 @@ class Server:
             fix = "Check --model, and --base-url, which usually ends in /v1."
         return UserError(f"Cannot use {self._address.url}. {error}\n{fix}")
 
-    async def _ask(self, route: str, body: Any, seconds: float, pauses: tuple[float, ...] = ()) -> Any:
+    async def send(self, route: str, body: Any, seconds: float) -> Answer:
+        """Once. It raises only if no answer comes."""
         try:
             async with self._http.request(
                 "GET" if body is None else "POST",
@@ -142,20 +179,33 @@ class Server:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(seconds, sock_connect=ANSWER_SECONDS),
             ) as response:
-                text = (await response.read()).decode(errors="replace")
+                wait = _seconds(response.headers.get("Retry-After", ""))
+                return Answer(response.status, await response.read(), response.content_type, wait)
         except TimeoutError as error:
             raise ServerError("The server did not answer in time.") from error
         except aiohttp.ClientError as error:
             raise ServerError(f"The connection failed ({redact(describe(error))}).") from error
+
+    async def _ask(self, route: str, body: Any, seconds: float, pauses: tuple[float, ...] = ()) -> Any:
+        response = await self.send(route, body, seconds)
         if response.status in BUSY and pauses:
-            wanted = response.headers.get("Retry-After", "")
-            await asyncio.sleep(min(float(wanted), LONGEST_PAUSE) if wanted.isdecimal() else pauses[0])
+            await asyncio.sleep(pauses[0] if response.retry_after is None else min(response.retry_after, LONGEST_PAUSE))
             return await self._ask(route, body, seconds, pauses[1:])
+        text = response.body.decode(errors="replace")
         if response.status == 200:
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
         said = _short(redact(text))
         raise ServerError(f"The server answered with status {response.status}: {said}", response.status)
+
+
+def _seconds(retry_after: str) -> float | None:
+    """The header holds seconds or a date."""
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", retry_after):
+        return float(retry_after)
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return None
 
 
 def _proxy_for(url: str) -> str | None:

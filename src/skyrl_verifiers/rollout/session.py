@@ -2,7 +2,8 @@
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
@@ -47,16 +48,23 @@ class Session:
     def touch(self) -> None:
         self._last_active = time.monotonic()
 
-    async def complete(self, request: ChatRequest, conversation: str) -> tuple[AnsweredCall, Completion]:
-        call = self._next_call(request, conversation)
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """The environment waits for a model."""
         self._in_flight += 1
         try:
-            completion = await self.policy.complete(call)
-        except ContextFull:
-            self._cut_off(conversation, "length")
+            yield
         finally:
             self._in_flight -= 1
             self.touch()
+
+    async def complete(self, request: ChatRequest, conversation: str) -> tuple[AnsweredCall, Completion]:
+        call = self._next_call(request, conversation)
+        try:
+            with self.waiting():
+                completion = await self.policy.complete(call)
+        except ContextFull:
+            self._cut_off(conversation, "length")
         reply = assistant_message(self._reply(completion, request), call.number)
         answered = self.calls[call.number] = AnsweredCall(
             number=call.number,

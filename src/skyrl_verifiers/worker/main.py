@@ -15,7 +15,7 @@ import time
 import traceback
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,10 @@ from typing import Any
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.worker import denials
 from skyrl_verifiers.worker.adapter import Adapter, Play
+from skyrl_verifiers.worker.judge_calls import keeping_ledger, watch_calls
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import generate_datasets_anew, import_environment
+from skyrl_verifiers.worker.outages import is_machinery
 from skyrl_verifiers.worker.tasks import LoadedTask, content_hash, stored_text
 from skyrl_verifiers.worker.trial import play_trial
 from skyrl_verifiers.worker.wire import (
@@ -92,19 +94,22 @@ def _clean_up() -> None:
 
 
 def _explain(error: BaseException, modules: list[str]) -> str:
-    """The error, and the last line of the environment's own code that led to it."""
+    """The error, the last line of the environment's own code that led to it, and any outage behind it."""
     if isinstance(error, UserError):
         return str(error)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     own = [frame for frame in frames if set(modules) & set(Path(frame.filename).with_suffix("").parts)]
     frame = (own or frames)[-1]
-    return f"{describe(error)} ({frame.filename}, line {frame.lineno})"
+    cause = error.__cause__ or error.__context__
+    hidden = f", after {describe(cause)}" if cause and is_machinery(cause) and str(cause) not in str(error) else ""
+    return f"{describe(error)} ({frame.filename}, line {frame.lineno}){hidden}"
 
 
 def _do(setup: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
     # An environment may shuffle as it loads and store only an index in each row, so it must always load alike.
     _seed(0)
     gc.disable()  # Collecting takes a third of the time of importing Verifiers, and finds nothing.
+    watch_calls(setup.get("base_url"), setup.get("secret", ""), setup.get("to_judge", False))
     module, adapter = import_environment(setup["modules"])
     gc.freeze()
     gc.enable()
@@ -182,7 +187,7 @@ async def _serve(adapter: Adapter, setup: dict[str, Any], channel: Channel, inbo
             await asyncio.sleep(0)
         _request.set(request["id"])
         channel.send({"id": request["id"], "begun": True})
-        await _answer(play, request, keys, channel)
+        await _answer(partial(_with_judge_calls, play), request, keys, channel)
 
     def finish(number: int, task: asyncio.Task[None]) -> None:
         del running[number]
@@ -209,6 +214,15 @@ async def _serve(adapter: Adapter, setup: dict[str, Any], channel: Channel, inbo
         for task in running.values():
             task.cancel()
         await asyncio.gather(*running.values(), return_exceptions=True)
+
+
+async def _with_judge_calls(play: Play, payload: str, episodes: list[str]) -> list[Outcome]:
+    with keeping_ledger(episodes) as ledger:
+        first, *others = await play(payload, episodes)
+    outcomes = [replace(first, judge_calls=ledger.calls), *others]
+    if ledger.problem:  # Scorers keep ledgers of their own, so this call was made in play.
+        return [one if one.fatal else replace(one, agents=[], error=ledger.problem) for one in outcomes]
+    return outcomes
 
 
 async def _answer(play: Play, request: dict[str, Any], keys: Keys, channel: Channel) -> None:

@@ -1,12 +1,14 @@
 """Score a transcript again when its scorer fails. Playing anew would favour the replies that score without error."""
 
 import asyncio
+import sys
 import traceback
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
+from skyrl_verifiers.worker.judge_calls import keeping_ledger
 from skyrl_verifiers.worker.outages import is_outage
 from skyrl_verifiers.worker.wire import Fault
 
@@ -42,6 +44,7 @@ async def rescoring[Score](
     score: Callable[[], Awaitable[Score]], cards: list[Scorecard], undo: Callable[[], None] = lambda: None
 ) -> Score:
     """Each failure is noted on the cards, and the last is raised. `undo` is called before another try."""
+    score = _with_every_call_answered(score)
     # An episode that has already failed is lost, and further tries would only cost time and money.
     for attempt in range(max((card.retries for card in cards if not card.failure), default=0)):
         try:
@@ -58,3 +61,21 @@ async def rescoring[Score](
         for card in cards:
             card.failure = card.failure or failure.fault
         raise
+
+
+def _with_every_call_answered[Score](score: Callable[[], Awaitable[Score]]) -> Callable[[], Awaitable[Score]]:
+    """A scorer whose judge gave no answer has failed, whatever it returned or raised."""
+    problem: str | None = None
+
+    async def checked() -> Score:
+        nonlocal problem
+        with keeping_ledger() as ledger:
+            try:
+                return await score()
+            finally:
+                # One that asks nothing when it is tried again has kept the score that it made up.
+                problem = ledger.problem if ledger.calls else ledger.problem or problem
+                if problem and not isinstance(sys.exception(), asyncio.CancelledError):
+                    raise ScorerFailed(problem) from ConnectionError(problem)
+
+    return checked

@@ -11,10 +11,14 @@ from contextlib import asynccontextmanager
 import aiohttp
 import httpx
 
+from skyrl_verifiers.worker.traffic import OWN_SESSIONS
+
 
 def http_session() -> aiohttp.ClientSession:
     """With no limit and no time-out, since the trainer sets both."""
-    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
+    OWN_SESSIONS.add(session)
+    return session
 
 
 @asynccontextmanager

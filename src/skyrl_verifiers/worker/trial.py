@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from threading import Timer
 from typing import Any
 
@@ -46,8 +47,8 @@ def play_trial(adapter: Adapter, module: str, args: dict[str, Any]) -> TrialResu
     if result.problem and server.diverted and (result.tolerable or server.refused):
         result = TrialResult()
     if result.problem is None and dict_tests and adapter.api == "classic":
-        return TrialResult(TESTS_FOR_DICTS, tolerable=True, worked_around=all(dict_tests))
-    return result
+        result = TrialResult(TESTS_FOR_DICTS, tolerable=True, worked_around=all(dict_tests))
+    return replace(result, models=server.models)
 
 
 def _result(outcomes: list[Outcome], with_tools: list[Outcome], api: str) -> TrialResult:

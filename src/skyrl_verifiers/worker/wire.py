@@ -15,11 +15,14 @@ A worker that fails answers `{"error"}`. The worker exits when its input closes,
 
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from skyrl_verifiers.types import JudgeCall
 
 # The code of OpenAI's error for a full context, at which every Verifiers release ends the episode and scores it.
 OUT_OF_TOKENS = "context_length_exceeded"
@@ -32,6 +35,13 @@ CALL_NUMBER_UNIT = 2.0**-60
 
 # Classic Verifiers keeps a reply's id, which is this and the number.
 CALL_PREFIX = "call-"
+
+# The name under which an episode calls the policy.
+EPISODE_ID = re.compile("[0-9a-f]{24}")
+# Verifiers v1 sends the id of the trace, which tells the agents of an episode apart.
+CONVERSATION_HEADER = "X-Session-ID"
+# Where the gateway takes calls for the judge, and how such a call says which episode waits for it.
+JUDGE_PATH, EPISODE_HEADER = "/judge", "X-Skyvf-Episode"
 
 GATEWAY_KEY_VARIABLE = "SKYVF_GATEWAY_API_KEY"
 # For the garbage collectors of both sides. With hundreds of episodes in play, most objects outlive Python's default
@@ -73,6 +83,8 @@ class TrialResult:
     """Whether the Verifiers release would still do, if no other is without a problem."""
     worked_around: bool = False
     """Whether the worker makes up for the problem, so that there is nothing to warn of."""
+    models: list[str] = field(default_factory=list)
+    """The other models that the environment called."""
 
 
 @dataclass(frozen=True)
@@ -113,12 +125,15 @@ class Outcome:
     """Whether its reward depends on the other episodes that it was played with."""
     rescored: list[Fault] = field(default_factory=list)
     """The scorer's failures after which the transcript was scored again."""
+    judge_calls: list[JudgeCall] = field(default_factory=list)
+    """The first of the episodes that were played together has those of them all."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
         agents = [AgentOutcome(**agent) for agent in data["agents"]]
         rescored = [Fault(**fault) for fault in data["rescored"]]
-        return cls(**{**data, "agents": agents, "rescored": rescored})
+        calls = [JudgeCall(**call) for call in data["judge_calls"]]
+        return cls(**{**data, "agents": agents, "rescored": rescored, "judge_calls": calls})
 
 
 def encode(message: dict[str, Any]) -> bytes:

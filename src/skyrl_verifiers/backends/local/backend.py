@@ -33,12 +33,16 @@ def load_policy(cfg: RunConfig) -> LanguageModel:
     return load_language_model(cfg.trainer.policy, Compute(device, bf16, cfg.local.pack_tokens))
 
 
+def own_window(model: LanguageModel) -> int | None:
+    return getattr(model.model.config.get_text_config(), "max_position_embeddings", None)
+
+
 def load_engine(cfg: RunConfig, tokenizer: PreTrainedTokenizerBase, policy: LanguageModel) -> LocalEngine:
     engine_config = cfg.generator.inference_engine
-    own_window = getattr(policy.model.config.get_text_config(), "max_position_embeddings", None)
-    window = engine_config.engine_init_kwargs.get("max_model_len") or own_window or ASSUMED_WINDOW
-    if not isinstance(window, int) or not 1 < window <= (own_window or window):
-        raise UserError(f"engine_init_kwargs.max_model_len is {window}. Give a number up to the model's {own_window}.")
+    longest = own_window(policy)
+    window = engine_config.engine_init_kwargs.get("max_model_len") or longest or ASSUMED_WINDOW
+    if not isinstance(window, int) or not 1 < window <= (longest or window):
+        raise UserError(f"engine_init_kwargs.max_model_len is {window}. Give a number up to the model's {longest}.")
     settings = EngineSettings(
         model_name=cfg.trainer.policy.model.path,
         max_model_len=window,

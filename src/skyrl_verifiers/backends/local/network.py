@@ -32,14 +32,14 @@ class Compute:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=self.bf16)
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, key: str = "local.device") -> torch.device:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         return torch.device(next(kind for kind, present in available.items() if present))
     kind, _, index = name.partition(":")
     if not available.get(kind) or (index and not (index.isdigit() and int(index) < max(1, torch.cuda.device_count()))):
         choices = ", ".join(kind for kind, present in available.items() if present)
-        raise UserError(f"local.device={name} is not available on this machine. Choose from: auto, {choices}.")
+        raise UserError(f"{key}={name} is not available on this machine. Choose from: auto, {choices}.")
     return torch.device(name)
 
 

@@ -141,7 +141,7 @@ async def _play(inputs: RunInputs, worker_log: IO[str], place: WorkerPlacement, 
     replies = [tokenizer.encode(text, add_special_tokens=False) for text in SCRIPTED_REPLIES]
     scripts = {request.name: [replies[request.sample]] * MOST_CALLS_AN_EPISODE for request in requests}
     rules = prompt_rules(configured_format(tokenizer, cfg.generator, options), cfg.generator, options)
-    async with Runner(options, Reporter(), worker_log, place) as runner:
+    async with Runner(options, Reporter(), worker_log, place, cfg.judge) as runner:
         await runner.start(tasks)
         episodes = await runner.play(requests, ScriptPolicy(rules, sampling_settings(cfg.generator), scripts))
     if not cfg.generator.step_wise_trajectories:

@@ -14,6 +14,7 @@ from skyrl_verifiers.commands.check.audit import Audit, Standing
 from skyrl_verifiers.commands.check.budget import Budget, budget_of
 from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
 from skyrl_verifiers.commands.check.findings import judge
+from skyrl_verifiers.commands.check.judges import models_called
 from skyrl_verifiers.commands.check.rehearsal import Rehearsal
 from skyrl_verifiers.commands.check.splits import Splits, split_findings, splits_of
 from skyrl_verifiers.commands.evaluate.models import refuse_initial_adapter
@@ -76,6 +77,8 @@ class CheckResult:
     overall: Section | None = None
     environments: dict[str, Section] = field(default_factory=dict)
     example: Example | None = None
+    models_called: list[str] = field(default_factory=list)
+    """Besides the policy, in a trial episode that cost nothing."""
 
     @property
     def errors(self) -> list[Finding]:
@@ -115,6 +118,7 @@ def _check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
             inputs = new_run_inputs(settings, RunFolder(Path(folder)), reporter)
             splits = splits_of(inputs)
             bare = replace(bare, splits=splits, findings=[*split_findings(splits), *warnings])
+            bare = replace(bare, models_called=models_called(inputs, reporter))
             seen = asyncio.run(_rehearse(inputs, groups, reporter, log))
         except UserError as error:
             if error.flaw is None:
@@ -135,7 +139,7 @@ async def _rehearse(inputs: RunInputs, groups: int, reporter: Reporter, log: IO[
         client = load_engine(inputs.cfg, inputs.tokenizer, load_policy(inputs.cfg))
     cfg, data = inputs.cfg, inputs.data
     engine = Engine(client, client.model_name, format_of(inputs.tokenizer, cfg), cfg.generator, cfg.rollout)
-    async with Runner(cfg.rollout, reporter, log) as runner:
+    async with Runner(cfg.rollout, reporter, log, judge=cfg.judge) as runner:
         with ExitStack() as workers:
             rehearsal = Rehearsal(inputs, runner, engine, reporter, workers)
             try:

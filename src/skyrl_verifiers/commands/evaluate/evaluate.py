@@ -99,7 +99,7 @@ class Evaluation:
         cfg = self._cfg
         requests = episode_requests(items, cfg.generator.eval_n_samples_per_prompt)
         with tempfile.NamedTemporaryFile("a", encoding="utf-8", prefix="skyvf-eval-") as log:
-            async with Runner(cfg.rollout, self._reporter, log) as runner:
+            async with Runner(cfg.rollout, self._reporter, log, judge=cfg.judge) as runner:
                 episodes = await runner.play(requests, policy, "Evaluating", cfg.generator.zero_reward_on_non_stop)
             shutil.copyfile(log.name, folder / LOG_FILE)
         return episodes

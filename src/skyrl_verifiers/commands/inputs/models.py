@@ -32,6 +32,8 @@ CUSTOM_GENERATE = "custom_generate/generate.py"
 def with_absolute_paths(settings: Settings) -> Settings:
     """So that the run can be resumed from another folder."""
     given = {key: settings.values.get(key) for key in (*MODEL_KEYS, TEMPLATE_KEY, ADAPTER_KEY)}
+    if not settings.values.get("judge.base_url"):  # A server's name for a model is no path.
+        given["judge.model"] = settings.values.get("judge.model")
     named = {key: path for key, path in given.items() if path and path != SCRATCH}
     found = {key: str(absolute(path)) for key, path in named.items() if absolute(path).exists()}
     return settings.updated(found, chosen=False)

@@ -18,6 +18,7 @@ from skyrl_verifiers.worker.keys import with_keys_exported
 FIXED_ON_RESUME = (
     "run_dir",
     "env.",
+    "judge.model",
     "warm_start.",
     "scratch.",
     "curriculum.buffer_size",

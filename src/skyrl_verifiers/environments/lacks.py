@@ -1,0 +1,40 @@
+"""Tell from an environment's error that it lacks something which no Verifiers release would supply."""
+
+import re
+
+# These are about a name in the code, even one like `api_key`.
+OF_THE_CODE = re.compile(r"(The reward .* raised )?(Attribute|Import|ModuleNotFound|Type)Error")
+# The first that matches says what is missing, and how to supply it. A group fills the sentence's gap.
+LACKS = {
+    r"No such file or directory: '([\w+-]+)'|\b([\w+-]+): (?:command )?not found": (
+        "It needs the program {}: install that, and put it on your PATH."
+    ),
+    r"GatedRepo|gated (?:dataset|repo)": "It needs gated data from Hugging Face: ask for access there.",
+    r"Couldn't reach '([^']+)' on the Hub|Dataset '([^']+)' doesn't exist"
+    r"|huggingface\.co/(?:api/)?datasets/([\w.-]+/[\w.-]+)": (
+        "It cannot download the dataset {}: check that the name exists and that this machine can reach huggingface.co."
+    ),
+    r"DatasetNotFound|EntryNotFound|RepositoryNotFound|HfHubHTTP|OfflineMode|Couldn't (?:reach|find)": (
+        "It cannot download its data: check that this machine can reach huggingface.co, and that HF_HUB_OFFLINE is off."
+    ),
+    r"(?s)LookupError.*nltk": "It needs NLTK's data: let it download that, or set NLTK_DATA to a folder that has it.",
+    r"\b((?:OPENAI|OPENROUTER|ANTHROPIC|JUDGE)_API_KEY)\b": (
+        "It needs a model's key: export {}, or choose another judge with judge.base_url or judge.model."
+    ),
+    r"\b([A-Z][A-Z0-9_]*_(?:KEY|TOKEN))\b": "It needs a key: export {}.",
+    r"(?i:api[ _-]?key|credential)|AuthenticationError": "It needs a key: export the one that its README names.",
+    r"Connect(?:ion)?(?:Error|Timeout|Refused)|(?:URL|HTTP|HTTPStatus|Proxy|SSL|gai)Error|Could not resolve host"
+    r"|Command '\[?'?(?:git|curl|wget)\b": (
+        "It cannot reach a server that it needs: check this machine's network, and any proxy."
+    ),
+}
+
+
+def lack_in(error: str) -> str | None:
+    """One sentence with the cause and the fix."""
+    if OF_THE_CODE.match(error):
+        return None
+    for pattern, sentence in LACKS.items():
+        if found := re.search(pattern, error):
+            return sentence.format(next(filter(None, found.groups()), ""))
+    return None

@@ -1,0 +1,85 @@
+"""The run's judge, which answers in place of every model but the policy that an environment calls."""
+
+import asyncio
+import json
+import pkgutil
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from skyrl_verifiers.config.judge import JudgeOptions
+from skyrl_verifiers.config.registry import LOCAL_JUDGE
+from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.server_client import Answer, Server, ServerError, SettingNames, address_of, connected
+from skyrl_verifiers.secrets import redact
+from skyrl_verifiers.worker.replies import error_body
+from skyrl_verifiers.worker.traffic import json_object
+
+Judge = Callable[[str, dict[str, Any]], Awaitable[Answer]]
+"""It is given a route, such as /chat/completions, and a request."""
+
+KEYS = SettingNames("judge.base_url", "judge.model", "judge.api_key_var")
+WORTH_REPEATING = (408, 409, 429, *range(500, 600))
+FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
+
+
+@asynccontextmanager
+async def judge_for(options: JudgeOptions, reporter: Reporter) -> AsyncIterator[Judge | None]:
+    """None if the run has no judge, and the environment's calls go where it sends them."""
+    if options.base_url:
+        async with connected(address_of(options.base_url, options.api_key_var, KEYS)) as server:
+            yield JudgeProxy(server, options, await server.sole_or_given(options.model, reporter)).answer
+    elif options.model:
+        with reporter.progress(f"Loading the judge {options.model}"):
+            local = pkgutil.resolve_name(LOCAL_JUDGE)(options)
+        yield local.answer
+    else:
+        yield None
+
+
+def error_answer(status: int, message: str) -> Answer:
+    return Answer(status, json.dumps(error_body(message, "judge_failed")).encode())
+
+
+class JudgeProxy:
+    """A server, asked a few calls at a time, and again while it is busy or down."""
+
+    def __init__(self, server: Server, options: JudgeOptions, model: str | None) -> None:
+        self._server, self._options, self._model = server, options, model
+        self._slots = asyncio.Semaphore(options.max_concurrent)
+        self._closed_until = 0.0
+        self._jitter = random.Random()
+
+    async def answer(self, route: str, request: dict[str, Any]) -> Answer:
+        request = request | {"model": self._model} if self._model else request
+        for attempt in range(self._options.max_retries):
+            answer = await self._ask(route, request)
+            if answer.status not in WORTH_REPEATING or (answer.retry_after or 0) > self._options.timeout:
+                return answer
+            if answer.retry_after is None:
+                await asyncio.sleep(min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE) * self._jitter.uniform(0.5, 1))
+            else:  # A rate limit is the key's, so every call waits.
+                self._closed_until = max(self._closed_until, time.monotonic() + answer.retry_after)
+        return await self._ask(route, request)
+
+    async def _ask(self, route: str, request: dict[str, Any]) -> Answer:
+        async with self._slots:
+            while (wait := self._closed_until - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            try:
+                answer = await self._server.send(route, request, self._options.timeout)
+            except ServerError as error:
+                return error_answer(502, f"The judge at judge.base_url failed. {error}")
+        if answer.status == 200 and (request.get("stream") or _is_a_reply(answer)):
+            return answer
+        # Some servers report their own provider's error with status 200. And an error may quote the key.
+        status = answer.status if answer.status >= 400 else 502
+        said = redact(answer.body.decode(errors="replace"))
+        return Answer(status, error_answer(status, f"The judge said: {said}").body, retry_after=answer.retry_after)
+
+
+def _is_a_reply(answer: Answer) -> bool:
+    body = json_object(answer.body)
+    return bool(body) and not body.get("error") and body.get("choices") != []

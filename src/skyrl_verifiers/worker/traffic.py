@@ -1,0 +1,182 @@
+"""See each HTTP request that an environment sends, and send it elsewhere if need be.
+
+An environment may name a model's address anywhere and use any client, so this is done in the HTTP libraries themselves.
+"""
+
+import importlib
+import importlib.util
+import json
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
+
+OWN_SESSIONS: WeakSet[Any] = WeakSet()
+"""The worker's own aiohttp sessions, which carry the policy's calls. They are not watched."""
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    method: str
+    url: str
+    headers: Mapping[str, Any]
+    body: bytes
+    """Empty if it is a stream or a form."""
+
+
+@dataclass
+class Incoming:
+    status: int | None = None
+    """None if no answer came."""
+    body: bytes = b""
+    """Empty if the caller reads it as a stream."""
+    error: BaseException | None = None
+
+
+@dataclass(frozen=True)
+class Route:
+    """What becomes of a request. With a `url` it goes there, with these headers and no time limit."""
+
+    url: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+    ended: Callable[[Incoming], None] = lambda incoming: None
+
+
+Router = Callable[[Outgoing], Route | None]
+_routers: list[Router] = []
+
+
+def route_with(router: Router) -> None:
+    """From now on, in place of any earlier one. A request for which it gives None is left alone."""
+    if not _routers:
+        for name, patch in LIBRARIES.items():
+            if importlib.util.find_spec(name.partition(".")[0]):
+                patch(importlib.import_module(name))
+    _routers[:] = [router]
+
+
+def _route(method: str, url: object, headers: Any, body: object) -> Route | None:
+    data = body.encode(errors="replace") if isinstance(body, str) else body if isinstance(body, bytes) else b""
+    return _routers[0](Outgoing(method.upper(), str(url), headers, data))
+
+
+@contextmanager
+def _reporting(route: Route) -> Iterator[Incoming]:
+    incoming = Incoming()
+    try:
+        yield incoming
+    except BaseException as error:  # Also a cancellation, which is how most time limits end a call.
+        incoming.error = error
+        raise
+    finally:
+        route.ended(incoming)
+
+
+def _patch_httpx(httpx: Any) -> None:
+    send, send_async = httpx.Client.send, httpx.AsyncClient.send
+
+    def routed(request: Any, options: dict[str, Any]) -> tuple[Route | None, Any]:
+        body = b""
+        with suppress(httpx.RequestNotRead):
+            body = request.content
+        route = _route(request.method, request.url, request.headers, body)
+        if route and route.url:
+            options["auth"], no_limit = None, {"timeout": {}}
+            request = httpx.Request(request.method, route.url, headers=route.headers, content=body, extensions=no_limit)
+        return route, request
+
+    def note(response: Any, incoming: Incoming) -> Any:
+        incoming.status = response.status_code
+        with suppress(httpx.ResponseNotRead):
+            incoming.body = response.content
+        return response
+
+    def sending(client: Any, request: Any, **options: Any) -> Any:
+        route, request = routed(request, options)
+        with _reporting(route or Route()) as incoming:
+            return note(send(client, request, **options), incoming)
+
+    async def sending_async(client: Any, request: Any, **options: Any) -> Any:
+        route, request = routed(request, options)
+        with _reporting(route or Route()) as incoming:
+            return note(await send_async(client, request, **options), incoming)
+
+    httpx.Client.send, httpx.AsyncClient.send = sending, sending_async
+
+
+def _patch_requests(requests: Any) -> None:
+    send = requests.Session.send
+
+    def sending(session: Any, request: Any, **options: Any) -> Any:
+        if (route := _route(request.method, request.url, request.headers, request.body)) is None:
+            return send(session, request, **options)
+        if route.url:
+            request = requests.Request(request.method, route.url, route.headers, data=request.body).prepare()
+            options |= {"proxies": {}, "timeout": None}
+        with _reporting(route) as incoming:
+            response = send(session, request, **options)
+            incoming.status, incoming.body = response.status_code, b"" if options.get("stream") else response.content
+            return response
+
+    requests.Session.send = sending
+
+
+def _patch_aiohttp(aiohttp: Any) -> None:
+    send = aiohttp.ClientSession._request
+
+    async def sending(session: Any, method: str, url: Any, **options: Any) -> Any:
+        if session in OWN_SESSIONS:
+            return await send(session, method, url, **options)
+        headers = {**session.headers, **dict(options.get("headers") or {})}
+        body = options.get("data") if options.get("json") is None else session.json_serialize(options["json"])
+        if (route := _route(method, session._build_url(url), headers, body)) is None:
+            return await send(session, method, url, **options)
+        if route.url:
+            url = route.url
+            options |= {"headers": route.headers, "auth": None, "proxy": None, "timeout": aiohttp.ClientTimeout()}
+        with _reporting(route) as incoming:
+            response = await send(session, method, url, **options)
+            is_whole = response.content_type == "application/json"
+            incoming.status, incoming.body = response.status, await response.read() if is_whole else b""
+            return response
+
+    aiohttp.ClientSession._request = sending
+
+
+def _patch_urllib(module: Any) -> None:
+    send = module.OpenerDirector.open
+
+    def sending(opener: Any, request: Any, data: Any = None, *args: Any, **options: Any) -> Any:
+        request = urllib.request.Request(request) if isinstance(request, str) else request
+        if data is not None:
+            request.data = data
+        if (route := _route(request.get_method(), request.full_url, request.headers, request.data)) is None:
+            return send(opener, request, None, *args, **options)
+        if route.url:
+            request = urllib.request.Request(route.url, request.data, route.headers, method=request.get_method())
+            args, options = (), {}
+        with _reporting(route) as incoming:
+            response = send(opener, request, None, *args, **options)
+            incoming.status = response.status
+            return response
+
+    module.OpenerDirector.open = sending
+
+
+LIBRARIES: dict[str, Callable[[Any], None]] = {
+    "httpx": _patch_httpx,
+    "httpx2": _patch_httpx,
+    "requests": _patch_requests,
+    "aiohttp": _patch_aiohttp,
+    "urllib.request": _patch_urllib,
+}
+
+
+def json_object(body: bytes) -> dict[str, Any]:
+    """Empty if the body is anything else."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(body), dict):
+            return value
+    return {}
