@@ -161,7 +161,10 @@ def test_only_datasets_that_really_exist_are_used(prepare, answers, tmp_path):
     ("ending", "phrase"),
     [
         ("def load_environment(level): ...", "needs the argument 'level'"),
-        ("def load_environment(): return __import__('os').environ['JUDGE_API_KEY']", "lacks a key or a download"),
+        (
+            "def load_environment(): return __import__('os').environ['JUDGE_API_KEY']",
+            "export JUDGE_API_KEY, or choose another judge",
+        ),
     ],
 )
 def test_what_no_release_would_fix_ends_the_search_at_once(skyvf, home, empty_store, ending, phrase):

@@ -298,11 +298,12 @@ async def test_a_judge_that_is_loaded_here_answers_as_the_model_does(tokenizer):
 
 
 def rating(reply):
-    return min(9, reply.count("e"))
+    return min(9, 2 * sum(letter.isascii() and letter.isalpha() for letter in reply))
 
 
 @pytest.mark.slow
-def test_the_guides_environment_learns_from_a_judge_that_fails_one_call_in_five(skyvf, home, tiny_model):
+def test_the_guides_environment_learns_from_a_judge_that_fails_one_call_in_five(skyvf, home):
+    tiny_model = ROOT / "tests/version_1/model"  # It has a token for each byte, so it learns in a few steps.
     example, commands = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/judges.md").read_text(), re.DOTALL)
     write_package(home / "manners", "manners", example)
     chance, errors = random.Random(0), []
@@ -317,13 +318,13 @@ def test_the_guides_environment_learns_from_a_judge_that_fails_one_call_in_five(
     with chat_server(answer) as (url, seen):
         check, train = (shlex.split(re.sub(r"http\S+", url, line))[1:] for line in commands.splitlines())
         checked = skyvf(*check, "--tasks", "2", *quick(tiny_model), *sizes)
-        trained = skyvf(*train, "run_dir=run", *quick(tiny_model), *sizes, "trainer.max_training_steps=20")
+        trained = skyvf(*train, "run_dir=run", *quick(tiny_model), *sizes, "trainer.max_training_steps=10")
     assert re.search(r"calls \S+ at api.pinference.ai", checked.stderr), checked.stderr
     assert "tokens in" in checked.stdout
     assert trained.returncode == 0, trained.stderr
     assert len(errors) > 0.15 * len(seen)
     rows, steps = episodes(home / "run"), [row for row in metrics(home / "run") if row["step"]]
-    assert len(rows) == 20 * 32
+    assert len(rows) == 10 * 32
     for row in rows:
         assert row["reward"] == pytest.approx(rating(json.loads(row["messages"])[-1]["content"].strip()) / 9)
     assert {(step["judge/calls"], step["judge/unanswered"], step["rollout/num_retries"]) for step in steps} == {

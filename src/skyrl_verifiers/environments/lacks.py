@@ -6,7 +6,7 @@ import re
 OF_THE_CODE = re.compile(r"(The reward .* raised )?(Attribute|Import|ModuleNotFound|Type)Error")
 # The first that matches says what is missing, and how to supply it. A group fills the sentence's gap.
 LACKS = {
-    r"No such file or directory: '([\w+-]+)'|\b([\w+-]+): (?:command )?not found": (
+    r"No such file or directory: '([\w+-]+)'|sh: (?:line )?(?:\d+: )?([\w+-]+): (?:command )?not found": (
         "It needs the program {}: install that, and put it on your PATH."
     ),
     r"GatedRepo|gated (?:dataset|repo)": "It needs gated data from Hugging Face: ask for access there.",
