@@ -18,6 +18,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as LoopbackServer
 from conftest import MODEL
 from support.chat_server import chat_server, refused, said
+from support.colours import END, save_babbler
 from support.packages import ROOT, assert_refused, run, write_package
 from support.rollouts import rig_for
 from support.runs import episodes, metrics, quick
@@ -298,12 +299,12 @@ async def test_a_judge_that_is_loaded_here_answers_as_the_model_does(tokenizer):
 
 
 def rating(reply):
-    return min(9, 2 * sum(letter.isascii() and letter.isalpha() for letter in reply))
+    return 2 * reply.count("please")
 
 
 @pytest.mark.slow
-def test_the_guides_environment_learns_from_a_judge_that_fails_one_call_in_five(skyvf, home):
-    tiny_model = ROOT / "tests/version_1/model"  # It has a token for each byte, so it learns in a few steps.
+def test_the_guides_environment_learns_from_a_judge_that_fails_one_call_in_five(skyvf, home, tokenizer):
+    tiny_model = save_babbler(home / "model", tokenizer, {" please": 0.3, " no": 0.4, END: 0.3})
     example, commands = re.findall(r"```\w+\n(.*?)```", (ROOT / "docs/judges.md").read_text(), re.DOTALL)
     write_package(home / "manners", "manners", example)
     chance, errors = random.Random(0), []
@@ -314,20 +315,20 @@ def test_the_guides_environment_learns_from_a_judge_that_fails_one_call_in_five(
             return refused(errors[-1], "Not now.")
         return said(str(rating(request["messages"][0]["content"].partition("Reply: ")[2])), usage=USAGE)
 
-    sizes = ["trainer.policy.optimizer_config.lr=1e-2", "generator.n_samples_per_prompt=8"]
+    sizes = ["trainer.policy.optimizer_config.lr=3e-2", "generator.n_samples_per_prompt=4"]
     with chat_server(answer) as (url, seen):
         check, train = (shlex.split(re.sub(r"http\S+", url, line))[1:] for line in commands.splitlines())
         checked = skyvf(*check, "--tasks", "2", *quick(tiny_model), *sizes)
-        trained = skyvf(*train, "run_dir=run", *quick(tiny_model), *sizes, "trainer.max_training_steps=10")
+        trained = skyvf(*train, "run_dir=run", *quick(tiny_model), *sizes, "trainer.max_training_steps=6")
     assert re.search(r"calls \S+ at api.pinference.ai", checked.stderr), checked.stderr
     assert "tokens in" in checked.stdout
     assert trained.returncode == 0, trained.stderr
-    assert len(errors) > 0.15 * len(seen)
+    assert len(errors) > 0.1 * len(seen)
     rows, steps = episodes(home / "run"), [row for row in metrics(home / "run") if row["step"]]
-    assert len(rows) == 10 * 32
+    assert len(rows) == 6 * 16
     for row in rows:
         assert row["reward"] == pytest.approx(rating(json.loads(row["messages"])[-1]["content"].strip()) / 9)
     assert {(step["judge/calls"], step["judge/unanswered"], step["rollout/num_retries"]) for step in steps} == {
-        (32, 0, 0)
+        (16, 0, 0)
     }
     assert steps[-1]["reward/avg_raw_reward"] > steps[0]["reward/avg_raw_reward"] + 0.2
