@@ -527,4 +527,4 @@ def test_a_model_without_a_template_is_refused(tokenizer):
     bare = copy.copy(tokenizer)
     bare.chat_template = None
     with pytest.raises(UserError, match=r"generator\.chat_template"):
-        chat_format(bare, None, {})
+        chat_format(bare, None, {}).render([{"role": "user", "content": "Hi"}], None)

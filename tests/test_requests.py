@@ -152,9 +152,9 @@ async def test_what_cannot_be_honoured_is_refused_by_name_and_never_scored(playi
 
 async def test_another_route_is_refused_by_name(playing):
     async with playing() as line:
-        status, _ = await line.post("completions", json={"model": line.session.id, "prompt": "Once"})
+        status, _ = await line.post("responses", json={"model": line.session.id, "input": "Once"})
     assert status == 404
-    assert "/v1/completions" in str(line.session.refusal)
+    assert "/v1/responses" in str(line.session.refusal)
 
 
 @pytest.mark.parametrize(

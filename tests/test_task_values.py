@@ -79,7 +79,7 @@ def test_tasks_that_differ_only_in_a_values_type_are_not_the_same():
     [
         ({"info": {"photo": Image.new("L", (1, 1))}}, "hold images"),
         ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}]}, "hold images"),
-        ({"prompt": "Once"}, "completions API"),
+        ({"prompt": None}, "has no prompt"),
         ({"info": object()}, r"holds a builtins\.object"),
         ({TYPED_ROW: 1}, f"column named {TYPED_ROW}"),
     ],

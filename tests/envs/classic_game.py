@@ -92,10 +92,6 @@ async def judged(judge, prompt, completion, answer, state, **kwargs):
     return float(await judge(prompt, completion, answer, state))
 
 
-class OwnBatches(Game):
-    async def _run_group_states(self, *args, **kwargs): ...
-
-
 def load_environment(
     train: int = 6,
     evaluation: int = 2,
@@ -119,13 +115,9 @@ def load_environment(
         rubric = vf.JudgeRubric(judge_client=AsyncOpenAI(base_url=kind, api_key=judge_api_key))
         rubric.add_reward_func(judged)
         return vf.SingleTurnEnv(dataset=rows([1]), rubric=rubric)
-    if kind == "strings":
-        return vf.SingleTurnEnv(dataset=Dataset.from_list([{"prompt": "Once"}]), message_type="completion")
     if kind == "images":
         picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
         return vf.SingleTurnEnv(dataset=Dataset.from_list([{"prompt": [{"role": "user", "content": [picture]}]}]))
-    if kind == "batches":
-        return OwnBatches(dataset=rows([1]))
     if kind == "old v1":
         import verifiers.v1 as old
 

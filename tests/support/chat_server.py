@@ -28,7 +28,8 @@ def chat_server(answer, models=("served",)):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             seen.append((self.headers["Authorization"], request))
-            self.send(*(answer(request) if self.path == "/v1/chat/completions" else refused(404, "no such route")))
+            route = "/v1/completions" if "prompt" in request else "/v1/chat/completions"
+            self.send(*(answer(request) if self.path == route else refused(404, "no such route")))
 
         def send(self, status, body):
             data = json.dumps(body).encode()

@@ -13,6 +13,7 @@ from support.packages import ROOT
 
 SCORING = (ROOT / "tests/envs/classic_scoring.py").read_text()
 GAME = (ROOT / "tests/envs/classic_game.py").read_text()
+OTHERS = {f"{name}.py": (ROOT / f"tests/envs/classic_{name}.py").read_text() for name in ("story", "batches")}
 # What ties the game to a release, by a real change in Verifiers, and the day on which it is published.
 TIES = {
     "0.3.1": ("", "2026-09-01"),
@@ -43,15 +44,19 @@ def game_for(release):
     env_id = f"era-{release.replace('.', '-')}/classic-game"
     with local_hub() as hub, pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRIME_API_BASE_URL", hub.url)
-        hub.publish(env_id, f"{GAME}\n{tie}\n", day=day, more={"scoring.py": SCORING})
+        hub.publish(env_id, f"{GAME}\n{tie}\n", day=day, more={"scoring.py": SCORING, **OTHERS})
         environment = install(Store(), env_id, Reporter())
     assert environment.verifiers == release
     return environment
 
 
 @functools.cache
-def scoring_for(release):
-    """The other environment in the game's package."""
+def beside_game(release, module):
+    """Another environment in the game's package."""
     game = game_for(release)
-    Store().add(scoring := replace(game, id=game.id.replace("classic-game", "scoring"), module="scoring"))
-    return scoring
+    Store().add(other := replace(game, id=game.id.replace("classic-game", module), module=module))
+    return other
+
+
+def scoring_for(release):
+    return beside_game(release, "scoring")

@@ -40,7 +40,7 @@ class OriginalRows:
         if isinstance(own.get("task"), str) and normal_name(own["task"]) in ("default", environment.name):
             del own["task"]
         try:
-            task = classic_task(own)
+            task = classic_task(own, plain=isinstance(own.get("prompt"), str))
         except UserError as error:
             raise UserError(f"A row of {environment.name} cannot be used. {error}") from error
         exported = ExportedTask(task.prompt, content_hash(task.content), json.dumps(task.payload))

@@ -15,6 +15,7 @@ from skyrl_verifiers.data.original import OriginalRows, is_original
 from skyrl_verifiers.data.schema import SCHEMA, TASK_FIELDS, ExportedTask, as_tasks, exported_tasks, read_table
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.types import Message, Task
+from skyrl_verifiers.worker.tasks import PLAIN_ROW
 
 BATCH_ROWS = 4096
 # An environment and its arguments.
@@ -93,10 +94,10 @@ class TaskDataset:
         return items
 
     def where_prompt(self, fits: Callable[[list[Message]], bool]) -> "TaskDataset":
-        return self._where(list(map(fits, self._values("prompt"))))
+        return self.where(list(map(fits, self._values("prompt"))))
 
     def without(self, task_ids: Container[str]) -> "TaskDataset":
-        return self._where([task_id not in task_ids for task_id in self.ordered_ids()])
+        return self.where([task_id not in task_ids for task_id in self.ordered_ids()])
 
     def task_ids(self) -> set[str]:
         return set(self.ordered_ids())
@@ -109,6 +110,10 @@ class TaskDataset:
 
     def prompts(self) -> Iterator[list[Message]]:
         return self._values("prompt")
+
+    def are_plain(self) -> list[bool]:
+        """For each task, whether it is for the completions API. The payload's first field says so."""
+        return pc.starts_with(pc.struct_field(self.table["verifiers"], "payload"), f'{{"{PLAIN_ROW}"').to_pylist()
 
     def exported(self) -> Iterator[ExportedTask]:
         return exported_tasks(self.table.to_batches(BATCH_ROWS))
@@ -137,7 +142,7 @@ class TaskDataset:
             digest.update("\0".join([*(row[name] for name in TASK_FIELDS), ""]).encode())
         return digest.hexdigest()
 
-    def _where(self, kept: list[bool]) -> "TaskDataset":
+    def where(self, kept: list[bool]) -> "TaskDataset":
         flags = iter(kept)
         shares = tuple(replace(share, size=sum(itertools.islice(flags, share.size))) for share in self.shares)
         return replace(self, table=self.table.filter(pa.array(kept, pa.bool_())), shares=shares)

@@ -1,4 +1,4 @@
-"""What becomes of each field of a chat request, in OpenAI's schema and in vLLM's. None is dropped in silence.
+"""What becomes of each field of a model call, in OpenAI's schema and in vLLM's. None is dropped in silence.
 
 A field is served, or changes no reply, or gives way to the run's own setting with a warning. Any other is refused.
 """
@@ -9,13 +9,17 @@ from typing import Any, NoReturn
 
 from skyrl_verifiers.errors import UserError, did_you_mean
 
-SERVED = frozenset(
+ON_BOTH_ROUTES = frozenset(
     {
-        *("model", "messages", "tools", "parallel_tool_calls", "max_tokens", "max_completion_tokens", "stream"),
-        *("stop", "include_stop_str_in_output", "continue_final_message", "add_generation_prompt"),
-        *("logprobs", "return_token_ids", "return_tokens_as_token_ids", "chat_template_kwargs", "reasoning_effort"),
+        *("model", "max_tokens", "stream", "stop", "include_stop_str_in_output"),
+        *("logprobs", "return_token_ids", "return_tokens_as_token_ids"),
     }
 )
+SERVED = ON_BOTH_ROUTES | {
+    *("messages", "tools", "parallel_tool_calls", "max_completion_tokens"),
+    *("continue_final_message", "add_generation_prompt", "chat_template_kwargs", "reasoning_effort"),
+}
+SERVED_WITH_TEXT = ON_BOTH_ROUTES | {"prompt"}
 # Billing, routing and speed. A stream always ends with its usage.
 WITHOUT_EFFECT = frozenset(
     {
@@ -63,6 +67,7 @@ ONLY: dict[str, tuple[tuple[Any, ...], str]] = {
         ("return_prompt_text", "return_token_offsets", "return_assistant_tokens_mask"), ((0,), NOT_OFFERED)
     ),
 }
+ONLY_WITH_TEXT = ONLY | {"add_special_tokens": ((True,), "The model's tokenizer decides how a prompt begins.")}
 LONGEST_VALUE = 80
 
 
@@ -80,13 +85,14 @@ def shown(name: str, value: object) -> str:
     return f"{name}={text if len(text) <= LONGEST_VALUE else text[:LONGEST_VALUE] + '...'}"
 
 
-def check_fields(body: dict[str, Any]) -> None:
+def check_fields(body: dict[str, Any], plain: bool) -> None:
+    always, only = (SERVED_WITH_TEXT, ONLY_WITH_TEXT) if plain else (SERVED, ONLY)
     for name, value in body.items():
-        if name in SERVED or name in WITHOUT_EFFECT or name in THE_RUNS or value in (None, [], {}):
+        if name in always or name in WITHOUT_EFFECT or name in THE_RUNS or value in (None, [], {}):
             continue
-        if name not in ONLY:  # Its value is not shown, as it may be a key.
-            refuse(f"the field '{name}'", NOT_OFFERED + did_you_mean(name, {*SERVED, *THE_RUNS, *ONLY}))
-        served, advice = ONLY[name]
+        if name not in only:  # Its value is not shown, as it may be a key.
+            refuse(f"the field '{name}'", NOT_OFFERED + did_you_mean(name, {*always, *THE_RUNS, *only}))
+        served, advice = only[name]
         if value not in served:
             refuse(shown(name, value), advice)
 

@@ -22,8 +22,10 @@ from skyrl_verifiers.worker.limits import LARGEST_REQUEST
 
 # Verifiers v1 sends the id of the trace, which tells the agents of an episode apart.
 CONVERSATION_HEADER = "X-Session-ID"
-SESSION_ID = re.compile("[0-9a-f]{24}")
-MODEL_FIELD = re.compile(rb'"model":\s*"(%b)"' % SESSION_ID.pattern.encode())
+# A session's id. A classic environment has no such header, so a conversation's number may follow.
+MODEL_NAME = re.compile(rf"([0-9a-f]{{24}})({re.escape(replies.CONVERSATION_MARK)}[0-9]{{1,9}})?")
+MODEL_FIELD = re.compile(rb'"model":\s*"%b"' % MODEL_NAME.pattern.encode())
+CHAT_ROUTE, TEXT_ROUTE = "/v1/chat/completions", "/v1/completions"
 LONGEST_MODEL_FIELD = 100
 
 
@@ -40,8 +42,8 @@ class Gateway:
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
         app = web.Application(middlewares=[self._require_secret])
-        app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
-        app.add_routes([web.post("/{route:.*}", self._other_route)])
+        app.add_routes([web.post(CHAT_ROUTE, self._call), web.post(TEXT_ROUTE, self._call)])
+        app.add_routes([web.get("/v1/models", self._models), web.post("/{route:.*}", self._other_route)])
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:
@@ -78,9 +80,10 @@ class Gateway:
         return web.json_response({"object": "list", "data": models})
 
     async def _other_route(self, request: web.Request) -> web.Response:
-        return self._refuse_all(f"the route {request.path}", "Only /v1/chat/completions is served.", "unknown_url")
+        advice = f"Only {CHAT_ROUTE} and {TEXT_ROUTE} are served."
+        return self._refuse_all(f"the route {request.path}", advice, "unknown_url")
 
-    async def _chat(self, request: web.Request) -> web.Response:
+    async def _call(self, request: web.Request) -> web.Response:
         raw = await _read(request)
         if max(len(raw), request.content_length or 0) > LARGEST_REQUEST:
             cause = f"A model call may hold {LARGEST_REQUEST >> 20} MiB at most."
@@ -90,17 +93,18 @@ class Gateway:
         except protocol.BadRequest as error:
             return _error(400, self._fail(await _sender(raw, request), str(error)), "invalid_json")
         model = body.get("model") if isinstance(body, dict) else None
-        if not isinstance(model, str) or not SESSION_ID.fullmatch(model):
+        if not isinstance(model, str) or not (name := MODEL_NAME.fullmatch(model)):
             advice = "Give the name that Verifiers passed in. For another model, such as a judge, use another client."
             return self._refuse_all(f"the model {str(model)[:100]!r}", advice, "model_not_found")
-        if model not in self._sessions:
+        if name[1] not in self._sessions:
             return _error(404, f"The model {model!r} is not an episode in play.", "model_not_found")
-        session, handlers = self._sessions[model]
+        session, handlers = self._sessions[name[1]]
+        conversation = name[2] or request.headers.get(CONVERSATION_HEADER, "")
         handler = asyncio.current_task()
         assert handler is not None
         handlers.add(handler)
         try:
-            reply = await self._complete(session, body, request.headers.get(CONVERSATION_HEADER, ""))
+            reply = await self._complete(session, body, conversation, plain=request.path == TEXT_ROUTE)
         except OutOfBudget:
             return web.json_response(replies.out_of_tokens(session.policy.window), status=400)
         except Exception as error:
@@ -114,8 +118,8 @@ class Gateway:
             return web.Response(text=replies.as_event_stream(reply), content_type="text/event-stream")
         return web.json_response(reply)
 
-    async def _complete(self, session: Session, body: dict[str, Any], conversation: str) -> dict[str, Any]:
-        request = protocol.parse_request(body)
+    async def _complete(self, session: Session, body: dict[str, Any], conversation: str, plain: bool) -> dict[str, Any]:
+        request = protocol.parse_request(body, plain)
         unseen = {
             f"message.{name}": f"The environment's messages have the field '{name}', which the model is not shown."
             for name in request.unseen
@@ -126,16 +130,21 @@ class Gateway:
                 self._warn(warning)
         call, completion = await session.complete(request, conversation)
         tokens = completion.prompt_tokens, completion.reply_tokens
-        reply = replies.completion(session.id, call.number, call.reply, call.finish_reason, tokens)
+        answer = replies.text_completion if plain else replies.completion
+        reply = answer(body["model"], call.number, call.reply, call.finish_reason, tokens)
         (choice,) = reply["choices"]  # What follows goes where vLLM puts it.
-        if request.logprobs:
+        if request.logprobs and plain:
+            texts, logprobs = ([pair[index] for pair in completion.logprobs] for index in (0, 1))
+            choice["logprobs"] = {"tokens": texts, "token_logprobs": logprobs}
+        elif request.logprobs:
             content = [
                 {"token": text, "logprob": logprob, "bytes": list(text.encode()), "top_logprobs": []}
                 for text, logprob in completion.logprobs
             ]
             choice["logprobs"] = {"content": content}
         if request.token_ids and call.turn:
-            choice["token_ids"], reply["prompt_token_ids"] = call.turn.token_ids, call.turn.prompt_ids
+            choice["token_ids"] = call.turn.token_ids
+            (choice if plain else reply)["prompt_token_ids"] = call.turn.prompt_ids
         return reply
 
     def _fail(self, sender: str | None, cause: str) -> str:

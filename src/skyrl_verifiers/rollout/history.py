@@ -6,6 +6,7 @@ from typing import Any
 
 from skyrl_verifiers.rollout.chat.format import Tools
 from skyrl_verifiers.types import Message, Turn
+from skyrl_verifiers.worker.tasks import BETWEEN_MESSAGES
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class AnsweredCall:
     finish_reason: str
     reply_tokens: int
     turn: Turn | None
+    plain: bool = False
+    """Whether it came to the completions API."""
 
 
 def previous_call(messages: list[Message], tools: Tools, earlier: list[AnsweredCall]) -> AnsweredCall | None:
@@ -31,6 +34,27 @@ def previous_call(messages: list[Message], tools: Tools, earlier: list[AnsweredC
         if holds and all(map(same_message, call.messages, messages)):
             return call
     return None
+
+
+def as_messages(text: str, earlier: list[AnsweredCall]) -> list[Message]:
+    """A plain prompt as a conversation: that of the newest call which it goes on from, and then the rest of it."""
+    for call in reversed(earlier):
+        if (end := _end_of(call.messages, text)) is not None:
+            return [*call.messages, {"role": "user", "content": text[end:]}]
+    return [{"role": "user", "content": text}]
+
+
+def _end_of(messages: list[Message], text: str) -> int | None:
+    """Verifiers sets a reply apart from its prompt, and environments strip replies. That is no change."""
+    end = 0
+    for message in messages:
+        forms = [content := message["content"]]
+        if message["role"] == "assistant":
+            forms += [BETWEEN_MESSAGES + content, content.strip() or content]
+        if (found := next((form for form in forms if text.startswith(form, end)), None)) is None:
+            return None
+        end += len(found)
+    return end
 
 
 def with_prefills_joined(messages: list[Message], earlier: list[AnsweredCall]) -> list[Message]:

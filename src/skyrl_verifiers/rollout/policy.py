@@ -7,7 +7,7 @@ from typing import Any, NoReturn, Protocol
 from skyrl_verifiers.rollout.chat.format import OWN_REPLY, ChatFormat, Reply
 from skyrl_verifiers.rollout.fields import refuse
 from skyrl_verifiers.rollout.history import AnsweredCall
-from skyrl_verifiers.rollout.protocol import ChatRequest
+from skyrl_verifiers.rollout.protocol import BadRequest, ChatRequest
 from skyrl_verifiers.types import Message, Prompt, Turn
 
 SamplingSettings = dict[str, Any]
@@ -37,7 +37,7 @@ class ModelCall:
     number: int
     """It counts the episode's calls from 1."""
     earlier: list[AnsweredCall]
-    """The calls of the same conversation."""
+    """The calls of the same conversation, to the same API."""
     previous: AnsweredCall | None
     """The newest of those that the request goes on from."""
     prefill: Message | None
@@ -108,7 +108,10 @@ class TokenPolicy(ABC):
         chat, request, prompt_ids = self.rules.chat, call.request, self._prompt_ids(call)
         sampled = await self.sample(Prompt(prompt_ids), self._params(call, len(prompt_ids)), call)
         turn = Turn.of(prompt_ids, *sampled, after=call.previous.turn if call.previous else None)
-        reply = chat.parse(turn, None if request.most_tool_calls == 0 else request.tools)
+        if request.text is None:
+            reply = chat.parse(turn, None if request.most_tool_calls == 0 else request.tools)
+        else:
+            reply = Reply(chat.plain.parse(turn))
         texts = [
             f"token_id:{token}" if request.tokens_as_ids else str(chat.tokenizer.decode([token]))
             for token in (turn.token_ids if request.logprobs else ())
@@ -118,6 +121,8 @@ class TokenPolicy(ABC):
 
     def _prompt_ids(self, call: ModelCall) -> list[int]:
         """Where the history has only grown, the previous turn's very ids and then the new messages."""
+        if call.request.text is not None:
+            return self._plain_ids(call, call.request.text)
         chat, messages, tools, previous = self.rules.chat, call.request.messages, call.request.tools, call.previous
         # The format would take the last message for a prefill, unless it is told that a sampled turn ends there.
         if previous and previous.turn and (self.rules.append_only or call.speaks_again):
@@ -130,12 +135,22 @@ class TokenPolicy(ABC):
             refuse_another_turn()
         return chat.render(_with_own_replies_marked(messages, call.earlier), tools)
 
+    def _plain_ids(self, call: ModelCall, text: str) -> list[int]:
+        plain, previous = self.rules.chat.plain, call.previous
+        if previous and previous.turn and self.rules.append_only:
+            new = call.request.messages[-1]["content"]
+            return plain.extend(previous.turn, previous.reply["content"], new, call.params.get("stop", ()))
+        if not (ids := plain.render(text)):
+            raise BadRequest("The prompt is empty, and this model's tokenizer puts no token before it.")
+        return ids
+
     def _params(self, call: ModelCall, prompt_length: int) -> SamplingSettings:
         rules = self.rules
         room = None if rules.max_total is None else rules.max_total - prompt_length
         if (room is not None and room < 1) or (rules.max_input is not None and prompt_length > rules.max_input):
             raise ContextFull
-        end_ids = sorted({*call.params.get("stop_token_ids", ()), *rules.chat.stop_ids})
+        own_ends = rules.chat.stop_ids if call.request.text is None else rules.chat.plain.stop_ids
+        end_ids = sorted({*call.params.get("stop_token_ids", ()), *own_ends})
         return call.params | {"max_tokens": least(call.params["max_tokens"], room), "stop_token_ids": end_ids}
 
 

@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, as far as the gateway speaks them."""
+"""OpenAI's chat completions and plain completions, as far as the gateway speaks them."""
 
 import json
 from dataclasses import dataclass
@@ -38,6 +38,8 @@ class ChatRequest:
     """Those of its settings that the run may overrule."""
     unseen: set[str]
     """Fields of its messages that no chat format shows to a model."""
+    text: str | None = None
+    """The prompt, if the call is to the completions API. It is then also the one message, as the user's."""
 
 
 def decode(raw: bytes) -> Any:
@@ -50,10 +52,12 @@ def decode(raw: bytes) -> Any:
         raise BadRequest(f"A model call is not valid JSON: {error}") from error
 
 
-def parse_request(body: dict[str, Any]) -> ChatRequest:
-    _check_depth([value for name, value in body.items() if name != "messages"])
-    check_fields(body)
-    messages = body.get("messages")
+def parse_request(body: dict[str, Any], plain: bool = False) -> ChatRequest:
+    """`plain` says that it came to the completions API."""
+    _check_depth([value for name, value in body.items() if plain or name != "messages"])
+    check_fields(body, plain)
+    text = _prompt(body) if plain else None
+    messages = [{"role": "user", "content": text}] if plain else body.get("messages")
     if not isinstance(messages, list) or not messages:
         raise BadRequest("A model call needs a list of messages.")
     max_tokens, unseen = _max_tokens(body), set[str]()
@@ -68,13 +72,32 @@ def parse_request(body: dict[str, Any]) -> ChatRequest:
         stop=_stop(body.get("stop")),
         keep_stop=_typed(body, "include_stop_str_in_output", bool),
         continues=_continues(body),
-        logprobs=bool(body.get("logprobs")),
+        logprobs=_asks_for_logprobs(body.get("logprobs"), plain),
         token_ids=bool(body.get("return_token_ids")),
         tokens_as_ids=bool(body.get("return_tokens_as_token_ids")),
         template_arguments={name: value for name, value in arguments.items() if value is not None},
         sampling=sampling | ({"max_tokens": max_tokens} if max_tokens else {}),
         unseen=unseen,
+        text=text,
     )
+
+
+def _prompt(body: dict[str, Any]) -> str:
+    match body.get("prompt"):
+        case str(text) | [str(text)]:
+            return text
+        case list():
+            refuse("a prompt that is a list of token ids or of several texts", "Give one string.")
+    raise BadRequest("A call to the completions API needs a prompt.")
+
+
+def _asks_for_logprobs(value: Any, plain: bool) -> bool:
+    """In the completions API, a number says how many other tokens to list beside the sampled one."""
+    if not plain or value is None or isinstance(value, bool):
+        return bool(value)
+    if value != 0:
+        refuse(shown("logprobs", value), "The engine reports only the sampled token's logprob, which logprobs=0 gives.")
+    return True
 
 
 def _check_depth(values: list[Any]) -> None:

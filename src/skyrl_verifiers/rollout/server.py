@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.format import Reply, Tools
 from skyrl_verifiers.rollout.chat.tool_calls import MALFORMED, ToolCall, as_tool_call
 from skyrl_verifiers.rollout.fields import THE_RUNS, refuse
@@ -17,6 +18,8 @@ from skyrl_verifiers.worker.replies import well_formed
 CONTEXT_FULL = re.compile(
     r"context_length_exceeded|maximum (context|model) length|context (size|length)|prompt is too long"
 )
+# In the words of vLLM and transformers.
+NO_TEMPLATE = re.compile(r"must provide a chat template|chat_template is not set")
 ENDED = (None, "stop", "eos", "eos_token", "end_turn", "stop_sequence", "tool_calls", "function_call")
 REASONING_NAMES = ("reasoning_content", "reasoning")
 MOST_TOKENS = 1 << 24
@@ -41,14 +44,18 @@ class ServerPolicy:
         self._reasoning_name = REASONING_NAMES[0]
 
     async def complete(self, call: ModelCall) -> Completion:
+        ask = self._server.chat if call.request.text is None else self._server.complete_text
         try:
-            answer = await self._server.chat(self._body(call), self._timeout)
+            answer = await ask(self._body(call), self._timeout)
         except ServerError as error:
             if error.status in (400, 413, 422) and CONTEXT_FULL.search(str(error)):
                 raise ContextFull from error
+            if NO_TEMPLATE.search(str(error)):
+                raise UserError("The server's model has no chat template. Serve an instruction-tuned model.") from error
             raise PolicyError(str(error)) from error
         choice, request = answer["choices"][0], call.request
-        reply, reason = self._reply(choice["message"], request.tools), choice.get("finish_reason")
+        reply = self._reply(choice["message"], request.tools) if request.text is None else Reply(choice["text"])
+        reason = choice.get("finish_reason")
         if reason not in (*ENDED, "length"):
             raise PolicyError(f"The server ended a reply with the reason '{reason}'.")
         asked, sampled = (_count(answer, name) for name in ("prompt_tokens", "completion_tokens"))
@@ -68,6 +75,9 @@ class ServerPolicy:
         if request.token_ids or request.tokens_as_ids:
             name = "return_token_ids" if request.token_ids else "return_tokens_as_token_ids"
             refuse(f"{name}=true", "A chat server gives text. Evaluate with --model, and without --base-url.")
+        if request.text is not None:
+            body = {**self._settings, "prompt": well_formed(request.text), "max_tokens": call.params["max_tokens"]}
+            return body | {"logprobs": 0} if request.logprobs else body
         messages = list(map(self._as_sent, request.messages))
         body = {**self._settings, "messages": messages, "max_tokens": call.params["max_tokens"]}
         if request.tools:
@@ -108,6 +118,9 @@ def request_settings(model: str, cfg: RunConfig) -> dict[str, Any]:
 
 
 def _logprobs(choice: dict[str, Any]) -> list[tuple[str, float]]:
+    match choice.get("logprobs"):
+        case {"tokens": list(texts), "token_logprobs": list(logprobs)}:  # Of the completions API.
+            return list(zip(texts, logprobs, strict=False))
     tokens = (choice.get("logprobs") or {}).get("content")
     if not isinstance(tokens, list):
         refuse("logprobs=true", "The server gives none. Use one that does, or evaluate without --base-url.")

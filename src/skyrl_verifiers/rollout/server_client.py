@@ -84,6 +84,15 @@ class Server:
                 return answer
         raise ServerError(f"The server's answer is not a chat completion: {_short(redact(str(answer)))}", 200)
 
+    async def complete_text(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
+        """The same through the completions API, where no chat template takes arguments."""
+        body = {name: request[name] for name in request if name not in ("chat_template_kwargs", "reasoning_effort")}
+        answer = await self._ask("/completions", body, seconds, PAUSES)
+        match answer:
+            case {"choices": [{"text": str()}, *_]}:
+                return answer
+        raise ServerError(f"The server's answer is not a completion: {_short(redact(str(answer)))}", 200)
+
     async def model_name(self, given: str | None) -> tuple[str, list[str]]:
         """The model to ask for, and those that the server lists."""
         listed: list[str] = []

@@ -9,7 +9,7 @@ from typing import NoReturn
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.format import Reply
 from skyrl_verifiers.rollout.fields import check_template_arguments, refuse
-from skyrl_verifiers.rollout.history import AnsweredCall, previous_call, with_prefills_joined
+from skyrl_verifiers.rollout.history import AnsweredCall, as_messages, previous_call, with_prefills_joined
 from skyrl_verifiers.rollout.policy import Completion, ContextFull, ModelCall, Policy, least, refuse_another_turn
 from skyrl_verifiers.rollout.protocol import BadRequest, ChatRequest, assistant_message
 from skyrl_verifiers.types import Failure, Message
@@ -68,6 +68,7 @@ class Session:
             finish_reason=completion.finish_reason,
             reply_tokens=completion.reply_tokens,
             turn=completion.turn,
+            plain=request.text is not None,
         )
         self.cutoffs.pop(conversation, None)
         return answered, completion
@@ -80,7 +81,11 @@ class Session:
             self._cut_off(conversation, "max_turns")
         if self._started >= MOST_CALLS_AN_EPISODE:
             raise BadRequest(f"An episode may make {MOST_CALLS_AN_EPISODE:,} model calls. Set rollout.max_turns.")
-        request = replace(request, messages=with_prefills_joined(request.messages, earlier))
+        earlier = [call for call in earlier if call.plain == (request.text is not None)]
+        if request.text is None:
+            request = replace(request, messages=with_prefills_joined(request.messages, earlier))
+        else:
+            request = replace(request, messages=as_messages(request.text, earlier))
         previous = previous_call(request.messages, request.tools, earlier)
         prefill = _prefill(request, previous)
         self._started += 1

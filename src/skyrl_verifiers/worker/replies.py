@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's chat completions, as the gateway and a trial's scripted server both send them."""
+"""The bodies of OpenAI's completions, as the gateway and a trial's scripted server both send them."""
 
 import json
 from typing import Any
@@ -6,6 +6,8 @@ from typing import Any
 from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, CALL_PREFIX, OUT_OF_TOKENS
 
 Body = dict[str, Any]
+# In a model's name, between an episode's id and the number of one of its conversations.
+CONVERSATION_MARK = "."
 
 
 def completion(model: str, number: int, message: Body, reason: str, tokens: tuple[int, int]) -> Body:
@@ -26,6 +28,12 @@ def completion(model: str, number: int, message: Body, reason: str, tokens: tupl
     }
 
 
+def text_completion(model: str, number: int, message: Body, reason: str, tokens: tuple[int, int]) -> Body:
+    """The same for the completions API."""
+    choice = {"index": 0, "text": message["content"], "logprobs": None, "finish_reason": reason}
+    return completion(model, number, message, reason, tokens) | {"object": "text_completion", "choices": [choice]}
+
+
 def out_of_tokens(window: int | None) -> Body:
     """Classic Verifiers goes by these words, and v1 by the code."""
     return error_body(f"This model's maximum context length is {window} tokens.", OUT_OF_TOKENS)
@@ -34,11 +42,13 @@ def out_of_tokens(window: int | None) -> Body:
 def as_event_stream(body: Body) -> str:
     """A whole completion as one server-sent event."""
     (choice,) = body["choices"]
-    delta = dict(choice["message"])
-    if "tool_calls" in delta:
-        delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(delta["tool_calls"])]
-    choices = [{name: value for name, value in choice.items() if name != "message"} | {"delta": delta}]
-    return f"data: {json.dumps({**body, 'object': 'chat.completion.chunk', 'choices': choices})}\n\ndata: [DONE]\n\n"
+    if "message" in choice:
+        delta = dict(choice["message"])
+        if "tool_calls" in delta:
+            delta["tool_calls"] = [{**call, "index": index} for index, call in enumerate(delta["tool_calls"])]
+        choices = [{name: value for name, value in choice.items() if name != "message"} | {"delta": delta}]
+        body = {**body, "object": "chat.completion.chunk", "choices": choices}
+    return f"data: {json.dumps(body)}\n\ndata: [DONE]\n\n"
 
 
 def error_body(message: str, code: str) -> Body:

@@ -97,7 +97,8 @@ class _ScriptedHandler(BaseHTTPRequestHandler):
         if turn > TURNS:
             return 400, replies.out_of_tokens(1)
         message = TOOL_CALL if (model, turn) == (CALLS_A_TOOL, 1) else REPLY
-        return 200, replies.completion(model, turn, message, "stop", (1, 1))
+        answer = replies.text_completion if "prompt" in request else replies.completion
+        return 200, answer(model, turn, message, "stop", (1, 1))
 
     def log_message(self, *arguments: Any) -> None:
         """Its lines would bury the environment's own."""

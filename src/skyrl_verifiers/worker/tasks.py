@@ -9,9 +9,12 @@ from typing import Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.limits import DEEPEST_JSON, LARGEST_TASK, is_nested_too_deeply
-from skyrl_verifiers.worker.values import TYPED_ROW, Unstorable, stored
+from skyrl_verifiers.worker.values import TYPED_ROW, Unstorable, restored, stored
 
-NOT_A_CHAT = "Its prompts are plain strings for the completions API, and only chats can be trained on."
+# In the payload of a task for the completions API. Its `prompt` column is a chat like any other, as SkyRL needs.
+PLAIN_ROW = "__plain_text__"
+# From 0.1.10 on, Verifiers keeps such a prompt as messages too, and joins their texts with this.
+BETWEEN_MESSAGES = "\n\n"
 NOT_EXPORTED = "tasks_lost_in_export"
 # Columns that say where a classic row stands.
 CLASSIC_LABELS = ("example_id", "id", "src_id")
@@ -60,19 +63,27 @@ def without_seeds(value: Any) -> Any:
     return {name: without_seeds(item) for name, item in kept.items()}
 
 
-def classic_task(row: dict[str, Any]) -> LoadedTask:
-    if not isinstance(row.get("prompt"), list):
-        raise UserError(NOT_A_CHAT, NOT_EXPORTED)
-    prompt = [{"role": message["role"], "content": text_of(message.get("content"))} for message in row["prompt"]]
+def classic_task(row: dict[str, Any], plain: bool = False) -> LoadedTask:
+    """`plain` says that it is for the completions API."""
+    messages = [{"role": "user", "content": row["prompt"]}] if isinstance(row.get("prompt"), str) else row.get("prompt")
+    if not isinstance(messages, list):
+        raise UserError("One of its tasks has no prompt. Give each a string or a list of messages.", NOT_EXPORTED)
+    prompt = [{"role": message["role"], "content": text_of(message.get("content"))} for message in messages]
     _check_depth(row)
-    if TYPED_ROW in row:
-        raise UserError(f"It has a column named {TYPED_ROW}, which is one of ours. Rename the column.", NOT_EXPORTED)
+    for name in sorted(row.keys() & {TYPED_ROW, PLAIN_ROW}):
+        raise UserError(f"It has a column named {name}, which is one of ours. Rename the column.", NOT_EXPORTED)
     try:
         payload = stored(row)
     except Unstorable as error:
         raise unstorable(str(error)) from error
     content = {name: value for name, value in payload.items() if name not in CLASSIC_LABELS}
-    return LoadedTask(prompt or [{"role": "user", "content": ""}], payload, content)
+    marked = {PLAIN_ROW: True, **payload} if plain else payload
+    return LoadedTask(prompt or [{"role": "user", "content": ""}], marked, content)
+
+
+def classic_row(payload: dict[str, Any]) -> dict[str, Any]:
+    """As its environment made it."""
+    return restored({name: value for name, value in payload.items() if name != PLAIN_ROW})
 
 
 def unstorable(kind: str) -> UserError:

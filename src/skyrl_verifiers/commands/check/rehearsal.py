@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from skyrl_verifiers.commands.check.budget import share_cut, turns_of
 from skyrl_verifiers.commands.check.evidence import Evidence, Played, replies_in
@@ -20,7 +20,7 @@ from skyrl_verifiers.rollout.runner import Runner, episode_requests
 from skyrl_verifiers.rollout.scores import TaskKey, by_task, reward_of, task_key
 from skyrl_verifiers.rollout.script import Script, ScriptPolicy
 from skyrl_verifiers.runs.inputs import RunInputs
-from skyrl_verifiers.types import Episode, Task
+from skyrl_verifiers.types import Episode, Failure, Task
 
 # If so many replies are cut off, a few tasks are played again with more room.
 OFTEN_CUT = 0.1
@@ -108,7 +108,16 @@ class Rehearsal:
         model = await self.engine.policy()
         policy = ScriptPolicy(model.rules, model.params, dict(zip(names, scripts, strict=True)))
         for episode in await self._play(audited, len(PLAYERS), policy, "Auditing the reward"):
-            evidence.scripted[PLAYERS[episode.sample]].append(episode)
+            evidence.scripted[PLAYERS[episode.sample]].append(_if_own(episode))
+
+
+def _if_own(episode: Episode) -> Episode:
+    """An environment that plays more rollouts than it keeps may have put another player's in this one's place."""
+    rows = [row for trajectory in episode.trajectories for row in trajectory.rows]
+    own = [turn.prompt_ids + turn.token_ids for turn in episode.turns]
+    if all(row.prompt_ids + row.response_ids in own for row in rows):
+        return episode
+    return replace(episode, trajectories=[], failure=Failure("It keeps another rollout instead."))
 
 
 def _draws(inputs: RunInputs, source: str) -> Iterator[Item]:

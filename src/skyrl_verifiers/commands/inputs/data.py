@@ -18,6 +18,7 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import ChatFormat
 from skyrl_verifiers.runs.inputs import RunData
 from skyrl_verifiers.types import Message
+from skyrl_verifiers.worker.tasks import BETWEEN_MESSAGES
 
 # More than any chat template adds to a message.
 TEMPLATE_TOKENS = 512
@@ -84,18 +85,21 @@ def read_side(cfg: RunConfig, side: Side, paths: list[str]) -> TaskDataset:
 
 
 def fitting(tasks: TaskDataset, kind: str, cfg: RunConfig, chat: ChatFormat, reporter: Reporter) -> TaskDataset:
-    """The tasks whose prompts are not too long."""
-    limit, longest = cfg.trainer.max_prompt_length, 0
+    """The tasks whose prompts are not too long. Chats are refused if the model has no template."""
+    limit, longest, are_plain = cfg.trainer.max_prompt_length, 0, tasks.are_plain()
+    if not all(are_plain):
+        chat.require_template()
 
-    def fits(prompt: list[Message]) -> bool:
+    def fits(prompt: list[Message], plain: bool) -> bool:
         nonlocal longest
         if sum(len(message["content"].encode()) + TEMPLATE_TOKENS for message in prompt) <= limit:
             return True
-        length = len(chat.render(prompt, None))
+        texts = (message["content"] for message in prompt)
+        length = len(chat.plain.render(BETWEEN_MESSAGES.join(texts)) if plain else chat.render(prompt, None))
         longest = max(longest, length)
         return length <= limit
 
-    kept = tasks.where_prompt(fits)
+    kept = tasks.where(list(map(fits, tasks.prompts(), are_plain)))
     if len(kept) < len(tasks):
         cause = f"{len(tasks) - len(kept)} of {len(tasks)} {kind} prompts are over {limit} tokens"
         if not kept:

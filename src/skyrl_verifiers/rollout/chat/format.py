@@ -1,13 +1,15 @@
 """Messages to token ids, and sampled ids to a reply. Sampled text is never tokenised again."""
 
 import re
-from typing import Any
+from functools import cached_property
+from typing import Any, NoReturn
 
 from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.choice import AUTO, closing_id, end_ids, syntax_name
 from skyrl_verifiers.rollout.chat.control import ControlTokens
+from skyrl_verifiers.rollout.chat.plain import PlainText
 from skyrl_verifiers.rollout.chat.reading import Reader, Reply
 from skyrl_verifiers.rollout.chat.syntax import SYNTAXES, TAGS, THINK_TAGS
 from skyrl_verifiers.rollout.chat.template import MARK, PREFILLED, REPLIED, Template, UnfitChat
@@ -31,10 +33,10 @@ def chat_format(
 ) -> "ChatFormat":
     """`template` takes the place of the tokenizer's own, and `renderer` is the value of `rollout.renderer`."""
     if template is None and not tokenizer.chat_template:
-        raise UserError(
-            f"{tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model, or set "
-            "generator.chat_template.source=file and generator.chat_template.name_or_path=FILE."
-        )
+        bare = BaseModelFormat(tokenizer, template_kwargs)
+        if renderer != AUTO:
+            bare.require_template()
+        return bare
     try:
         return ChatFormat(tokenizer, Template(tokenizer, template, template_kwargs), renderer)
     except UnfitChat as error:
@@ -62,6 +64,13 @@ class ChatFormat:
         header_start = max((match.start() for match in control.pattern.finditer(template.header)), default=0)
         self._headers = tuple(filter(None, (template.header[header_start:].strip(), syntax.resumes_after)))
         self._has_developer = template.has_developer_role()
+
+    @cached_property
+    def plain(self) -> PlainText:
+        return PlainText(self.tokenizer, self._control)
+
+    def require_template(self) -> None:
+        """Raises if chats cannot be written."""
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
         """The prompt for the assistant's next turn. If the last message is the assistant's, it is to be continued."""
@@ -169,6 +178,24 @@ class ChatFormat:
             if ends:
                 return text[max(ends) :]
         return ""
+
+
+class BaseModelFormat(ChatFormat):
+    """Of a model with no template. It serves plain text, and refuses a chat."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, arguments: dict[str, Any]) -> None:
+        self.tokenizer, self.arguments, self.name = tokenizer, arguments, AUTO
+        self._control = ControlTokens(tokenizer, "", (*TAGS, *RESULT_TAGS))
+        self.stop_ids = self.plain.stop_ids
+
+    def require_template(self) -> NoReturn:
+        raise UserError(
+            f"{self.tokenizer.name_or_path} has no chat template. Choose an instruction-tuned model, or set "
+            "generator.chat_template.source=file and generator.chat_template.name_or_path=FILE."
+        )
+
+    def render(self, messages: list[Message], tools: Tools) -> NoReturn:
+        self.require_template()
 
 
 def _with_thought_hidden(message: Message) -> Message:

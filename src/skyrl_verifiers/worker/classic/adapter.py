@@ -7,19 +7,21 @@ from typing import Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import Play, TaskStream, refuse_unknown, split_argument
-from skyrl_verifiers.worker.classic.apis import PromptApi, StateApi
-from skyrl_verifiers.worker.classic.client import gateway_client
+from skyrl_verifiers.worker.classic.apis import HAS_STATES, PromptApi, StateApi
+from skyrl_verifiers.worker.classic.batches import BATCH_METHODS, own_method, skipped_method
+from skyrl_verifiers.worker.classic.client import gateway_client, keeps_text_as_messages
 from skyrl_verifiers.worker.classic.groups import GroupPlayer
 from skyrl_verifiers.worker.classic.lifecycle import managed
-from skyrl_verifiers.worker.classic.rubrics import guard_rewards, is_overridden, keep_own_scoring, members_of
+from skyrl_verifiers.worker.classic.own_groups import OwnGroupPlayer
+from skyrl_verifiers.worker.classic.rubrics import guard_rewards, keep_own_scoring, members_of
 from skyrl_verifiers.worker.classic.tools import watch_tools
-from skyrl_verifiers.worker.tasks import NOT_A_CHAT, classic_task
+from skyrl_verifiers.worker.tasks import classic_task
+from skyrl_verifiers.worker.wire import TrialResult
 
-BATCH_CALLS = ("run_group", "_run_group_states", "a_generate")
 # Through these, in one release or another, an environment can show the model more than a task's prompt.
 TURN_METHODS = frozenset(
     {"init_state", "setup_state", "get_prompt_messages", "get_model_response", "env_response", "is_completed"}
-    | {"rollout", "run_rollout", "run_group", "_run_rollout_state", "_run_group_states"}
+    | {"rollout", *BATCH_METHODS} - {"evaluate"}
 )
 
 
@@ -39,7 +41,8 @@ class ClassicAdapter:
         parts = [part for part, name in sources.items() if _has(env, name) or _has(env, f"{name}_source")]
         part = next((part for part in wanted if part in parts), None)
         rows = [] if part is None else env.get_dataset() if part == "train" else env.get_eval_dataset()
-        return TaskStream(map(classic_task, rows), part, parts, single_turn=is_single_turn(env))
+        plain = _is_plain(env)
+        return TaskStream((classic_task(row, plain) for row in rows), part, parts, single_turn=is_single_turn(env))
 
     @asynccontextmanager
     async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int) -> AsyncIterator[Play]:
@@ -47,9 +50,23 @@ class ClassicAdapter:
         compares = guard_rewards(env)
         keep_own_scoring(env)
         watch_tools(env)
-        async with gateway_client(base_url) as client, managed(env):
-            api = StateApi(env, client) if hasattr(env, "run_group") else PromptApi(env, client)
-            yield GroupPlayer(env, api, compares, retries).play
+        async with gateway_client(base_url, _is_plain(env)) as client, managed(env):
+            api = StateApi(env, client) if HAS_STATES else PromptApi(env, client)
+            if method := own_method(env):
+                yield OwnGroupPlayer(env, api, method, retries).play
+            else:
+                yield GroupPlayer(env, api, compares, retries).play
+
+    def misfit(self) -> TrialResult:
+        """A sign that it was written for another release, although it plays under this one without an error."""
+        if skipped := skipped_method(self._env):
+            problem = f"This release does not call {skipped} to play a group, so that code has no part in the rewards."
+            return TrialResult(problem, tolerable=True)
+        if _is_plain(self._env) and keeps_text_as_messages():
+            # A test such as `answer in completion` would raise nothing, and never hold.
+            problem = "It uses the completions API, and only earlier releases give its replies to it as strings."
+            return TrialResult(problem, tolerable=True, worked_around=True)
+        return TrialResult()
 
     def _load(self, args: dict[str, Any]) -> Any:
         """A worker is only ever given one set of arguments."""
@@ -73,19 +90,21 @@ class ClassicAdapter:
 
 
 def _check_supported(env: Any) -> None:
-    if getattr(env, "message_type", "chat") != "chat":
-        raise UserError(NOT_A_CHAT)
     # These are scored where we do not look, and would get the reward of an empty rubric.
     if any(kind.__module__.startswith("verifiers.v1") for kind in type(env).__mro__):
         raise UserError(
             "It is written for the old v1 API of verifiers 0.1.14, which cannot be trained on. Use a version of it "
             "for the classic API or for verifiers 0.4.0, or an argument such as v1=false if it has one."
         )
-    if replaced := [name for name in BATCH_CALLS if is_overridden(env, name)]:
-        raise UserError(
-            f"It replaces Verifiers' `{replaced[0]}`, but episodes are played through `rollout` and scored through the "
-            "rubric, so its rewards could be wrong. Move that code into one of those."
-        )
+
+
+def _is_plain(env: Any) -> bool:
+    """Whether it uses the completions API. A group says that it chats, whatever its members do."""
+    players = (member for member in members_of(env) if not hasattr(member, "env_map"))
+    kinds = {getattr(member, "message_type", "chat") for member in players}
+    if len(kinds) > 1:
+        raise UserError("Some of its members chat, and some use the completions API. List them apart, in env.mix.")
+    return kinds == {"completion"}
 
 
 def is_single_turn(env: Any) -> bool:

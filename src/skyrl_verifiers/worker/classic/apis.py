@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -22,6 +22,7 @@ from skyrl_verifiers.worker.classic.rubrics import members_of
 from skyrl_verifiers.worker.wire import OUT_OF_TOKENS
 
 COPIES = "skyvf_copied_rewards"
+HAS_STATES = hasattr(vf.Environment, "run_group")
 
 Row = dict[str, Any]
 
@@ -60,25 +61,39 @@ class StateApi:
     """0.1.8 and later: a rollout takes a row and returns a state, into which the rubric writes."""
 
     def __init__(self, env: Any, client: Any) -> None:
-        self._env, self._client = env, client
+        self._env, self.client = env, client
         _note_copied_rewards()
         for member in members_of(env):
             if hasattr(member, "env_response"):
                 member.env_response = with_dicts(member.env_response)
 
     async def roll_out(self, row: Row, model: str) -> Rollout:
-        row = _routed(self._env, row)
-        state = await self._env.rollout(row, self._client, model, copy.deepcopy(self._env.sampling_args))
+        row = self.routed(row)
+        return await self.ended(self._env.rollout(row, self.client, model, copy.deepcopy(self._env.sampling_args)), row)
+
+    async def ended(self, rolling: Awaitable[Any], row: Row) -> Rollout:
+        state = await rolling
         error = state.get("error")
         if error is not None and not _is_bad_tool_call(error):
             raise error if isinstance(error, Exception) else RuntimeError(error)
         offer_dicts(state)
-        return Rollout(row, state, [step["response"] for step in state["trajectory"]])
+        return Rollout(row, state, [step["response"] for step in state["trajectory"]], state.get("completion"))
+
+    def as_returned(self, rollout: Rollout) -> Any:
+        return rollout.state
+
+    def routed(self, row: Row) -> Row:
+        """A row that names its member of an `EnvGroup` as releases before 0.1.14 did, as later ones read it."""
+        key = getattr(inspect.getmodule(vf.EnvGroup), "ENV_GROUP_INFO_KEY", None)
+        if not (key and isinstance(row.get("task"), str) and row["task"] in getattr(self._env, "env_map", {})):
+            return row
+        info = {key: row["task"], **_info(row)}
+        return {name: value for name, value in row.items() if name != "task"} | {"info": info}
 
     async def score(self, rollouts: list[Rollout]) -> list[RubricScore]:
         states = [rollout.state for rollout in rollouts]
         await _call(self._env.rubric.score_group, states=states, score_sem=nullcontext())
-        return [RubricScore(state["reward"], state["metrics"] or {}, _step_rewards(state)) for state in states]
+        return [RubricScore(state["reward"], state["metrics"] or {}, step_rewards(state)) for state in states]
 
 
 class PromptApi:
@@ -87,7 +102,7 @@ class PromptApi:
     _latest: ContextVar[list[Any]] = ContextVar("latest")
 
     def __init__(self, env: Any, client: Any) -> None:
-        self._env, self._client = env, client
+        self._env, self.client = env, client
         for member in members_of(env):
             if hasattr(member, "is_completed"):
                 member.is_completed = self._watching(member.is_completed)
@@ -107,21 +122,36 @@ class PromptApi:
         if getattr(self._env, "oai_tools", None):
             info.setdefault("oai_tools", self._env.oai_tools)
         row = {"answer": "", "task": "default", "example_id": 0, **row, "info": info}
-        self._latest.set(latest := list[Any]())
-        try:
-            ((completion, state),) = await _call(
+
+        async def rolling() -> Any:
+            (result,) = await _call(
                 self._env.run_rollouts,
-                client=self._client,
+                client=self.client,
                 model=model,
                 sampling_args=copy.deepcopy(self._env.sampling_args),
                 use_tqdm=False,
                 **_columns([row]),
             )
+            return result
+
+        return await self.ended(rolling(), row)
+
+    async def ended(self, rolling: Awaitable[Any], row: Row) -> Rollout:
+        """`row` is empty if the environment's own code began the rollout."""
+        self._latest.set(latest := list[Any]())
+        try:
+            completion, state = await rolling
         except openai.BadRequestError as error:
             if error.code != OUT_OF_TOKENS or not latest:
                 raise
-            completion, state = latest[0][len(row["prompt"]) :], latest[1]
+            completion, state = latest[0][len((row or latest[1])["prompt"]) :], latest[1]
         return Rollout(row, state, state.get("responses", []), completion)
+
+    def as_returned(self, rollout: Rollout) -> Any:
+        return rollout.completion, rollout.state
+
+    def routed(self, row: Row) -> Row:
+        return row
 
     async def score(self, rollouts: list[Rollout]) -> list[RubricScore]:
         rubric = self._env.rubric
@@ -148,14 +178,6 @@ def _info(row: Row) -> dict[str, Any]:
     return json.loads(info) if isinstance(info, str) else info
 
 
-def _routed(env: Any, row: Row) -> Row:
-    """A row that names its member of an `EnvGroup` as releases before 0.1.14 did, in the form that later ones read."""
-    key = getattr(inspect.getmodule(vf.EnvGroup), "ENV_GROUP_INFO_KEY", None)
-    if not (key and isinstance(row.get("task"), str) and row["task"] in getattr(env, "env_map", {})):
-        return row
-    return {name: value for name, value in row.items() if name != "task"} | {"info": {key: row["task"], **_info(row)}}
-
-
 def _note_copied_rewards() -> None:
     """A rubric copies the episode's reward onto each step that has none. Those copies are no rewards of the steps."""
     score_group = vf.Rubric.score_group
@@ -169,7 +191,7 @@ def _note_copied_rewards() -> None:
     vf.Rubric.score_group = noting
 
 
-def _step_rewards(state: Any) -> list[float | None]:
+def step_rewards(state: Any) -> list[float | None]:
     """For each step of a scored episode, what the environment or a reward function gave it."""
     copies = state.get(COPIES, ())
     given = (step.get("reward") for step in state.get("trajectory", ()))

@@ -1,5 +1,6 @@
 """The client that classic environments are given for the gateway."""
 
+import importlib
 import json
 import os
 from collections.abc import AsyncIterator
@@ -24,12 +25,17 @@ class _LenientOpenAI(openai.AsyncOpenAI):
 
 
 @asynccontextmanager
-async def gateway_client(base_url: str) -> AsyncIterator[Any]:
+async def gateway_client(base_url: str, plain: bool) -> AsyncIterator[Any]:
+    """`plain` says that it is for the completions API."""
     key = os.environ[GATEWAY_KEY_VARIABLE]
     async with _http_client(base_url) as http:
         # The gateway has its own time-outs, and a retried call would be sampled twice.
         client = _LenientOpenAI(base_url=base_url, api_key=key, max_retries=0, timeout=None, http_client=http)
-        yield _wrapped(client, base_url)
+        yield _wrapped(client, base_url, plain)
+
+
+def keeps_text_as_messages() -> bool:
+    return hasattr(importlib.import_module("verifiers.types"), "TextMessage")
 
 
 def _http_client(base_url: str) -> AbstractAsyncContextManager[Any]:
@@ -40,17 +46,21 @@ def _http_client(base_url: str) -> AbstractAsyncContextManager[Any]:
     return http_client(base_url)
 
 
-def _wrapped(client: openai.AsyncOpenAI, base_url: str) -> Any:
-    """Later releases take a client of their own."""
+def _wrapped(client: openai.AsyncOpenAI, base_url: str, plain: bool) -> Any:
+    """Later releases take a client of their own. There the client chooses the API, and not the environment."""
     try:
-        from verifiers.clients import OpenAIChatCompletionsClient
+        from verifiers.clients import OpenAIChatCompletionsClient, OpenAICompletionsClient
     except ImportError:
         return client
 
-    class WrappedOpenAI(OpenAIChatCompletionsClient):
+    usual: Any = OpenAICompletionsClient if plain else OpenAIChatCompletionsClient
+
+    class WrappedOpenAI(usual):
         def setup_client(self, config: Any) -> openai.AsyncOpenAI:
             return client
 
     # An environment may build more clients from this. Left out, these would point at Prime's service with ten retries.
     config = vf.ClientConfig(api_base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE, max_retries=0, timeout=10.0**6)
+    if plain:
+        config.client_type = "openai_completions"
     return WrappedOpenAI(config)
