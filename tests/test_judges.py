@@ -178,6 +178,9 @@ CALLS = """
         for call in CLIENTS:
             assert call(f"{provider}/down/chat/completions?key=their-key")["choices"][0]["message"]["content"] == "yes"
         assert CLIENTS[0](f"{gateway}/chat/completions")["model"] == "served"  # By the policy's own client.
+        for name in ("a" * 24, "a" * 24 + ".1"):  # The policy's calls are never the judge's.
+            own = httpx.post(f"{gateway}/chat/completions", json={"model": name}, headers={"X-Api-Key": secret})
+            assert "not an episode in play" in own.text
         assert httpx.post(f"{provider}/up/messages", json={"text": "No model is called."}).status_code == 200
     assert [one.prompt_tokens for one in ledger.calls] == [7, 7, 0, 7, 7, 7]
 

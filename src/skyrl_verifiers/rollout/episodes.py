@@ -16,8 +16,10 @@ PROMPT_TOO_LONG = (
 
 def join_all(sessions: list[Session], outcomes: list[Outcome]) -> list[list[Trajectory] | Failure]:
     """Of episodes that were scored together."""
-    results = list(map(join, sessions, outcomes))
-    failures = [result for result in results if isinstance(result, Failure)]
+    results = [join(sessions[at if one.host is None else one.host], one) for at, one in enumerate(outcomes)]
+    seen_here = (join(session, outcome) for session, outcome in zip(sessions, outcomes, strict=True) if session.failure)
+    kept = (result for result, outcome in zip(results, outcomes, strict=True) if not outcome.dropped)
+    failures = [result for result in (*seen_here, *kept) if isinstance(result, Failure)]
     # One that playing again may cure, if there is any.
     failure = min(failures, key=lambda failure: failure.kind == FailureKind.SCORER, default=None)
     # The others' rewards would be relative to a group that is not the one trained on.

@@ -1,7 +1,6 @@
 """The OpenAI-compatible endpoint that environments call. It listens on one address and requires a secret."""
 
 import asyncio
-import re
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, nullcontext

@@ -150,10 +150,14 @@ class Server:
             try:
                 answer = await self.chat(request, FIRST_REPLY_SECONDS)
             except ServerError as error:
-                if "max_completion_tokens" not in str(error):
+                if "chat template" in str(error):  # A base model, which serves the completions API alone.
+                    request = {**settings, "prompt": "Hello", "max_tokens": 16}
+                    answer = await self.complete_text(request, FIRST_REPLY_SECONDS)
+                elif "max_completion_tokens" in str(error):
+                    self._limit_name = "max_completion_tokens"  # OpenAI's newer models take only this.
+                    answer = await self.chat(request, FIRST_REPLY_SECONDS)
+                else:
                     raise
-                self._limit_name = "max_completion_tokens"  # OpenAI's newer models take only this.
-                answer = await self.chat(request, FIRST_REPLY_SECONDS)
         except ServerError as error:
             raise self._refusal(error, model, listed) from error
         answered = str(answer.get("model"))

@@ -20,12 +20,11 @@ from skyrl_verifiers.types import JudgeCall
 from skyrl_verifiers.worker import traffic
 from skyrl_verifiers.worker.outages import REFUSES_THE_REPLY
 from skyrl_verifiers.worker.traffic import Incoming, Outgoing, Route, json_object
-from skyrl_verifiers.worker.wire import CONVERSATION_HEADER, EPISODE_HEADER, EPISODE_ID, JUDGE_PATH
+from skyrl_verifiers.worker.wire import CONVERSATION_HEADER, EPISODE_HEADER, JUDGE_PATH, MODEL_FIELD
 
 # The routes of an OpenAI-compatible server that a judge can take over, and then those that it cannot.
 JUDGE_ROUTE = re.compile(r"(/chat/completions|/completions|/responses|/messages)/?$")
 MODEL_ROUTE = re.compile(rf"{JUDGE_ROUTE.pattern}|(/embeddings|[gG]enerateContent|/api/(chat|generate))/?$")
-POLICY_NAMED = re.compile(rb'"model":\s*"%b"' % EPISODE_ID.pattern.encode())
 MODEL_KEYS = tuple(
     f"{provider}_API_KEY"
     for provider in (
@@ -88,7 +87,7 @@ class CallRouter:
 
     def __call__(self, request: Outgoing) -> Route | None:
         at_gateway = self.gateway is not None and request.url.startswith(self.gateway)
-        if at_gateway and (not self.to_judge or POLICY_NAMED.search(request.body)):
+        if at_gateway and (not self.to_judge or MODEL_FIELD.search(request.body)):
             return None
         path, model = urlsplit(request.url).path, model_called(request)
         ended = _recorder(request, model, self.to_judge) if model else lambda incoming: None

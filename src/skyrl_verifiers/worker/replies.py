@@ -6,8 +6,6 @@ from typing import Any
 from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, CALL_PREFIX, OUT_OF_TOKENS
 
 Body = dict[str, Any]
-# In a model's name, between an episode's id and the number of one of its conversations.
-CONVERSATION_MARK = "."
 
 
 def completion(model: str, number: int, message: Body, reason: str, tokens: tuple[int, int]) -> Body:

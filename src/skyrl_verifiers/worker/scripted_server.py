@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 
 from skyrl_verifiers.worker import replies, traffic
 from skyrl_verifiers.worker.judge_calls import MODEL_ROUTE, model_called
+from skyrl_verifiers.worker.wire import CONVERSATION_MARK
 
 TURNS = 3
 REPLY = {"role": "assistant", "content": "<think>Let me try.</think>\n<answer>1</answer>"}
@@ -49,7 +50,8 @@ class ScriptedServer(ThreadingHTTPServer):
         """Downloads, and the environment's own servers, are left alone."""
         parts = urlsplit(request.url)
         is_own = parts.hostname in (*LOOPBACK, None) and not MODEL_ROUTE.search(parts.path)
-        for_policy = traffic.json_object(request.body).get("model") in (*EPISODES, CALLS_A_TOOL)
+        episode = str(traffic.json_object(request.body).get("model")).partition(CONVERSATION_MARK)[0]
+        for_policy = episode in (*EPISODES, CALLS_A_TOOL)
         if request.method in ("GET", "HEAD") or for_policy or is_own:
             return None
         if (model := model_called(request)) and model not in self.models:

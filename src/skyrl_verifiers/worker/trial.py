@@ -46,6 +46,8 @@ def play_trial(adapter: Adapter, module: str, args: dict[str, Any]) -> TrialResu
     # What follows a scripted verdict or a refused request says nothing of the release.
     if result.problem and server.diverted and (result.tolerable or server.refused):
         result = TrialResult()
+    if result.problem is None and (misfit := getattr(adapter, "misfit", TrialResult)()).problem:
+        return misfit
     if result.problem is None and dict_tests and adapter.api == "classic":
         result = TrialResult(TESTS_FOR_DICTS, tolerable=True, worked_around=all(dict_tests))
     return replace(result, models=server.models)

@@ -36,8 +36,10 @@ CALL_NUMBER_UNIT = 2.0**-60
 # Classic Verifiers keeps a reply's id, which is this and the number.
 CALL_PREFIX = "call-"
 
-# The name under which an episode calls the policy.
-EPISODE_ID = re.compile("[0-9a-f]{24}")
+# The name under which an episode calls the policy: its id, and perhaps a conversation's number.
+CONVERSATION_MARK = "."
+MODEL_NAME = re.compile(rf"([0-9a-f]{{24}})({re.escape(CONVERSATION_MARK)}[0-9]{{1,9}})?")
+MODEL_FIELD = re.compile(rb'"model":\s*"%b"' % MODEL_NAME.pattern.encode())
 # Verifiers v1 sends the id of the trace, which tells the agents of an episode apart.
 CONVERSATION_HEADER = "X-Session-ID"
 # Where the gateway takes calls for the judge, and how such a call says which episode waits for it.
@@ -127,6 +129,10 @@ class Outcome:
     """The scorer's failures after which the transcript was scored again."""
     judge_calls: list[JudgeCall] = field(default_factory=list)
     """The first of the episodes that were played together has those of them all."""
+    host: int | None = None
+    """The place in its group of the episode under whose id it called the model, which need not be its own."""
+    dropped: bool = False
+    """Whether the environment chose to give it no reward. That says nothing against the others of its group."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":

@@ -21,10 +21,9 @@ from skyrl_verifiers.worker.classic.groups import EpisodeInPlay, agent_outcome
 from skyrl_verifiers.worker.classic.lifecycle import LIFECYCLE
 from skyrl_verifiers.worker.classic.rubrics import is_finite, members_of
 from skyrl_verifiers.worker.classic.scoring import run_scorer
-from skyrl_verifiers.worker.replies import CONVERSATION_MARK
 from skyrl_verifiers.worker.scoring import SCORECARDS, Scorecard
 from skyrl_verifiers.worker.tasks import classic_row
-from skyrl_verifiers.worker.wire import CALL_PREFIX, Outcome
+from skyrl_verifiers.worker.wire import CALL_PREFIX, CONVERSATION_MARK, Outcome
 
 
 class _MarkedId(int):
