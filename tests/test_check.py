@@ -228,12 +228,9 @@ def test_the_audit_of_an_endless_game_ends_and_trained_tokens_show_without_colou
 
 
 @slow
-def test_several_rows_need_step_wise_mode(check, scenarios):
-    words = ("--json", "env.args.fault=partners", "--tasks", 4)
-    record = verdict(check("", *words, env="scenarios"), "several_rows")
-    assert "generator.step_wise_trajectories=true" in message(record, "several_rows")
+def test_several_rows_pass_by_default(check, scenarios):
+    record = verdict(check("", "--json", "env.args.fault=partners", "--tasks", 4, env="scenarios"))
     assert record["rows_an_episode"] == len(record["example"]["rows"]) == 2
-    verdict(check("", *words, "generator.step_wise_trajectories=true", env="scenarios"))
 
 
 @slow

@@ -35,9 +35,9 @@ def changed_since_saved(settings):
     return {key for key, value in saved.items() if now[key] != value}
 
 
-def test_no_default_has_changed_but_when_megatron_frees_memory():
+def test_no_default_has_changed_but_step_wise_mode_and_when_megatron_frees_memory():
     freeing = {f"trainer.{role}.megatron_config.empty_cuda_cache" for role in ("policy", "ref")}
-    assert changed_since_saved(settings_of(*WORDS)) == freeing
+    assert changed_since_saved(settings_of(*WORDS)) == {*freeing, "generator.step_wise_trajectories"}
 
 
 def test_a_saved_config_keeps_every_value():

@@ -188,10 +188,11 @@ def test_a_run_in_which_everything_fails_stops_and_says_why(train, home, evaluat
 
 
 @pytest.mark.slow
-def test_a_history_that_is_rewritten_trains_in_step_wise_mode(train, home):
-    assert_refused(train("env.args.fault=rewrite"), "generator.step_wise_trajectories=true")
+def test_a_history_that_is_rewritten_trains_unless_step_wise_mode_is_turned_off(train, home):
+    refused = train("env.args.fault=rewrite", "generator.step_wise_trajectories=false")
+    assert_refused(refused, "generator.step_wise_trajectories=true")
     assert not (home / "run").exists()
-    assert train("env.args.fault=rewrite", "generator.step_wise_trajectories=true").returncode == 0
+    assert train("env.args.fault=rewrite").returncode == 0
     assert metrics(home / "run")[-1]["generate/batch_num_seq"] == 2 * 4 * 3
 
 
@@ -203,8 +204,8 @@ def test_each_agent_is_compared_only_with_the_same_agent(train, home, monkeypatc
         return update(self, batch)
 
     monkeypatch.setattr(VerifiersTrainer, "train_critic_and_policy", noting)
-    overrides = ["generator.step_wise_trajectories=true", "trainer.algorithm.grpo_norm_by_std=false"]
-    assert train("env.args.fault=partners", "trainer.max_training_steps=1", *overrides).returncode == 0
+    overrides = ["trainer.max_training_steps=1", "trainer.algorithm.grpo_norm_by_std=false"]
+    assert train("env.args.fault=partners", *overrides).returncode == 0
     rows = episodes(home / "run")
     assert [row["seat"] for row in rows] == ["player", "partner"] * 12
 

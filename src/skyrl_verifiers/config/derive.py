@@ -46,7 +46,7 @@ class Derivation:
 def derive(settings: Settings) -> Values:
     config = Derivation(settings)
     rules = _paths, _models, _gpus, _micro_batches, _batch_sizes, _lengths, _sampling, _methods, _asynchrony, _timeouts
-    for rule in (*rules, _algorithm):
+    for rule in (*rules, _algorithm, _rows):
         rule(config)
     return config.values
 
@@ -126,6 +126,11 @@ def _algorithm(config: Derivation) -> None:
     config.fill(LOSS, "regular")
     config.fill("trainer.algorithm.loss_reduction", "token_mean")
     config.fill("trainer.algorithm.grpo_norm_by_std", True)
+
+
+def _rows(config: Derivation) -> None:
+    """An episode may first fork at any step, and the mode changes nothing for episodes of one row."""
+    config.fill("generator.step_wise_trajectories", True)
 
 
 def _timeouts(config: Derivation) -> None:

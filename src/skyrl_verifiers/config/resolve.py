@@ -179,10 +179,10 @@ def _check_own_rules(cfg: RunConfig) -> None:
             "Leave trainer.resume_mode and resume_path unset, and resume with `skyvf train --resume RUN_DIR`."
         )
     resampling = algorithm.dynamic_sampling.type
-    if resampling not in (None, "filter") or (resampling and cfg.generator.step_wise_trajectories):
+    if resampling not in (None, "filter"):
         raise UserError(
             f"trainer.algorithm.dynamic_sampling.type={resampling} cannot work here: SkyRL can train only with "
-            "'filter', and only without generator.step_wise_trajectories."
+            "'filter'."
         )
     if algorithm.loss_reduction == "token_mean_legacy" and cfg.trainer.micro_train_batch_size_per_gpu > 1:
         raise UserError(
@@ -227,6 +227,8 @@ def _check_skyrl_rules(cfg: RunConfig) -> None:
     trainer, generator = copy.copy(cfg.trainer), copy.copy(cfg.generator)
     trainer.logger = "console"  # It knows of one logger only, and would ask for W&B's key even in a dry run.
     generator.max_turns = 2  # With one turn it insists that an input be no longer than a prompt.
+    # It bars that mode for gae and reinforce++, which we compute, and for token_mean_legacy, which we hold to one row.
+    generator.step_wise_trajectories = False
     if cfg.algo.name != NONE:  # Ours is not in its registry until a run starts.
         trainer.algorithm = copy.copy(trainer.algorithm)
         trainer.algorithm.policy_loss_type = "regular"

@@ -13,6 +13,7 @@ from skyrl_verifiers.types import Episode, Row, Trajectory, TurnReward
 
 FAILED = "error"
 """The stop reason of a failed episode's row."""
+FORKED = "does not only add to its history, since the environment or the chat template rewrote or forked it"
 
 
 def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool) -> GeneratorOutput:
@@ -101,14 +102,15 @@ def _stand_in_rewards(episodes: list[Episode]) -> dict[str, float]:
     return {group: mean(values) if values else overall for group, values in rewards.items()}
 
 
-def require_one_row(episode: Episode) -> None:
+def why_several_rows(episode: Episode) -> str | None:
     if len(episode.trajectories) > 1:
-        cause = f"has several trainable agents ({', '.join(trajectory.agent for trajectory in episode.trajectories)})"
-    elif episode.trajectories and len(episode.trajectories[0].rows) > 1:
-        cause = "does not only add to its history, since the environment or the chat template rewrote or forked it"
-    else:
-        return
-    raise UserError(
-        f"An episode of {episode.data_source} {cause}, so it needs several rows. Set "
-        "generator.step_wise_trajectories=true."
-    )
+        return f"has several trainable agents ({', '.join(trajectory.agent for trajectory in episode.trajectories)})"
+    return FORKED if episode.trajectories and len(episode.trajectories[0].rows) > 1 else None
+
+
+def require_one_row(episode: Episode) -> None:
+    if cause := why_several_rows(episode):
+        raise UserError(
+            f"An episode of {episode.data_source} {cause}, so it needs several rows. Set "
+            "generator.step_wise_trajectories=true."
+        )

@@ -11,7 +11,6 @@ from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.generators.base import GeneratorInput, GeneratorOutput
 from skyrl.train.generators.utils import slice_generator_output
 from skyrl.train.utils.trainer_utils import DynamicSamplingState, ResumeMode
-from skyrl.train.utils.trajectory_logging import TrajectoryLogger
 from skyrl.train.utils.utils import ResolvedPlacementGroup
 from skyrl.train.utils.vllm_metrics_scraper import VLLMMetricsScraper
 
@@ -26,7 +25,7 @@ from skyrl_verifiers.rollout.generator import VerifiersGenerator
 from skyrl_verifiers.rollout.scores import commonest_failure, evaluation_metrics, metrics_by_source, rollout_metrics
 from skyrl_verifiers.runs.checkpoints import Progress
 from skyrl_verifiers.runs.rollouts import write_rollouts
-from skyrl_verifiers.trainer import updates
+from skyrl_verifiers.trainer import several_rows, updates
 from skyrl_verifiers.trainer.batch import Batch, build_batch, mini_batch_spans, scored_rows
 from skyrl_verifiers.trainer.budget import FailureBudget
 from skyrl_verifiers.trainer.checkpointer import Checkpointer
@@ -61,7 +60,7 @@ class VerifiersTrainer(HookedTrainer):
         train, validation = inputs.data.train, inputs.data.validation or None
         super().__init__(cfg, loggers, inputs.tokenizer, train, engine, generator, colocate_pg, validation)
         run.log_to_file()  # SkyRL has just set up a log with colours and a background queue.
-        self.trajectory_logger = TrajectoryLogger()
+        self.trajectory_logger = several_rows.RowLogger()
         self._run, self._models = run, models
         self._played: list[Episode] = []
         """The episodes of the generator's last call, or of a whole evaluation."""
@@ -69,6 +68,7 @@ class VerifiersTrainer(HookedTrainer):
         """Dynamic sampling draws several batches for one step."""
         generator.observe(self._played.extend)
         self._several_sources = train.num_sources() > 1
+        self._noted_rows = False
 
         history = [row for row in run.folder.read_metrics() if 0 < row["step"] <= start.step]
         self._collapse = CollapseWatch(cfg.collapse, history)
@@ -148,22 +148,28 @@ class VerifiersTrainer(HookedTrainer):
     def handle_dynamic_sampling(
         self, generator_output: GeneratorOutput, uids: list[str]
     ) -> tuple[GeneratorOutput, list[str], bool]:
-        all_alike = len(set(zip(uids, generator_output["rewards"], strict=True))) == len(set(uids)) < len(uids)
+        compared = self.cfg.generator.n_samples_per_prompt > 1
+        rows = several_rows.rows_to_sample_from(self._played, uids) if compared else list(range(len(uids)))
+        groups, rewards = [uids[row] for row in rows], [generator_output["rewards"][row] for row in rows]
+        all_alike = compared and len(set(zip(groups, rewards, strict=True))) == len(set(groups))
         limit = self.cfg.trainer.algorithm.dynamic_sampling.max_sample_batches
         if not scored_rows(generator_output):  # Drawing again would hide that everything fails.
             self._record("train", self._step_episodes)
             self._budget.spend(self._played, trainable=False)
+        state = self.dynamic_sampling_state = self.dynamic_sampling_state or {"sample_batch_count": 0}
         if all_alike:  # SkyRL fails an assertion on a batch of which it would keep nothing.
-            state = self.dynamic_sampling_state = self.dynamic_sampling_state or {"sample_batch_count": 0}
             state["sample_batch_count"] += 1
             if not 0 < limit <= state["sample_batch_count"]:
                 return generator_output, uids, True
         else:
             try:
-                return super().handle_dynamic_sampling(generator_output, uids)
+                *_, draw_again = super().handle_dynamic_sampling(slice_generator_output(generator_output, rows), groups)
             except RuntimeError as error:
                 if "dynamic sampling limit" not in str(error):
                     raise
+            else:
+                collected = state["collected_generator_output"], state["collected_uids"]
+                return *several_rows.first_groups(*collected, self.cfg.trainer.train_batch_size), draw_again
         raise RunError(
             "Dynamic sampling found too few tasks whose rewards differ within "
             "trainer.algorithm.dynamic_sampling.max_sample_batches. Raise that, or use tasks of another difficulty."
@@ -186,6 +192,10 @@ class VerifiersTrainer(HookedTrainer):
                 self._record("scout", scouted)
         episodes, self._step_episodes = self._step_episodes, []
         self._record("train", episodes)
+        several_rows.check_forks(episodes, self.cfg)
+        if not self._noted_rows and (text := several_rows.about_rows(episodes)):
+            self._run.reporter.note(text)
+            self._noted_rows = True
         self.all_metrics |= rollout_metrics(episodes)
         if self._several_sources:
             self.all_metrics |= metrics_by_source("train", episodes, self.cfg.generator.n_samples_per_prompt)
@@ -219,7 +229,12 @@ class VerifiersTrainer(HookedTrainer):
         return super().fwd_logprobs_values_reward(training_input) if self._batch.rows else training_input
 
     def apply_reward_kl_penalty(self, data: TrainingInputBatch) -> TrainingInputBatch:
-        return super().apply_reward_kl_penalty(data) if self._batch.rows else data
+        if not self._batch.rows:
+            return data
+        plain = data["rewards"]
+        data = super().apply_reward_kl_penalty(data)
+        several_rows.gather_penalties(data["rewards"], plain, data.metadata.get("is_last_step", ()))
+        return data
 
     @torch.no_grad()
     def compute_advantages_and_returns(self, data: TrainingInputBatch) -> TrainingInputBatch:

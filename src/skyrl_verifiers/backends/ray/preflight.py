@@ -30,6 +30,7 @@ from skyrl_verifiers.rollout.scores import commonest_failure
 from skyrl_verifiers.rollout.script import ScriptPolicy
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
+from skyrl_verifiers.trainer.several_rows import check_forks
 from skyrl_verifiers.types import Episode, EpisodeRequest, Task
 from skyrl_verifiers.worker.limits import MOST_CALLS_AN_EPISODE
 
@@ -144,6 +145,8 @@ async def _play(inputs: RunInputs, worker_log: IO[str], place: WorkerPlacement, 
     async with Runner(options, Reporter(), worker_log, place) as runner:
         await runner.start(tasks)
         episodes = await runner.play(requests, ScriptPolicy(rules, sampling_settings(cfg.generator), scripts))
+    trained = inputs.data.train.one_of_each_environment()
+    check_forks([episode for episode in episodes if episode.task in trained], cfg)
     if not cfg.generator.step_wise_trajectories:
         for episode in episodes:
             require_one_row(episode)

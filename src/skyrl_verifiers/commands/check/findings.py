@@ -15,6 +15,7 @@ from skyrl_verifiers.rollout.episodes import reward_errors
 from skyrl_verifiers.rollout.extras import ORACLE
 from skyrl_verifiers.rollout.output import generator_output
 from skyrl_verifiers.rollout.scores import causes, source_name, success_rule, trajectories
+from skyrl_verifiers.trainer.several_rows import check_forks
 
 SEVERAL_ROWS = "several_rows"
 # Warnings that more groups may clear, or turn into errors.
@@ -40,6 +41,7 @@ def needs_more_groups(evidence: Evidence, cfg: RunConfig) -> bool:
 
 def _rows(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
     try:
+        check_forks(evidence.episodes, cfg)
         generator_output(evidence.episodes, 0, cfg.generator.step_wise_trajectories, mask_truncated=False)
     except UserError as error:
         yield Finding(ERROR, SEVERAL_ROWS, str(error))
