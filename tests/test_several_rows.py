@@ -25,7 +25,7 @@ from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
 A, MODE = "trainer.algorithm", "generator.step_wise_trajectories"
 # The template then tokenises a random model's reply again, which changes the tokens of some episodes and not of others.
-SOME_FORK = "rollout.append_only=false"
+SOME_FORK = "rollout.append_only=false generator.sampling_params.max_generate_length=16"
 
 
 def settings_of(*words, file=None):
@@ -156,7 +156,7 @@ def test_each_sampled_token_of_a_fork_is_trained_once_with_its_episodes_advantag
     mini_batches = noting(monkeypatch, LocalDispatch, "forward_backward_from_staged")
     result = train(f"{SOME_FORK} trainer.policy_mini_batch_size=2 trainer.eval_interval=-1")
     assert result.stderr.count("trained as several rows") == 1
-    assert any(1 < row["rollout/avg_rows"] < 2 for row in metrics(home / "run"))
+    assert all(1 < row["rollout/avg_rows"] < 2 for row in metrics(home / "run"))
 
     advantages = {}
     for group, rows in groupby(episodes(home / "run"), lambda row: row["group"]):
