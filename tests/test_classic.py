@@ -146,7 +146,7 @@ def test_an_evaluation_dataset_is_the_validation_file(prepare, answers):
 def test_only_datasets_that_really_exist_are_used(prepare, answers, tmp_path):
     assert prepare(evaluation=0).returncode == 0
     assert sorted(answers("train.parquet") + answers("validation.parquet")) == list(range(6))
-    assert_refused(prepare(train=0), "only an evaluation dataset", "--train-split eval")
+    assert_refused(prepare("--train-split", "train", train=0), "only an evaluation dataset")
     assert prepare("--train-split", "eval", train=0, evaluation=5).returncode == 0
     assert (len(answers("train.parquet")), len(answers("validation.parquet"))) == (4, 1)
     assert_refused(prepare("--eval-split", "eval", evaluation=0), "has no 'eval' dataset")

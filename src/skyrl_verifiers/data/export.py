@@ -77,10 +77,13 @@ class _Exporter:
         try:
             splits = self._write_splits(validation_only)
         except EvaluationOnly as error:
-            if not validation_only:
+            if validation_only:
+                self._write_validation(error.split)
+                splits = {"method": "separate", "train": None, "validation": error.split.name, "overlap": 0}
+            elif self.request.train_split or self.request.eval_split:  # The splits that were asked for cannot be had.
                 raise
-            self._write_validation(error.split)
-            splits = {"method": "separate", "train": None, "validation": error.split.name, "overlap": 0}
+            else:
+                splits = self._split_evaluation(error.split)
         if self.files.keys() == {TRAIN_FILE, VALIDATION_FILE}:
             alike = count_overlap(read_tasks(self.folder / TRAIN_FILE), read_tasks(self.folder / VALIDATION_FILE))
             if text := alike.about_prompts():
@@ -89,6 +92,8 @@ class _Exporter:
         described["fingerprint"] = fingerprint
         manifest = Manifest(described, self.request, splits, self.files, inputs, self.single_turn)
         write_manifest(self.folder, manifest)
+        if text := manifest.about_splits():
+            self.reporter.warn(text)
         return manifest
 
     def _write_splits(self, validation_only: bool) -> dict[str, Any]:
@@ -108,6 +113,14 @@ class _Exporter:
         if overlap:
             self.reporter.note(f"Left out {count(overlap, 'training task')} for repeating a validation task.")
         return {"method": method, "train": train.name, "validation": validation and validation.name, "overlap": overlap}
+
+    def _split_evaluation(self, split: Split) -> dict[str, Any]:
+        with inspecting(self.environment, args=split.args) as worker:
+            stream = self._stream(worker, split)
+            self.single_turn = stream.single_turn
+            overlap = self._write_train(stream, split, None)
+        method = "hold_out" if self.request.num_eval else "train_only"
+        return {"method": method, "train": split.name, "validation": None, "overlap": overlap, "evaluation_only": True}
 
     def _write_validation(self, split: Split) -> Spool:
         with inspecting(self.environment, args=split.args) as worker:

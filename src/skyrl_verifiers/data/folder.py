@@ -38,6 +38,16 @@ class Manifest:
     single_turn: bool | None = None
     """Whether the model sees nothing but a training task's prompt. None if that was not recorded."""
 
+    def about_splits(self) -> str | None:
+        if not self.splits.get("evaluation_only"):
+            return None
+        part = "all of them" if self.splits["method"] == "train_only" else "a part of them, and validation the rest"
+        return (
+            f"{self.environment['name']} offers only evaluation tasks ('{self.splits['train']}'), so training takes "
+            f"{part}. A trained model's score on the whole of that benchmark would mislead. If it has a training "
+            "split, name that with `skyvf prepare --train-split NAME`."
+        )
+
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     write_record(folder / MANIFEST_FILE, FORMAT_VERSION, asdict(manifest))

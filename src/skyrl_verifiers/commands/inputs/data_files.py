@@ -96,6 +96,8 @@ def _find(member: Member, own: Path, reporter: Reporter, validation_only: bool =
         reporter.note(f"{reason}, so this run exports its own.")
     elif manifest:
         _check_unchanged(folder, manifest)
+        if text := manifest.about_splits():
+            reporter.warn(text)
         return member, folder
     elif not validation_only and not (folder / VALIDATION_FILE).exists():
         reporter.note(f"Nothing is prepared in {folder}, so exporting the tasks there.")
