@@ -18,6 +18,7 @@ PARTS = {
     "training": ("training", "step"),
     "scaling": ("scaling", "rollouts"),
     "export": ("scaling", "export"),
+    "sandbox": ("sandboxes", "start"),
     "soak": ("soak", "soak"),
 }
 

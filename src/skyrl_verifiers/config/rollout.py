@@ -1,9 +1,9 @@
 """The `rollout.*` keys, which SkyRL's `GeneratorConfig` has no place for, and what rollouts refuse of that config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from skyrl_verifiers.errors import UserError, did_you_mean, require_positive
+from skyrl_verifiers.errors import UserError, did_you_mean, require_choice, require_positive
 
 if TYPE_CHECKING:
     from skyrl.train.config import GeneratorConfig
@@ -21,6 +21,36 @@ SAMPLING_KEYS = frozenset(
 )
 
 
+SANDBOX_RUNTIMES = ("auto", "bubblewrap", "podman", "docker", "prime")
+
+
+@dataclass(frozen=True)
+class SandboxOptions:
+    runtime: str = "auto"
+    """What runs a sandbox: `bubblewrap`, `podman`, `docker`, or `prime` for Prime's cloud. `auto` takes Podman or
+    Docker if the environment names an image and one of them works, and otherwise bubblewrap."""
+    memory_gb: float = 4.0
+    """Memory for all the processes of one sandbox."""
+    disk_gb: float = 1.0
+    """Room for the files of one sandbox. Under bubblewrap they are kept in memory."""
+    max_processes: int = 256
+    """Processes and threads in one sandbox."""
+    command_timeout: float | None = None
+    """Seconds for one command, unless the environment allows fewer. None means half of `rollout.env_timeout`."""
+    output_mb: float = 1.0
+    """How much of a command's output is kept, and as much of its errors. The middle is left out."""
+    keep_undeleted: bool = False
+    """Let a sandbox that the environment does not delete outlive its episode, for one that shares sandboxes."""
+
+    def __post_init__(self) -> None:
+        require_choice("rollout.sandbox.runtime", self.runtime, SANDBOX_RUNTIMES)
+        require_positive("rollout.sandbox.", **_numbers(self))
+
+
+def _numbers(options: object) -> dict[str, float]:
+    return {name: value for name, value in vars(options).items() if type(value) in (int, float)}
+
+
 @dataclass(frozen=True)
 class RolloutOptions:
     max_turns: int | None = None
@@ -30,7 +60,7 @@ class RolloutOptions:
     append_only: bool = True
     """Extend the tokens of earlier turns. If false, the chat template renders the whole history for each turn."""
     allow_code_execution: bool = False
-    """Let the policy's commands and code run on this machine, inside the worker's confinement."""
+    """Run a v1 agent's commands in the worker itself, and not in a sandbox of the episode's own."""
     num_workers: int | None = None
     """Processes for each environment. None means one for every four cores, up to eight."""
     max_concurrent: int | None = None
@@ -49,13 +79,14 @@ class RolloutOptions:
     """Steps in a row with too many failures, or with nothing to train on, after which a run saves and stops."""
     renderer: str = "auto"
     """The chat format: how messages become tokens, and how replies are read. `auto` chooses by the model's files."""
+    sandbox: SandboxOptions = field(default_factory=SandboxOptions)
 
     def __post_init__(self) -> None:
         if self.max_retries < 0:
             raise UserError(f"rollout.max_retries is {self.max_retries}. Give 0 or more.")
         if not 0 <= self.max_failed_share <= 1:
             raise UserError(f"rollout.max_failed_share is {self.max_failed_share}. Give a share from 0 to 1.")
-        numbers = {name: value for name, value in vars(self).items() if not isinstance(value, bool | str)}
+        numbers = _numbers(self)
         require_positive("rollout.", **{name: value for name, value in numbers.items() if name not in MAY_BE_ZERO})
 
 

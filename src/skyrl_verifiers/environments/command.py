@@ -9,9 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from skyrl_verifiers.environments.confinement.sandboxes import Sandbox, chosen_sandbox
+from skyrl_verifiers.config.rollout import RolloutOptions
+from skyrl_verifiers.environments.confinement.sandboxes import Confinement, chosen_sandbox
 from skyrl_verifiers.environments.confinement.view import View, bytecode_folder, cache_variables, confirmed, view_of
 from skyrl_verifiers.environments.environment import Environment
+from skyrl_verifiers.environments.sandbox.offer import offering_sandboxes, sandbox_settings
 from skyrl_verifiers.environments.variables import ALLOW_VARIABLES, all_variables, passed_variables
 from skyrl_verifiers.files import locked
 from skyrl_verifiers.worker.keys import remember_keys
@@ -25,6 +27,8 @@ NEEDS_A_LOGIN = re.compile(r"\bgated (dataset|repo)|GatedRepo|DatasetNotFoundErr
 class Command:
     argv: list[str]
     variables: dict[str, str]
+    sandbox: dict[str, Any]
+    """The settings of the worker's sandboxes, with the `descriptor` that it must inherit in order to ask for one."""
     folder: Path | None = None
     view: View | None = None
     """None if the worker is not confined."""
@@ -60,28 +64,33 @@ def in_use(environment: Environment) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def worker_command(environment: Environment, args: dict[str, Any]) -> Iterator[Command]:
-    """The worker's virtualenv and its scratch folder last as long as the block."""
+def worker_command(
+    environment: Environment, args: dict[str, Any], sandbox: dict[str, Any] | None = None
+) -> Iterator[Command]:
+    """The worker's virtualenv, its scratch folder and its sandboxes last as long as the block."""
     remember_keys(args)
     argv = [str(environment.python), "-P", str(LAUNCHER)]
-    with in_use(environment):
+    sandbox = sandbox or sandbox_settings(RolloutOptions())
+    with in_use(environment), offering_sandboxes(environment, sandbox) as descriptor:
+        sandbox = {**sandbox, "descriptor": descriptor}
         if (confine := chosen_sandbox()) is None:
-            yield Command(argv, _for_python(environment, all_variables()))
+            yield Command(argv, _for_python(environment, all_variables()), sandbox)
             return
         view = view_of(environment, args)
         with tempfile.TemporaryDirectory(prefix="skyvf-", ignore_cleanup_errors=True) as scratch:
-            sandbox = confine(view, Path(scratch).resolve())
+            confined = confine(view, Path(scratch).resolve())
             variables = _for_python(environment, passed_variables(environment, args)) | cache_variables(view)
-            variables |= {"HOME": str(sandbox.home), "TMPDIR": str(sandbox.temporary), "PWD": str(sandbox.folder)}
+            variables |= {"HOME": str(confined.home), "TMPDIR": str(confined.temporary), "PWD": str(confined.folder)}
             if environment.build:
                 variables["PYTHONPYCACHEPREFIX"] = str(bytecode_folder(environment.build))
-            folders = {sandbox.home: Path.home(), sandbox.folder: Path.cwd()}
-            yield Command([*sandbox.prefix, *argv], variables, sandbox.folder, view, _roots(view, sandbox), folders)
+            folders = {confined.home: Path.home(), confined.folder: Path.cwd()}
+            argv = [*confined.prefix, *argv]
+            yield Command(argv, variables, sandbox, confined.folder, view, _roots(view, confined), folders)
 
 
-def _roots(view: View, sandbox: Sandbox) -> dict[str, str]:
+def _roots(view: View, confined: Confinement) -> dict[str, str]:
     read = [path for path in view.read if not view.allows(path, write=True)]
-    modes = (("scratch", sandbox.scratch), ("read", read), ("write", view.write))
+    modes = (("scratch", confined.scratch), ("read", read), ("write", view.write))
     return {str(one): mode for mode, paths in modes for path in paths for one in (path, path.resolve())}
 
 

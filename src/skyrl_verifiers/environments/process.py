@@ -69,11 +69,13 @@ def inspecting(
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
+            pass_fds=[command.sandbox["descriptor"]],
             start_new_session=True,
         ) as process,
     ):
         assert process.stdin is not None and process.stdout is not None
-        setup = {"op": "describe", "modules": modules or [environment.module], "roots": command.roots}
+        setup: dict[str, Any] = {"op": "describe", "modules": modules or [environment.module], "roots": command.roots}
+        setup["sandbox"] = command.sandbox
         try:
             yield Inspection(process.stdin, _answers(environment.name, process, command, log), setup)
             # Closing its pipes ends a worker through its exit handlers, in which an environment tears down.

@@ -174,7 +174,7 @@ class Worker:
         remember(setup["secret"])
         try:
             with ExitStack() as stack:
-                command = stack.enter_context(worker_command(environment, setup["args"]))
+                command = stack.enter_context(worker_command(environment, setup["args"], setup.get("sandbox")))
                 process = await asyncio.create_subprocess_exec(
                     *command.argv,
                     env=command.variables,
@@ -183,11 +183,13 @@ class Worker:
                     stdout=asyncio.subprocess.PIPE,
                     stderr=stack.enter_context(redacting(log)),
                     limit=LONGEST_LINE,
+                    pass_fds=[command.sandbox["descriptor"]],
                     start_new_session=True,
                 )
                 watching = asyncio.create_task(self._watch_memory(process.pid, setup.get("memory_gb")))
                 try:
-                    _send(process, {"op": "serve", "modules": [environment.module], "roots": command.roots, **setup})
+                    place = {"roots": command.roots, "sandbox": command.sandbox}
+                    _send(process, {"op": "serve", "modules": [environment.module], **setup, **place})
                     await self._read(process, command)
                 finally:
                     self.ended = True

@@ -15,6 +15,7 @@ from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.data.tasks import Item, task_of
 from skyrl_verifiers.environments.install import find_installed
 from skyrl_verifiers.environments.process import WorkerError
+from skyrl_verifiers.environments.sandbox.offer import sandbox_settings
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
@@ -78,6 +79,7 @@ class Runner:
         self._options = replace(options, max_concurrent=self._most_at_once)
         self._asked_for = 0
         self._have_raised: set[str] = set()
+        self._have_warned: set[str] = set()
         self._slots = asyncio.Semaphore(self._most_at_once)
         self._admitting = asyncio.Lock()
         self._serving = asyncio.Event()
@@ -135,6 +137,7 @@ class Runner:
                 "allow_code": self._options.allow_code_execution,
                 "retries": self._options.max_retries,
                 "memory_gb": self._options.max_worker_memory_gb,
+                "sandbox": sandbox_settings(self._options),
             }
             environment = find_installed(Store(), task.environment, self._reporter, setup["args"])
             pool = self._pools[key] = self._placement.pool(environment, setup, self._options, self._log)
@@ -259,6 +262,9 @@ class Runner:
             if session.refusal:
                 raise session.refusal
         for outcome in outcomes:
+            for warning in sorted({*outcome.warnings} - self._have_warned):
+                self._have_warned.add(warning)
+                self._reporter.warn(warning)
             if outcome.fatal:
                 raise UserError(outcome.error)
         turns = [[call.turn for call in session.calls.values() if call.turn] for session in sessions]

@@ -25,6 +25,8 @@ from skyrl_verifiers.worker import denials
 from skyrl_verifiers.worker.adapter import Adapter, Play
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import generate_datasets_anew, import_environment
+from skyrl_verifiers.worker.sandbox.episodes import with_sandboxes
+from skyrl_verifiers.worker.sandbox.prime_internals import use_sandboxes
 from skyrl_verifiers.worker.tasks import LoadedTask, content_hash, stored_text
 from skyrl_verifiers.worker.trial import play_trial
 from skyrl_verifiers.worker.wire import (
@@ -104,6 +106,7 @@ def _explain(error: BaseException, modules: list[str]) -> str:
 def _do(setup: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
     # An environment may shuffle as it loads and store only an index in each row, so it must always load alike.
     _seed(0)
+    use_sandboxes(setup["sandbox"], setup["modules"])
     gc.disable()  # Collecting takes a third of the time of importing Verifiers, and finds nothing.
     module, adapter = import_environment(setup["modules"])
     gc.freeze()
@@ -190,6 +193,7 @@ async def _serve(adapter: Adapter, setup: dict[str, Any], channel: Channel, inbo
             gc.collect()  # Full collections are otherwise rare, and between batches nobody waits for one.
 
     async with adapter.serving(keys.args, setup["base_url"], setup["allow_code"], setup["retries"]) as play:
+        play = with_sandboxes(play)
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
         _seed(None)  # Workers must not all play the same "random" moves.

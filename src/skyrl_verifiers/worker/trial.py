@@ -12,6 +12,7 @@ from typing import Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import Adapter, NotAllowed
+from skyrl_verifiers.worker.sandbox.episodes import with_sandboxes
 from skyrl_verifiers.worker.scripted_server import CALLS_A_TOOL, EPISODES, ScriptedServer
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Outcome, TrialResult
 
@@ -31,6 +32,7 @@ def play_trial(adapter: Adapter, module: str, args: dict[str, Any]) -> TrialResu
 
     async def play() -> TrialResult:
         async with adapter.serving(args, f"{server.url}/v1", allow_code=False, retries=0) as play_group:
+            play_group = with_sandboxes(play_group)
             server.divert_paid_calls()
             with _deadline(SECONDS[adapter.api]):
                 outcomes = await play_group(payload, list(EPISODES))
@@ -53,7 +55,7 @@ def play_trial(adapter: Adapter, module: str, args: dict[str, Any]) -> TrialResu
 def _result(outcomes: list[Outcome], with_tools: list[Outcome], api: str) -> TrialResult:
     for outcome in outcomes:
         if outcome.error:  # A reward may raise on the scripted reply, and on no reply of a real model.
-            return TrialResult(outcome.error, tolerable=outcome.in_scoring or api == "v1")
+            return TrialResult(outcome.error, tolerable=outcome.in_scoring or outcome.fatal or api == "v1")
         if not any(agent.calls for agent in outcome.agents):
             return TrialResult("It kept no record of its model calls.", tolerable=api == "v1")
         for name, error in (item for agent in outcome.agents for item in agent.reward_errors.items()):

@@ -1,6 +1,7 @@
 """What a worker and its parent say to each other: a JSON object a line, on the worker's standard input and output.
 
-The parent's first line names the environment's `modules`, the `roots` that the worker may reach, and an `op`:
+The parent's first line names the environment's `modules`, the `roots` that the worker may reach, the settings of its
+`sandbox`, and an `op`:
 
 - `describe` answers with a `Description`. If `{"args", "parts"}` follows, that is answered by a header,
   a line for each task, and `{"end": true}`. If `{"args", "trial": true}` follows, the answer is a `TrialResult`.
@@ -15,6 +16,7 @@ A worker that fails answers `{"error"}`. The worker exits when its input closes,
 
 import json
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -39,6 +41,15 @@ GATEWAY_KEY_VARIABLE = "SKYVF_GATEWAY_API_KEY"
 YOUNG_OBJECTS = 20_000
 # How long a sound worker gets for its environment's clean-up and teardown, which may have sandboxes to delete.
 TEARDOWN_SECONDS = 60
+
+ALLOW_NETWORK = "SKYVF_ALLOW_NETWORK"
+# Where a sandbox sees the Python packages that were installed for it.
+SANDBOX_PACKAGES = "/opt/packages"
+# A name with extras and versions. It cannot be an option, an address, or the name of a file.
+PLAIN_REQUIREMENT = re.compile(
+    r"(?!.*\.(whl|zip|tar|t?[gblx]z2?|zst|lzma|egg)\b)[a-z0-9][\w.-]*(\[[\w,-]+\])?( ?,? ?[<>=!~]=? ?\d[\w.*+]*)*",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -113,6 +124,8 @@ class Outcome:
     """Whether its reward depends on the other episodes that it was played with."""
     rescored: list[Fault] = field(default_factory=list)
     """The scorer's failures after which the transcript was scored again."""
+    warnings: list[str] = field(default_factory=list)
+    """For the user, who is shown each once."""
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":

@@ -1,4 +1,4 @@
-"""The ways to hold a worker to its view: bubblewrap, Landlock, and the sandbox of macOS."""
+"""The ways to hold a worker to its view: bubblewrap, Landlock, and Seatbelt on macOS."""
 
 import json
 import os
@@ -19,7 +19,7 @@ DEVICES = ("null", "zero", "full", "random", "urandom", "tty", "ptmx", "shm")
 
 
 @dataclass(frozen=True)
-class Sandbox:
+class Confinement:
     prefix: list[str]
     """What goes before the worker's command."""
     home: Path
@@ -30,7 +30,7 @@ class Sandbox:
     """Where it can write freely. All of that goes when it ends."""
 
 
-def bubblewrap(view: View, scratch: Path) -> Sandbox:
+def bubblewrap(view: View, scratch: Path) -> Confinement:
     """The scratch folder is the root, so the home and current folders keep their paths, and start empty."""
     home, folder, temporary = Path.home().resolve(), Path.cwd(), Path("/tmp")
     words = [shutil.which("bwrap") or "bwrap", "--unshare-all", "--share-net", "--cap-drop", "ALL"]
@@ -52,17 +52,17 @@ def bubblewrap(view: View, scratch: Path) -> Sandbox:
         words += [kind, str(path), str(path)]
     # All else ends with process 1. Bubblewrap's own would outlive the worker, and hold its pipes open.
     words += ["--chdir", str(folder), "--as-pid-1", "--", "/bin/sh", "-c", '"$@"; exit $?', "sh"]
-    return Sandbox(words, home, temporary, folder, [Path("/")])
+    return Confinement(words, home, temporary, folder, [Path("/")])
 
 
-def landlock(view: View, scratch: Path) -> Sandbox:
+def landlock(view: View, scratch: Path) -> Confinement:
     devices = [path for name in DEVICES if (path := Path("/dev", name)).exists()]
     rules = {"read": [*view.read, Path("/proc")], "write": [*view.write, *devices, scratch], "listed": view.listed}
     script = Path(__file__).with_name("landlock.py")
     return _in_place([sys.executable, "-I", "-S", str(script), json.dumps(rules, default=str)], view, scratch)
 
 
-def seatbelt(view: View, scratch: Path) -> Sandbox:
+def seatbelt(view: View, scratch: Path) -> Confinement:
     """Paths go in as parameters, so that none is read as a part of the profile."""
     paths = [*view.read, *view.write, scratch, Path("/dev")]
     words = ["/usr/bin/sandbox-exec"]
@@ -79,25 +79,25 @@ def seatbelt(view: View, scratch: Path) -> Sandbox:
     return _in_place([*words, "-p", "\n".join(rules)], view, scratch)
 
 
-SANDBOXES: dict[str, Callable[[View, Path], Sandbox]] = {
+CONFINERS: dict[str, Callable[[View, Path], Confinement]] = {
     "bubblewrap": bubblewrap,
     "landlock": landlock,
     "seatbelt": seatbelt,
 }
 
 
-def chosen_sandbox() -> Callable[[View, Path], Sandbox] | None:
+def chosen_sandbox() -> Callable[[View, Path], Confinement] | None:
     """The first that works here. None only if the user has turned confinement off."""
     wanted = os.environ.get(CONFINE) or "auto"
     if wanted == OFF:
         return None
-    if wanted not in ("auto", *SANDBOXES):
-        raise UserError(f"{CONFINE} is '{wanted}'. Give auto, {', '.join(SANDBOXES)} or {OFF}.")
+    if wanted not in ("auto", *CONFINERS):
+        raise UserError(f"{CONFINE} is '{wanted}'. Give auto, {', '.join(CONFINERS)} or {OFF}.")
     names = ["seatbelt"] if sys.platform == "darwin" else ["bubblewrap", "landlock"]
     problems = []
     for name in names if wanted == "auto" else [wanted]:
         if (problem := _problem(name)) is None:
-            return SANDBOXES[name]
+            return CONFINERS[name]
         problems.append(f"\n  {name}: {problem}")
     raise UserError(
         f"Environment code cannot be confined on this machine:{''.join(problems)}\nInstall bubblewrap and allow user "
@@ -110,7 +110,7 @@ def chosen_sandbox() -> Callable[[View, Path], Sandbox] | None:
 def _problem(name: str) -> str | None:
     """Hosts forbid user namespaces and Landlock in many ways, so the only sure test is to run something."""
     with TemporaryDirectory() as scratch:
-        prefix = SANDBOXES[name](View(system_paths(), [], Path(scratch), False, []), Path(scratch)).prefix
+        prefix = CONFINERS[name](View(system_paths(), [], Path(scratch), False, []), Path(scratch)).prefix
         try:
             done = subprocess.run([*prefix, "/bin/sh", "-c", ":"], capture_output=True, text=True, errors="replace")
         except OSError as error:
@@ -123,7 +123,7 @@ def _cache_links(home: Path) -> list[Path]:
     return [home / ".cache", home / "nltk_data"]
 
 
-def _in_place(prefix: list[str], view: View, scratch: Path) -> Sandbox:
+def _in_place(prefix: list[str], view: View, scratch: Path) -> Confinement:
     """Without mounts, the home is a new folder with links to what the worker may reach of the user's."""
     home, temporary, folder = (scratch / name for name in ("home", "tmp", "work"))
     for path in (home, temporary, folder):
@@ -137,4 +137,4 @@ def _in_place(prefix: list[str], view: View, scratch: Path) -> Sandbox:
     if view.allows(Path.home(), write=True):
         home = Path.home()
     # A relative path must lead where the user meant. Failing any, the worker gets a folder that it can write to.
-    return Sandbox(prefix, home, temporary, Path.cwd() if view.near_current_folder else folder, [scratch])
+    return Confinement(prefix, home, temporary, Path.cwd() if view.near_current_folder else folder, [scratch])

@@ -1,4 +1,4 @@
-"""What a confined worker sees of this machine, whichever sandbox enforces it."""
+"""What a confined worker sees of this machine, whatever enforces that."""
 
 import hashlib
 import os
@@ -75,7 +75,7 @@ def view_of(environment: Environment, args: dict[str, Any]) -> View:
     cache = _made(cache_folder(environment))
     named = [Path(path) for name in PATH_VARIABLES for path in os.environ.get(name, "").split(os.pathsep) if path]
     users = readable_paths(args)
-    read = [*system_paths(), *_python(environment), PACKAGE, *folders, *named, *users]
+    read = [*system_paths(), *python_paths(environment), PACKAGE, *folders, *named, *users]
     write = [cache, *Path("/dev").glob("nvidia*"), *granted_paths(ALLOW_WRITE)]
     if environment.build:
         write.append(bytecode_folder(environment.build))
@@ -126,7 +126,7 @@ def system_paths() -> list[Path]:
     return [path for path in (*Path("/usr").glob("*"), *map(Path, SYSTEM)) if path.exists() and path.name != "src"]
 
 
-def _python(environment: Environment) -> list[Path]:
+def python_paths(environment: Environment) -> list[Path]:
     """The virtualenv, and the interpreter behind it. Its prefix may be ~/.local, so that is not shown whole."""
     interpreter = environment.python.resolve()
     parts = [interpreter.parents[1] / name for name in ("bin", "lib", "lib64", "include", "ssl", "Python", "Resources")]

@@ -18,6 +18,7 @@ from skyrl_verifiers.worker.v1.internals import (
     connect_mcp,
     message_to_wire,
 )
+from skyrl_verifiers.worker.v1.sandbox_runtime import SandboxRuntime
 from skyrl_verifiers.worker.wire import OUT_OF_TOKENS
 
 # Verifiers finds a harness by importing its id and reading `__all__`.
@@ -27,7 +28,7 @@ __all__ = ["ChatHarness"]
 REFUSED_KEY = "skyvf_command_refused"
 COMMAND_REFUSED = (
     "The environment runs commands in its runtime after the policy has replied, so they may hold the policy's code, "
-    "and the runtime is this machine. Give its agent a container (env.args.AGENT.runtime.type=docker), or set "
+    "and the runtime is the worker itself. Leave env.args.AGENT.runtime out, so that it gets a sandbox, or set "
     "rollout.allow_code_execution=true."
 )
 
@@ -64,6 +65,8 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
     ) -> vf.ProgramResult:
         if not self.allow_code and runtime.type == "subprocess":
             _refuse_commands(runtime, trace)
+        if isinstance(runtime, SandboxRuntime):
+            mcp_urls = {name: await runtime.worker_url(url) for name, url in mcp_urls.items()}
         messages = self._opening(data)
         async with AsyncExitStack() as stack:
             specs = {name: {"url": url, "timeout": self.config.tool_timeout} for name, url in mcp_urls.items()}

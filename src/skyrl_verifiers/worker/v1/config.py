@@ -3,6 +3,7 @@
 Left alone, Verifiers gives an agent the `bash` harness and a sandbox in Prime's cloud.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlparse
@@ -12,10 +13,16 @@ from pydantic import BaseModel, ValidationError
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import NotAllowed, refuse_unknown
+from skyrl_verifiers.worker.sandbox import link
+from skyrl_verifiers.worker.sandbox.episodes import require_sandboxes
+from skyrl_verifiers.worker.sandbox.prime_internals import restore_prime
 from skyrl_verifiers.worker.v1 import chat_harness
-from skyrl_verifiers.worker.v1.internals import resolve_api_key, runtime_is_local
+from skyrl_verifiers.worker.v1.internals import resolve_api_key
+from skyrl_verifiers.worker.v1.sandbox_internals import is_sandboxed, task_type, use_local_sandboxes
+from skyrl_verifiers.worker.v1.sandbox_runtime import LocalSandboxConfig
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
+USES_ITS_RUNTIME = re.compile(r"\bruntime\.(run\w*|open_process|prepare_uv_script|read|write)\(")
 
 
 def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
@@ -42,42 +49,58 @@ def with_safe_agents(config: vf.EnvConfig, args: dict[str, Any], allow_code: boo
                 f"'{name}' calls a model at {client.base_url}, and its key is not set. Export {client.api_key_var}, "
                 "or give it another base_url and api_key_var in the environment's arguments."
             )
-    default_harness = vf.default_agent_harness(config.taskset.id)
     agents = {
-        name: _safe_agent(name, agent, default_harness, "runtime" in (args.get(name) or {}), allow_code)
+        name: _safe_agent(name, agent, config.taskset.id, "runtime" in (args.get(name) or {}), allow_code)
         for name, agent in config
         if isinstance(agent, vf.AgentConfig)
     }
+    chosen = {*_runtime_types(args), *([] if link.is_local() else ["prime"])}
+    if "prime" in chosen:
+        restore_prime()
+    use_local_sandboxes(config, chosen)
+    sandboxed = [agent for agent in agents.values() if is_sandboxed(agent.runtime, chosen)]
+    if sandboxed and (USES_ITS_RUNTIME.search(link.own_code()) or any(map(_executes_code, sandboxed))):
+        require_sandboxes("To run the code in the worker itself, set rollout.allow_code_execution=true.")
     return config.model_copy(update=agents)
 
 
 def _safe_agent(
-    name: str, agent: vf.AgentConfig, default_harness: vf.HarnessConfig, user_chose_runtime: bool, allow_code: bool
+    name: str, agent: vf.AgentConfig, taskset: str, user_chose_runtime: bool, allow_code: bool
 ) -> vf.AgentConfig:
     if agent.model is not None and agent.client is None:
         raise NotAllowed(
             f"The agent '{name}' asks for the model {agent.model} but names no endpoint. Set env.args.{name}.client."
             f"base_url and api_key_var, or set env.args.{name}.model=null to let the policy play it."
         )
-    runtime = agent.runtime if "runtime" in agent.model_fields_set else vf.SubprocessConfig()
-    if not runtime_is_local(runtime) and not user_chose_runtime:
-        raise NotAllowed(
-            f"The agent '{name}' would send its episodes to the remote runtime '{runtime.type}'. To allow that, set "
-            f"env.args.{name}.runtime.type={runtime.type}. To keep them here, set it to docker."
-        )
+    runtime, harness = agent.runtime, agent.harness or vf.default_agent_harness(taskset)
+    named = "runtime" in agent.model_fields_set and not isinstance(runtime, vf.SubprocessConfig)
+    # Where a container is asked for, Verifiers' default harness is how the policy would use it.
+    wants_container = named or task_type(taskset).NEEDS_CONTAINER
+    denied_a_shell = agent.harness is None and harness.id == "bash" and not wants_container
+    if not (user_chose_runtime or named):
+        default = LocalSandboxConfig(denied_a_shell=denied_a_shell) if link.is_local() else vf.PrimeConfig()
+        runtime = vf.SubprocessConfig() if allow_code and not wants_container else default
     on_host = isinstance(runtime, vf.SubprocessConfig)
-    harness = agent.harness or default_harness
-    unset = agent.harness is None and default_harness.id == "bash"
-    if unset or (harness.id == "null" and on_host):
-        if not on_host:  # A sandbox was asked for, and the harness is how the policy would use it.
-            return agent
+    if denied_a_shell or (harness.id == "null" and (on_host or not user_chose_runtime)):
         harness = vf.HarnessConfig(id=chat_harness.ID, tool_timeout=harness.tool_timeout)
-    if on_host and vf.load_harness(harness).EXECUTES_CODE and not allow_code:
+    agent = agent.model_copy(update={"harness": harness, "runtime": runtime})
+    if on_host and _executes_code(agent) and not allow_code:
         raise NotAllowed(
-            f"The harness '{harness.id}' of the agent '{name}' would let the policy run commands on this machine. Give "
-            f"it a container with env.args.{name}.runtime.type=docker, or set rollout.allow_code_execution=true."
+            f"The harness '{harness.id}' of the agent '{name}' would let the policy run commands in the worker. Leave "
+            f"env.args.{name}.runtime out, so that it gets a sandbox, or set rollout.allow_code_execution=true."
         )
-    return agent.model_copy(update={"harness": harness, "runtime": runtime})
+    return agent
+
+
+def _executes_code(agent: vf.AgentConfig) -> bool:
+    return vf.load_harness(agent.harness).EXECUTES_CODE
+
+
+def _runtime_types(args: dict[str, Any]) -> Iterator[str]:
+    """Those that the user has given to an agent or a toolset."""
+    for name, value in args.items():
+        if isinstance(value, dict):
+            yield from [value["type"]] if name == "runtime" and "type" in value else _runtime_types(value)
 
 
 def _clients(value: Any, path: str) -> Iterator[tuple[str, vf.BaseClientConfig]]:

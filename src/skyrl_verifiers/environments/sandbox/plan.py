@@ -1,0 +1,39 @@
+"""What the kinds of sandbox have in common."""
+
+from dataclasses import dataclass
+from subprocess import Popen
+
+
+class CannotStart(Exception):
+    """`fatal` says that only the user can cure it."""
+
+    def __init__(self, message: str, fatal: bool = False) -> None:
+        super().__init__(message)
+        self.fatal = fatal
+
+
+def await_ready(process: Popen[bytes], problem: str) -> None:
+    """A sandbox's first process prints this word. What comes before it is the reason, if it never does."""
+    assert process.stdout is not None
+    said = b""
+    while (line := process.stdout.readline()) != b"ready\n":
+        if not line:
+            raise CannotStart(f"{problem} {said.decode(errors='replace').strip()[-500:]}".strip())
+        said += line
+
+
+@dataclass(frozen=True)
+class SandboxPlan:
+    """What the user allows a worker's sandboxes. The worker has no say in it."""
+
+    runtime: str
+    network: bool
+    memory: int
+    disk: int
+    processes: int
+    packages: str
+    """The folder of the packages that were installed for this environment's sandboxes."""
+    environment: list[str]
+    """Its virtualenv, which only a sandbox for one of its tool servers sees."""
+    private: list[str]
+    """Folders that stay hidden even if they lie among the system's."""

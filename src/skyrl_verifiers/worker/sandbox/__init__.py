@@ -1,0 +1,1 @@
+"""Give an environment local sandboxes. `environments.sandbox` makes them, and describes the messages."""

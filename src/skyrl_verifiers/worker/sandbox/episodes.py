@@ -1,0 +1,88 @@
+"""Tie sandboxes to the episodes that use them: they end with those, and their failures are those episodes'."""
+
+import re
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+from skyrl_verifiers.worker.adapter import NotAllowed, Play
+from skyrl_verifiers.worker.sandbox import link
+from skyrl_verifiers.worker.sandbox.link import SandboxFailure
+from skyrl_verifiers.worker.sandbox.process import off_loop
+from skyrl_verifiers.worker.wire import Outcome
+
+USES_PRIME = re.compile(r"SandboxClient\(|SandboxEnv\b|PythonEnv\b|SandboxMixin\b")
+
+
+@dataclass(eq=False)
+class Tenancy:
+    """Episodes that are played and scored together."""
+
+    on_leaving: list[Callable[[], None]] = field(default_factory=list)
+    failure: SandboxFailure | None = None
+    ended: bool = False
+
+    def leave(self) -> None:
+        for release in self.on_leaving:
+            release()
+
+
+_TENANCY: ContextVar[Tenancy | None] = ContextVar("tenancy", default=None)
+
+
+def current_tenancy() -> Tenancy | None:
+    tenancy = _TENANCY.get()
+    return None if tenancy is None or tenancy.ended else tenancy
+
+
+def noted(failure: SandboxFailure, *tenants: Tenancy) -> SandboxFailure:
+    """Apart from the exception, which the environment may swallow."""
+    for tenancy in filter(None, [current_tenancy(), *tenants]):
+        tenancy.failure = tenancy.failure or failure
+    return failure
+
+
+def require_sandboxes(advice: str = "") -> None:
+    try:
+        link.ask({"check": True})[1].close()
+    except SandboxFailure as failure:
+        raise NotAllowed(f"{failure} {advice}".strip()) from None
+
+
+def with_sandboxes(play: Play) -> Play:
+    """For an environment that has loaded. If it will want a sandbox and none can start, that is raised now."""
+    if link.is_local() and USES_PRIME.search(link.own_code()):
+        require_sandboxes()
+
+    async def playing(payload: str, episode_ids: list[str]) -> list[Outcome]:
+        token = _TENANCY.set(tenancy := Tenancy())
+        try:
+            outcomes = await play(payload, episode_ids)
+        finally:
+            _TENANCY.reset(token)
+            tenancy.ended = True
+            if tenancy.on_leaving:
+                await off_loop(tenancy.leave)
+        if failure := tenancy.failure:
+            outcomes = [Outcome(error=str(failure), fatal=failure.fatal)] * len(outcomes)
+        return [replace(outcome, warnings=list(link.warnings)) for outcome in outcomes] if link.warnings else outcomes
+
+    return playing
+
+
+@cache
+def follow_into_threads() -> None:
+    """Environments call a blocking client through `run_in_executor`, which forgets whose episode it works for."""
+    submit = ThreadPoolExecutor.submit
+
+    def submitting(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        def work(tenancy: Tenancy | None) -> Any:
+            _TENANCY.set(tenancy)
+            return function(*args, **kwargs)
+
+        return submit(pool, work, _TENANCY.get())
+
+    ThreadPoolExecutor.submit = submitting  # type: ignore[method-assign, assignment]

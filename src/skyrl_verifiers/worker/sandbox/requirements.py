@@ -1,0 +1,27 @@
+"""Read what a command would have pip install."""
+
+import re
+import shlex
+
+from skyrl_verifiers.worker.wire import PLAIN_REQUIREMENT
+
+PIP_INSTALL = re.compile(r"\bpip3? +install +((?:(?<= )'[^'\n]*'|(?<= )\"[^\"\n]*\"|[^\n;&|<>'\"`)])*)")
+TAKE_A_VALUE = frozenset(
+    {"-r", "--requirement", "-c", "--constraint", "-e", "--editable", "-i", "--index-url", "--extra-index-url"}
+    | {"-f", "--find-links", "-t", "--target", "--root-user-action", "--progress-bar", "--timeout", "--retries"}
+)
+
+
+def pip_words(text: str) -> list[str]:
+    """The arguments of each `pip install` in a command or in source code."""
+    words = []
+    for match in PIP_INSTALL.finditer(text):
+        redirected = text[match.end() : match.end() + 1] == ">"
+        words += shlex.split((re.sub(r" \d$", "", match[1]) if redirected else match[1]).replace("\\", " "))
+    return words
+
+
+def requirements_among(words: list[str]) -> list[str]:
+    """Those that name a package of an index."""
+    named = (word for before, word in zip(["", *words], words, strict=False) if before not in TAKE_A_VALUE)
+    return [word for word in named if PLAIN_REQUIREMENT.fullmatch(word)]

@@ -1,0 +1,237 @@
+"""One sandbox, its limits, and whose fault its end is. Every program here stops by itself if a limit does not hold."""
+
+import json
+import socket
+import sys
+import time
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from support.packages import ROOT, running
+from support.sandboxes import ENGINE, agents, linked, stand_in
+
+from skyrl_verifiers.config.rollout import RolloutOptions, SandboxOptions
+from skyrl_verifiers.environments.sandbox.containers import full_name
+from skyrl_verifiers.environments.sandbox.offer import sandbox_settings
+from skyrl_verifiers.environments.sandbox.plan import CannotStart
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.worker.adapter import NotAllowed
+from skyrl_verifiers.worker.sandbox import link
+from skyrl_verifiers.worker.sandbox.episodes import require_sandboxes, with_sandboxes
+from skyrl_verifiers.worker.sandbox.link import SandboxFailure
+from skyrl_verifiers.worker.sandbox.prime_client import AsyncLocalSandboxClient
+from skyrl_verifiers.worker.sandbox.requirements import pip_words, requirements_among
+from skyrl_verifiers.worker.sandbox.sandbox import Sandbox, packages_folder
+from skyrl_verifiers.worker.wire import Outcome
+
+FORKS = """
+import os, time
+for made in range(200):
+    try:
+        if os.fork() == 0:
+            os.closerange(1, 3), time.sleep(20), os._exit(0)
+    except OSError:
+        break
+print(made)
+"""
+HOARDERS = "for n in 1 2 3 4; do python -c 'import time; x = b\"x\" * 60_000_000; time.sleep(2); print(1)' & done; wait"
+
+
+@pytest.fixture(autouse=True)
+def programs(tmp_path, monkeypatch):
+    stand_in(tmp_path / "bin", monkeypatch)
+    return tmp_path / "bin"
+
+
+@pytest.fixture
+def small():
+    with linked(memory_gb=0.15, disk_gb=0.02, max_processes=20, output_mb=0.001, command_timeout=20):
+        yield
+
+
+def sh(sandbox, command):
+    result = sandbox.run(["bash", "-c", command])
+    return result.status, "".join(result.texts).strip()
+
+
+def request(**fields):
+    return SimpleNamespace(model_dump=lambda: fields)
+
+
+async def played(episode):
+    async def play(payload, episode_ids):
+        await episode()
+        return [Outcome()]
+
+    (outcome,) = await with_sandboxes(play)("", ["one"])
+    return outcome
+
+
+def test_files_and_processes_last_between_commands_and_are_the_sandboxs_own(small):
+    one, other = Sandbox("", {"GIVEN": "yes"}), Sandbox("", {})
+    one.write("deep/file", data := bytes(range(256)) * 4000)
+    assert sh(one, "(while echo noise; do sleep 0.05; done) & echo $! > /pid; echo $GIVEN > /dev/stderr")[0] == 0
+    assert (one.read("/workspace/deep/file"), sh(one, "sleep 0.2; kill -0 $(cat /pid)")) == (data, (0, ""))
+    assert sh(other, "ls /pid deep 2> /dev/null; echo $GIVEN") == (0, "")
+    assert sh(one, "kill -9 -1 1; kill -INT 1; echo alive") == (0, "alive")
+    assert sh(one, "mkfifo pipe; setsid sleep 20 &") == (0, "")
+    with pytest.raises(FileNotFoundError):
+        one.read("pipe")
+    assert one.run(["echo", "a\0b"]).status == one.run(["no-such-program"]).status == 127
+    inside = [process for agent in agents() for process in (agent, *agent.children(recursive=True))]
+    one.close(), other.close()
+    assert len(inside) > 2 and not running(inside)
+
+
+def test_it_sees_no_file_variable_or_listener_of_ours_unless_the_network_is_granted(tmp_path, monkeypatch):
+    (diary := tmp_path / "diary").write_text("7")
+    monkeypatch.setenv("MY_KEY", "seven")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        call = f"echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"
+        with linked():
+            sandbox = Sandbox("", {})
+            reaches = (f"cat {diary}", f"ls {ROOT}", f"ls {sys.prefix}/lib/*/site-packages/torch", "env | grep seven")
+            changes = ("touch /usr/bin/new", "touch /opt/packages/new", "touch /dev/new", "unshare -U true")
+            assert [command for command in (*reaches, *changes, call) if sh(sandbox, command)[0] == 0] == []
+            assert sh(sandbox, "bash -lc 'python -c \"import sqlite3, ssl, ctypes\"'; id -u") == (0, "0")
+            assert sh(sandbox, "grep CapEff /proc/self/status") == (0, "CapEff:\t0000000000000000")
+        monkeypatch.setenv("SKYVF_ALLOW_NETWORK", "1")
+        with linked():
+            assert sh(Sandbox("", {}), call) == (0, "")
+
+
+def test_each_limit_holds_for_each_sandbox_alone(small):
+    sandbox, other = Sandbox("", {}), Sandbox("", {})
+    assert "MemoryError" in sh(sandbox, "python -c 'b\"x\" * 200_000_000'")[1]
+    assert 1 <= sh(sandbox, HOARDERS)[1].splitlines().count("1") <= 2
+    status, output = sh(sandbox, "echo first; head -c 50000000 /dev/zero; echo last; exit 3")
+    assert (status, output[:5], output[-4:], len(output) < 1100) == (3, "first", "last", True)
+    assert sandbox.finish(sandbox.start(["sh", "-c", "sleep 20 | cat"]), 0.1).timed_out
+    assert "No space left" in sh(sandbox, "head -c 50000000 /dev/zero > /tmp/big")[1]
+    assert 10 < int(sandbox.run(["python", "-c", FORKS]).stdout) < 20
+    assert sh(other, "head -c 10000000 /dev/zero > /tmp/big; python -c 'print(1)'") == (0, "1")
+    # Half of a file of tests must not pass for the whole.
+    sandbox.write("tests.py", b"#" * 100_000)
+    assert sh(sandbox, "python tests.py") == (137, "The sandbox was stopped, as it ran out of disk or processes.")
+    with pytest.raises(SandboxFailure, match=r"rollout\.sandbox\.disk_gb"):
+        other.write("data", bytes(15_000_000))
+
+
+async def test_a_sandbox_ends_with_its_episode_and_a_later_one_that_uses_it_fails(small):
+    client, made = AsyncLocalSandboxClient(), []
+
+    async def forgets():
+        made.append(await client.create(request(docker_image="some/image", start_command="echo up > /log; sleep 20")))
+        assert (await client.execute_command(made[0].id, "sleep 0.1; cat /log")).stdout == "up\n"
+
+    async def borrows():
+        with pytest.raises(SandboxFailure):
+            await client.execute_command(made[0].id, "true")
+
+    outcome = await played(forgets)
+    assert (outcome.error, agents()) == (None, [])
+    assert "do not use the image some/image" in outcome.warnings[0]
+    assert "rollout.sandbox.keep_undeleted" in (await played(borrows)).error
+    link.settings["keep_undeleted"] = True
+    made.clear()
+    await played(forgets)
+    assert (await client.execute_command(made[0].id, "true")).exit_code == 0
+
+
+async def test_what_the_machine_breaks_is_a_failure_even_if_the_error_is_swallowed(small):
+    client = AsyncLocalSandboxClient()
+
+    async def killed():
+        made = await client.create(request())
+        agents()[0].kill()
+        with pytest.raises(SandboxFailure):
+            await client.execute_command(made.id, "sleep 5")
+
+    async def badly_started():
+        await client.create(request(start_command="git clone /no/such/repository"))
+        while any(agent.children() for agent in agents()):
+            time.sleep(0.01)
+        time.sleep(0.2)
+
+    async def exposes():
+        with pytest.raises(SandboxFailure):
+            await client.expose("any", 80)
+
+    outcomes = [await played(episode) for episode in (killed, badly_started, exposes)]
+    assert [outcome.fatal for outcome in outcomes] == [False, True, True]
+    for outcome, cause in zip(outcomes, ("A sandbox broke", "SKYVF_ALLOW_NETWORK", "`expose`"), strict=True):
+        assert cause in outcome.error
+
+
+def test_nothing_starts_until_it_is_asked_for_and_all_ends_with_the_worker():
+    before = set(psutil.Process().children(recursive=True))
+    with linked():
+        assert set(psutil.Process().children(recursive=True)) <= before
+        sh(kept := Sandbox("", {}), "sleep 20 &")
+        started = set(psutil.Process().children(recursive=True)) - before
+    assert len(started) == 4 and not running(started) and not kept.closed
+
+
+def test_with_nothing_to_run_code_each_reason_is_given(programs, monkeypatch):
+    stand_in(programs, monkeypatch, bwrap="raise SystemExit('no user namespaces')")
+    with linked(), pytest.raises(NotAllowed, match=r"(?s)no user namespaces.*docker: no server.*runtime=prime"):
+        require_sandboxes()
+
+
+@pytest.mark.parametrize("engine", ["podman", "docker"])
+def test_an_image_goes_to_an_engine_that_works(engine, programs, monkeypatch):
+    stand_in(programs, monkeypatch, **{engine: ENGINE})
+    with linked(memory_gb=2):
+        assert not Sandbox("", {}).in_image
+        sandbox = Sandbox("python:3.11-slim", {"GIVEN": "a b"})
+        assert sandbox.in_image and not link.warnings
+        sandbox.write("file", b"data", str(programs))
+        assert sh(sandbox, f"cat {programs}/file; echo $GIVEN; exit 3") == (3, "dataa b")
+        assert sandbox.finish(sandbox.start(["sleep", "20"]), 0.5).timed_out
+        with pytest.raises(SandboxFailure, match="manifest unknown"):
+            Sandbox("missing", {})
+        next(programs.glob("skyvf-*")).unlink()
+        with pytest.raises(SandboxFailure, match="A sandbox broke"):
+            sh(sandbox, "true")
+    calls = [json.loads(line) for line in (programs / "calls").read_text().splitlines()]
+    started = " ".join(next(call for call in calls if call[0] == "run"))
+    for words in ("--network none", "--memory 2000000000", "--pids-limit 256", "docker.io/library/python:3.11-slim"):
+        assert words in started
+    assert calls[-1][0] == "rm"
+
+
+def test_a_worker_cannot_name_a_path_or_an_option(small):
+    assert full_name("localhost:5000/a/b:1") == "localhost:5000/a/b:1"
+    assert full_name("dir:home") == "docker.io/library/dir:home"
+    for image in ("--privileged", "dir:/home", "oci:5000/home", "/home", "a b"):
+        with pytest.raises(CannotStart):
+            full_name(image)
+    for requirement in ("--index-url=x", "./folder", "some.whl", "a.tar.gz", "a @ file:///home", "a\nb"):
+        with pytest.raises(SandboxFailure, match="Only packages of an index"):
+            packages_folder((requirement,))
+
+
+def test_what_pip_is_asked_for_is_read_from_commands_and_code():
+    command = (
+        "set -e\npip install -q 'a>=1.0,<2' b[x] -r needs.txt 2>/dev/null && python -m pip install c git+file:///d"
+    )
+    assert requirements_among(pip_words(command)) == ["a>=1.0,<2", "b[x]", "c"]
+    assert requirements_among(pip_words('run("pip install -q a b", "c")\nrun(f"pip install {names}")')) == ["a", "b"]
+
+
+def test_pip_installs_nothing_that_only_a_command_names(small):
+    sandbox = Sandbox("", {})
+    assert sandbox.provide_for("pip install six") == {}
+    assert sh(sandbox, "pip install six") == (1, "ERROR: Cannot install six: this sandbox has no network.")
+    assert sh(sandbox, "ls /opt/packages") == (0, "")
+
+
+def test_wrong_settings_are_refused(monkeypatch):
+    with pytest.raises(UserError, match="Did you mean 'podman'"):
+        SandboxOptions(runtime="podmen")
+    with pytest.raises(UserError, match=r"rollout\.sandbox\.disk_gb is 0"):
+        SandboxOptions(disk_gb=0)
+    monkeypatch.setenv("SKYVF_ALLOW_NETWORK", "no")
+    with pytest.raises(UserError, match="Give 1"):
+        sandbox_settings(RolloutOptions())
