@@ -10,6 +10,7 @@ from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.utils import concatenate_generator_outputs
 from support.engine import Say, sampled_tokens, trained_tokens
 from support.rollouts import WINDOW, rig_for
+from support.sandboxes import agents
 
 from skyrl_verifiers.errors import UserError
 
@@ -245,9 +246,18 @@ async def test_a_cancelled_batch_frees_the_engine_and_leaves_the_generator_usabl
     assert (await rig.generate({"b_0": {"score": 3}}))["rewards"] == [3]
 
 
-async def test_commands_after_the_policys_reply_need_an_opt_in_even_if_the_error_is_swallowed(rig):
+async def test_commands_after_the_policys_reply_run_in_a_sandbox_and_only_they_start_one(rig):
+    batch = asyncio.create_task(rig.generate({"a_0": {}}, {"a_0": [rig.engine.say("late", delay=0.5)]}))
+    while not batch.done():
+        assert agents() == []
+        await asyncio.sleep(0.05)
+    assert (await rig.generate({"a_0": {"fault": "command"}}))["rewards"] == [1]
+
+
+@pytest.mark.slow
+async def test_commands_in_the_worker_need_an_opt_in_even_if_the_error_is_swallowed(rig):
     with pytest.raises(UserError, match=r"rollout\.allow_code_execution"):
-        await rig.generate({"a_0": {"fault": "command"}})
+        await rig.generate({"a_0": {"fault": "command"}}, args={"player": {"runtime": {"type": "subprocess"}}})
 
 
 async def test_tools_are_called_and_a_bad_call_is_answered_and_trained(rig):

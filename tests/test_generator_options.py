@@ -64,7 +64,10 @@ async def test_without_append_only_the_template_may_rewrite_history(tokenizer, s
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"player": {"harness": {"id": "bash"}}}, "would let the policy run commands"),
+        (
+            {"player": {"harness": {"id": "bash"}, "runtime": {"type": "subprocess"}}},
+            "would let the policy run commands",
+        ),
         ({"partner": {"model": "big-judge"}}, "names no endpoint"),
         (
             {"task": {"judges": [{"id": "reference", "base_url": "https://judge.invalid", "api_key_var": "NO_KEY"}]}},

@@ -1,5 +1,6 @@
 """One sandbox, its limits, and whose fault its end is. Every program here stops by itself if a limit does not hold."""
 
+import inspect
 import json
 import socket
 import sys
@@ -235,3 +236,11 @@ def test_wrong_settings_are_refused(monkeypatch):
     monkeypatch.setenv("SKYVF_ALLOW_NETWORK", "no")
     with pytest.raises(UserError, match="Give 1"):
         sandbox_settings(RolloutOptions())
+
+
+def test_verifiers_still_looks_up_the_functions_that_we_replace():
+    from verifiers.v1 import runtimes
+    from verifiers.v1.mcp import launch
+
+    assert "_runtime_cls(config)(config, name)" in inspect.getsource(runtimes.make_runtime)
+    assert "python = await _install_in_sandbox(server, runtime)" in inspect.getsource(launch.serve_in_runtime)

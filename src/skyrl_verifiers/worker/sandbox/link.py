@@ -60,7 +60,7 @@ def own_code() -> str:
     """The text of the environment's modules, once it has loaded."""
     loaded = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] in settings["modules"])
     text = ""
-    for module in loaded:
+    for file in filter(None, (getattr(module, "__file__", None) for module in loaded)):
         with suppress(OSError):
-            text += Path(getattr(module, "__file__", None) or "").read_text(errors="replace") + "\n"
+            text += Path(file).read_text(errors="replace") + "\n"
     return text

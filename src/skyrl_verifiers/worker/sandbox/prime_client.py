@@ -20,6 +20,8 @@ USE_THE_CLOUD = "To use Prime's cloud, set rollout.sandbox.runtime=prime."
 SHELL = ["sh", "-c", 'command -v bash > /dev/null && exec bash -c "$0"; exec sh -c "$0"']
 # A sandbox stays up without it.
 IDLES = "tail -f /dev/null"
+# Past this many, those that ended with their episodes and were never deleted are forgotten.
+MOST_RENTALS = 20_000
 
 
 class PrimeReply(SimpleNamespace):
@@ -78,6 +80,8 @@ class LocalSandboxClient(LocalApiClient):
             )
         variables = {**(asked.get("environment_vars") or {}), **(asked.get("secrets") or {})}
         sandbox = Sandbox(asked.get("docker_image") or "", {name: str(value) for name, value in variables.items()})
+        if len(_rentals) > MOST_RENTALS:
+            self.bulk_delete([name for name, rental in [*_rentals.items()] if rental.sandbox.closed])
         name, now = f"local-{secrets.token_hex(8)}", datetime.now(UTC)
         _rentals[name] = rental = Rental(sandbox, {**asked, "id": name, "created_at": now, "started_at": now})
         if (start := asked.get("start_command")) and start != IDLES:

@@ -125,7 +125,9 @@ class SandboxRuntime(vf.Runtime):
         return LiveProcess(self.started(), await off_loop(self._start, argv, env))
 
     async def run_background(self, argv: list[str], env: dict[str, str], log: str) -> None:
-        await self.run(["sh", "-c", '"$@" > "$0" 2>&1 &', log, *argv], env)
+        # The shell stays, since a tool server ends with its parent.
+        process = await off_loop(self._start, ["sh", "-c", '"$@" > "$0" 2>&1; exit', log, *argv], env)
+        in_thread(self.started().finish, process, None)
 
     async def read(self, path: str, max_bytes: int | None = None) -> bytes:
         limit = LARGEST_FILE if max_bytes is None else max_bytes
