@@ -193,7 +193,7 @@ async def test_a_v1_harness_or_toolset_runs_in_the_episodes_sandbox(coder, token
         assert [reward for reward, _ in results] == [1, 0.25, 1], results
         assert results[0][1] == "hidden\n"
     async with playing(tokenizer, environment) as play:
-        script = [call("shell_run", command=f"cp given out; {peek}")]
+        script = [call("shell_execute", command=f"cp given out; {peek}")]
         assert await play(script, task={"tools": {"colocated": True}}) == [(1, "hidden\n")]
         assert await play(script, task={"own_runtime": True}) == [(0.25, "hidden\n")]
         assert agents() == []
@@ -210,5 +210,5 @@ async def test_the_guides_environment_rewards_code_that_works(skyvf, home, token
     replies = ["```python\nprint(sum(n * n for n in range(4)))\n```", "print(13)", "import time; time.sleep(30)"]
     scripts = {f"{number}_0": [reply] for number, reply in enumerate(replies)}
     async with rig_for(tokenizer, Store().environments()[-1]) as rig:
-        output = await rig.generate(dict.fromkeys(scripts, {"answer": 14}), scripts)
+        output = await rig.generate({name: {"answer": 14} for name in scripts}, scripts)
     assert output["rewards"] == [1, 0, 0]

@@ -9,7 +9,7 @@ class Shell(vf.Toolset[vf.ToolsetConfig]):
     TOOL_PREFIX = "shell"
 
     @vf.tool
-    def run(self, command: str) -> str:
+    def execute(self, command: str) -> str:
         """Run a command."""
         return subprocess.run(command, shell=True, capture_output=True, text=True).stdout
 
