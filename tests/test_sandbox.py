@@ -228,6 +228,15 @@ def test_pip_installs_nothing_that_only_a_command_names(small):
     assert sh(sandbox, "ls /opt/packages") == (0, "")
 
 
+def test_the_keys_reach_a_workers_settings():
+    from skyrl_verifiers.config.resolve import resolve
+    from skyrl_verifiers.config.settings import compose_settings
+
+    overrides = ["rollout.sandbox.memory_gb=2", "rollout.env_timeout=50"]
+    settings = sandbox_settings(resolve(compose_settings("reverse-words", None, None, [], overrides)).rollout)
+    assert (settings["memory_gb"], settings["command_timeout"], settings["network"]) == (2, 25, False)
+
+
 def test_wrong_settings_are_refused(monkeypatch):
     with pytest.raises(UserError, match="Did you mean 'podman'"):
         SandboxOptions(runtime="podmen")

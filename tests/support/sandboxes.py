@@ -15,7 +15,7 @@ from skyrl_verifiers.worker.sandbox import link
 ENGINE = """
 import json, os, pathlib, sys
 
-here, (verb, *words) = pathlib.Path(__file__).parent, sys.argv[1:]
+here, (verb, *words) = pathlib.Path(__file__).parent, sys.argv[1 + sys.argv[1].startswith("--") :]
 with open(here / "calls", "a") as calls:
     print(json.dumps(sys.argv[1:]), file=calls)
 if verb == "run":

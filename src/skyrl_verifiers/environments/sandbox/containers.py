@@ -104,7 +104,9 @@ class Container:
                     stack.callback(os.close, stream)
                 request, pid_file = json.loads(read_request(call)), f"/dev/shm/.{secrets.token_hex(8)}"
                 words = [request["folder"], *map("=".join, request["variables"].items()), *request["argv"]]
-                argv = [self._engine, "exec", "--interactive", self.name, "sh", "-c", COMMAND, pid_file, *words]
+                # The engine's warnings would reach the policy as the command's own.
+                argv = [self._engine, "--log-level=error", "exec", "--interactive", self.name]
+                argv += ["sh", "-c", COMMAND, pid_file, *words]
                 stdin, stdout, stderr = streams
                 process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr)
             threading.Thread(target=self._pass_signals, args=(call.dup(), process, pid_file), daemon=True).start()

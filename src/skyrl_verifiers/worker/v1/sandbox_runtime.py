@@ -72,7 +72,7 @@ class SandboxRuntime(vf.Runtime):
             return self.sandbox
 
     def _check_config(self) -> None:
-        if self.config.gpu:
+        if getattr(self.config, "gpu", None):
             raise noted(SandboxFailure("It asks for a sandbox with a GPU. Give its agent a runtime.", fatal=True))
         if link.settings["network"] and getattr(self, "network_restricted", False):
             message = f"Its tasks restrict the network, and a sandbox has all of it or none. Unset {ALLOW_NETWORK}."
