@@ -247,11 +247,12 @@ async def test_a_cancelled_batch_frees_the_engine_and_leaves_the_generator_usabl
 
 
 async def test_commands_after_the_policys_reply_run_in_a_sandbox_and_only_they_start_one(rig):
+    assert (await rig.generate({"a_0": {"fault": "command"}}))["rewards"] == [1]
     batch = asyncio.create_task(rig.generate({"a_0": {}}, {"a_0": [rig.engine.say("late", delay=0.5)]}))
     while not batch.done():
         assert agents() == []
         await asyncio.sleep(0.05)
-    assert (await rig.generate({"a_0": {"fault": "command"}}))["rewards"] == [1]
+    assert batch.result()["stop_reasons"] == ["stop"]
 
 
 @pytest.mark.slow

@@ -205,7 +205,7 @@ async def test_the_guides_environment_rewards_code_that_works(skyvf, home, token
     (home / "squares").mkdir()
     (home / "squares/pyproject.toml").write_text(project)
     (home / "squares/squares.py").write_text(example)
-    result = await asyncio.to_thread(skyvf, *shlex.split(commands.splitlines()[0])[1:])
+    result = skyvf(*shlex.split(commands.splitlines()[0])[1:])
     assert (result.returncode, "did not go well" in result.stderr) == (0, False), result.stderr
     replies = ["```python\nprint(sum(n * n for n in range(4)))\n```", "print(13)", "import time; time.sleep(30)"]
     scripts = {f"{number}_0": [reply] for number, reply in enumerate(replies)}

@@ -149,7 +149,7 @@ def _serve(door: socket.socket, setup: dict) -> None:
     watched = time.monotonic()
     while True:
         poll = select.poll()
-        for source in (door, woken, *calls.values()):
+        for source in (door.fileno(), woken, *map(socket.socket.fileno, calls.values())):
             poll.register(source, select.POLLIN)
         ready = dict(poll.poll(WATCH_SECONDS * 1000))
         for pid, call in list(calls.items()):
