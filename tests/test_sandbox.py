@@ -253,3 +253,20 @@ def test_verifiers_still_looks_up_the_functions_that_we_replace():
 
     assert "_runtime_cls(config)(config, name)" in inspect.getsource(runtimes.make_runtime)
     assert "python = await _install_in_sandbox(server, runtime)" in inspect.getsource(launch.serve_in_runtime)
+
+
+@pytest.mark.slow
+def test_without_a_sandbox_only_an_environment_that_needs_one_is_refused(scenarios, programs, monkeypatch):
+    from skyrl_verifiers.reporter import Reporter
+    from skyrl_verifiers.rollout.sandbox_check import check_sandboxes
+    from skyrl_verifiers.types import Task
+
+    def check(environment, **options):
+        check_sandboxes([Task(environment, "{}", "id", "{}")], RolloutOptions(**options), Reporter())
+
+    check("no worker is started for this")
+    stand_in(programs, monkeypatch, bwrap="raise SystemExit('no user namespaces')")
+    monkeypatch.setenv("SKYVF_CONFINE", "landlock")
+    check("reverse-words")
+    with pytest.raises(UserError, match=r"(?s)no user namespaces.*allow_code_execution"):
+        check(scenarios.id)

@@ -14,7 +14,7 @@ from typing import Any
 
 from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.environments.access import environment_folders
-from skyrl_verifiers.environments.confinement.view import cache_folder, python_paths
+from skyrl_verifiers.environments.confinement.view import PACKAGE, cache_folder, python_paths
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.sandbox.plan import SandboxPlan
 from skyrl_verifiers.environments.store import default_root
@@ -41,7 +41,8 @@ def offering_sandboxes(environment: Environment, settings: dict[str, Any]) -> It
         with ours:  # If the service ends, the worker's requests fail and do not wait.
             if ours.recv(1, socket.MSG_PEEK):
                 argv = [sys.executable, "-P", "-m", SERVICE, json.dumps(vars(_plan(environment, settings)))]
-                subprocess.run(argv, stdin=ours.fileno(), start_new_session=True)  # Ctrl-C is not for it.
+                # This copy of the package, whatever the current folder has become. Ctrl-C is not for the service.
+                subprocess.run(argv, stdin=ours.fileno(), env=_finding_this_package(), start_new_session=True)
 
     thread = threading.Thread(target=serve, daemon=True)
     thread.start()
@@ -52,6 +53,10 @@ def offering_sandboxes(environment: Environment, settings: dict[str, Any]) -> It
             with suppress(OSError):
                 theirs.shutdown(socket.SHUT_RDWR)
             thread.join()
+
+
+def _finding_this_package() -> dict[str, str]:
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(PACKAGE.parent), os.getenv("PYTHONPATH")]))}
 
 
 def _plan(environment: Environment, settings: dict[str, Any]) -> SandboxPlan:

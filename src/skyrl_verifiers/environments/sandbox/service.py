@@ -55,10 +55,10 @@ def _answer(plan: SandboxPlan, door: socket.socket) -> None:
             encode({"folder": packages.installed(Path(plan.packages), request["packages"], request["python"])})
         )
     elif "check" in request:
-        _runtime(plan, for_image=False)
+        working_runtime(plan, for_image=False)
         door.sendall(encode({}))
     else:
-        runtime = _runtime(plan, for_image=bool(request["image"]) and not request["with_environment"])
+        runtime = working_runtime(plan, for_image=bool(request["image"]) and not request["with_environment"])
         with _running(plan, door, runtime, request) as wait:
             door.sendall(encode({"in_image": runtime != "bubblewrap"}))
             wait()
@@ -74,7 +74,7 @@ def _running(
     return containers.running(plan, door, runtime, request["image"] or DEFAULT_IMAGE)
 
 
-def _runtime(plan: SandboxPlan, for_image: bool) -> str:
+def working_runtime(plan: SandboxPlan, for_image: bool) -> str:
     """The first that works here."""
     names = [*containers.ENGINES, "bubblewrap"] if for_image else ["bubblewrap", *containers.ENGINES]
     problems = ""
