@@ -1,5 +1,6 @@
 """One sandbox, its limits, and whose fault its end is. Every program here stops by itself if a limit does not hold."""
 
+import asyncio
 import inspect
 import json
 import socket
@@ -270,3 +271,21 @@ def test_without_a_sandbox_only_an_environment_that_needs_one_is_refused(scenari
     check("reverse-words")
     with pytest.raises(UserError, match=r"(?s)no user namespaces.*allow_code_execution"):
         check(scenarios.id)
+
+
+async def test_a_v1_runtime_has_live_processes_and_ends_a_cancelled_command(small):
+    from skyrl_verifiers.worker.v1.sandbox_runtime import LocalSandboxConfig, SandboxRuntime
+
+    runtime = SandboxRuntime(LocalSandboxConfig(workdir="/task"), None, SimpleNamespace())
+    await runtime.start()
+    assert agents() == []
+    process = await runtime.open_process(["sh", "-c", 'read line; echo "$line $PWD"; sleep 20'], {})
+    await process.write(b"hello\n")
+    assert (await anext(process.stdout), await process.poll()) == (b"hello /task\n", None)
+    await process.terminate()
+    assert await process.wait() == 143
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(runtime.run(["sh", "-c", "sleep 1; touch late"], {}), 0.1)
+    assert (await runtime.run(["sh", "-c", "sleep 1.2; ls"], {})).stdout == ""
+    await runtime.stop()
+    assert agents() == []

@@ -86,8 +86,8 @@ def _safe_agent(
     agent = agent.model_copy(update={"harness": harness, "runtime": runtime})
     if on_host and _executes_code(agent) and not allow_code:
         raise NotAllowed(
-            f"The harness '{harness.id}' of the agent '{name}' would let the policy run commands on this machine. Leave "
-            f"env.args.{name}.runtime out, so that it gets a sandbox, or set rollout.allow_code_execution=true."
+            f"The harness '{harness.id}' of the agent '{name}' would let the policy run commands on this machine. "
+            f"Leave env.args.{name}.runtime out, so that it gets a sandbox, or set rollout.allow_code_execution=true."
         )
     return agent
 
