@@ -6,17 +6,19 @@ A message at the door is one byte with descriptors, of which the first is a sock
   "folder", "child_seconds"}`. Each later byte is a signal for the command. The answer is a line with its exit status.
 - Alone, it is answered by a new TCP socket of the sandbox's own network.
 
-No command can signal process 1, and they all end with it. It imports little, since that is most of a sandbox's start.
+No command can signal process 1, and they all end with it. Importing `json`, `signal` and `socket` would be a third
+of a sandbox's start, so it uses the C modules beneath them.
 """
 # ruff: noqa: PTH101, PTH103, PTH109, PTH116, PTH118, PTH123, PTH208, PTH211
 
+import _json
+import _signal as signal  # type: ignore[import-not-found]
+import _socket as socket
 import ctypes
-import json
 import os
 import resource
 import select
-import signal
-import socket
+import struct
 import sys
 import time
 import warnings  # noqa: F401 - `os.execvpe` would import it anew for each command.
@@ -49,6 +51,14 @@ class Running:
             return int(_read(f"/proc/{self.pid}/smaps_rollup").partition(b"Pss:")[2].split()[0]) * 1024
         except (OSError, IndexError):
             return self.memory
+
+
+class _JsonOptions:
+    strict, object_hook, object_pairs_hook, parse_float, parse_int, parse_constant = True, None, None, float, int, float
+
+
+def _parsed(text: str) -> dict:
+    return _json.make_scanner(_JsonOptions)(text, 0)[0]  # type: ignore[arg-type]
 
 
 def _read(path: str) -> bytes:
@@ -166,15 +176,18 @@ def _serve(door: socket.socket, setup: dict) -> None:
                 _quietly(caller.sendall, b"%d\n" % (status if status >= 0 else 128 - status))
                 caller.close()
         if door.fileno() in ready:
-            message, descriptors, *_ = socket.recv_fds(door, 1, 4)
+            message, attached, *_ = door.recvmsg(1, socket.CMSG_LEN(16))
             if not message:
                 return
+            descriptors = memoryview(attached[0][2]).cast("i").tolist()
             call, streams = socket.socket(fileno=descriptors[0]), descriptors[1:]
             if not streams:
-                with call, socket.socket() as new:
-                    _quietly(socket.send_fds, call, [b"s"], [new.fileno()])
+                rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", (new := socket.socket()).fileno())
+                _quietly(call.sendmsg, [b"s"], [rights])
+                new.close()
+                call.close()
             elif line := _quietly(read_request, call):
-                request = json.loads(line)
+                request = _parsed(line.decode())
                 calls[pid := _start(request, streams, setup)] = call
                 if request["child_seconds"]:
                     child_seconds[pid] = request["child_seconds"]
@@ -209,4 +222,4 @@ def main(setup: dict) -> None:
 
 
 if __name__ == "__main__":
-    main(json.loads(sys.argv[1]))
+    main(_parsed(sys.argv[1]))
