@@ -70,16 +70,14 @@ def test_installs_at_once_leave_a_whole_store(hub, skyvf, empty_store):
 
 
 @pytest.mark.slow
-def test_a_v1_environment_pinned_to_an_early_release_is_refused_until_overruled(hub, skyvf, home):
+def test_a_release_that_overrules_an_environments_pin_is_kept(hub, skyvf, home):
     folder = write_package(home / "early", dependencies=["verifiers==0.3.1"])
-    result = skyvf("install", folder)
-    assert_refused(result, "v1 environment that asks for verifiers==0.3.1", "--verifiers 0.4.0")
-    assert "Trying" not in result.stderr
     assert "overrules it" in skyvf("install", folder, "--verifiers", "0.4.0").stderr
 
     write_package(folder, dependencies=["verifiers==0.3.1", "iniconfig"])
     result = skyvf("prepare", folder)
     assert (result.returncode, "Installing it again" in result.stderr) == (0, True)
+    assert [environment.verifiers for environment in Store().environments()] == ["0.4.0"]
 
 
 @pytest.mark.slow
@@ -251,7 +249,8 @@ def test_each_wrong_answer_is_explained_and_leaves_no_store(hub, skyvf, empty_st
         ("verifiers", CLASSIC, None, CLASSIC),
         ("verifiers>=0.1.9,<0.1.12", CLASSIC, None, ["0.1.11", "0.1.9.post3"]),
         ("verifiers>=0.1.14", CLASSIC, "0.1.14", ["0.1.14", "0.3.1"]),
-        ("verifiers>=0.1.3", V1, "0.3.1", ["0.4.0"]),
+        ("verifiers>=0.1.3", V1, "0.3.1", V1),
+        ("verifiers>=0.2.1,<0.4", V1, "0.2.1", ["0.3.1", "0.3.0", "0.2.1"]),
     ],
 )
 def test_an_environments_own_pins_bound_the_releases_that_are_tried(requirement, known, preferred, expected):

@@ -7,7 +7,7 @@ from typing import Any
 from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.process import WorkerError, inspecting
-from skyrl_verifiers.environments.releases import NOT_A_MISMATCH
+from skyrl_verifiers.environments.releases import NOT_A_MISMATCH, OF_ANOTHER_V1, V1, plausible_releases
 from skyrl_verifiers.environments.virtualenv import Package
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
@@ -44,13 +44,18 @@ def fit(
         trials[release] = trial
         if trial.problem is None:
             return loaded[release]
-        if loaded[release].api == "v1":  # Only one release runs it.
+        if loaded[release].api == "v1":
+            if OF_ANOTHER_V1.search(trial.problem):
+                continue
+            trials = {release: trial}  # The release fits, and what the episode lacks may come with the run's config.
             break
         if NOT_A_MISMATCH.search(trial.problem):
             raise UserError(
                 f"The environment '{environment.name}' lacks a key or a download, which no Verifiers release "
                 f"would fix. Supply it and install again. {trial.problem}"
             )
+        if plausible_releases(package.sources) == V1 and not OF_ANOTHER_V1.search(trial.problem):
+            break  # No release would import it.
     tolerable = (release for release, trial in trials.items() if trial.tolerable)
     best = min(tolerable, key=lambda release: not trials[release].worked_around, default=None)
     if best is None:

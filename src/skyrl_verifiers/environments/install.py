@@ -19,7 +19,7 @@ from skyrl_verifiers.environments.environment import Environment, build_files_ha
 from skyrl_verifiers.environments.fitting import fit
 from skyrl_verifiers.environments.ids import FORMS, EnvSource
 from skyrl_verifiers.environments.process import inspecting
-from skyrl_verifiers.environments.releases import V1, candidates, override_for, pins, plausible_releases, wants_early_v1
+from skyrl_verifiers.environments.releases import candidates, override_for, plausible_releases
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.environments.virtualenv import Package, UvError
 from skyrl_verifiers.errors import UserError
@@ -168,11 +168,6 @@ class _Installer:
             releases, package = [f"verifiers=={chosen}"], replace(package, override=override_for(requires, chosen))
             if package.override:
                 self.reporter.warn(f"{package.name} asks for another release than {chosen}. --verifiers overrules it.")
-        elif known == V1 and wants_early_v1(requires):
-            raise UserError(
-                f"{package.name} is a v1 environment that asks for verifiers{pins(requires)}, and v1 is supported from "
-                f"{V1[0]} on. Many run there unchanged: to try, install it with --verifiers {V1[0]}."
-            )
         else:
             earlier = self.store.get(source)
             releases = candidates(requires, known, earlier.verifiers if earlier else None, published)

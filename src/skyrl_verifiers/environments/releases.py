@@ -8,9 +8,7 @@ from pathlib import Path
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
 
-V1 = ("0.4.0",)
-# Their v1 has no in-process tools, and its traces do not tell which model calls a branch kept.
-EARLY_V1 = ("0.2.0", "0.2.1", "0.3.0", "0.3.1")
+V1 = ("0.4.0", "0.3.1", "0.3.0", "0.2.1", "0.2.0")
 # Newest first: the last release before each change that breaks environments, and the day on which its series began.
 CLASSIC_SINCE = {
     "0.3.1": date(2026, 7, 10),
@@ -32,13 +30,20 @@ NOT_A_MISMATCH = re.compile(
     r"|Couldn't (reach|find))"
 )
 
+# In the failure of a v1 environment: signs of code for another release.
+OF_ANOTHER_V1 = re.compile(
+    r"(?s)^(?!.*'NoneType').*\b("  # A `None` is more likely to come from the scripted reply.
+    r"(Attribute|Import|Type|Validation)Error|has no prompt and no user"
+    r"|No module named '(verifiers|mcp|datasets)\b)"  # Earlier releases brought `datasets`, and another MCP.
+)
+
 
 def plausible_releases(sources: Iterable[Path]) -> tuple[str, ...]:
     """Told from the text, since importing the environment already needs the right release."""
     text = "\n".join(path.read_text(errors="replace") for path in sources)
     if "load_environment" not in text:
         return V1
-    return V1 + CLASSIC if "verifiers.v1" in text and "__all__" in text else CLASSIC
+    return (V1[0], *CLASSIC, *V1[2:]) if "verifiers.v1" in text and "__all__" in text else CLASSIC
 
 
 def candidates(
@@ -47,10 +52,10 @@ def candidates(
     """Requirements to try in turn, each within the environment's own pins.
 
     First `preferred`, which worked before. Then the newest of each API, the release of the day on which the
-    environment was published, and the others.
+    environment was published, and the others. A v1 environment always gets the newest release that runs it.
     """
-    order = [preferred] if preferred and (preferred in V1) == (known[0] in V1) else []
-    order += [version for version in known if version in (*V1, CLASSIC[0])]
+    order = [preferred] if preferred and (preferred == V1[0]) == (known[0] == V1[0]) else []
+    order += [version for version in known if version in (V1[0], CLASSIC[0])]
     if published:
         order += [version for version in known if CLASSIC_SINCE.get(version, date.max) <= published][:1]
     if url := next((item for item in _on_verifiers(requires) if item.url), None):
@@ -65,9 +70,14 @@ def pins(requires: list[str]) -> SpecifierSet:
     return SpecifierSet(",".join(str(requirement.specifier) for requirement in _on_verifiers(requires)))
 
 
-def wants_early_v1(requires: list[str]) -> bool:
-    allowed = pins(requires)
-    return not any(map(allowed.contains, V1)) and any(map(allowed.contains, EARLY_V1))
+def companions(requirement: str) -> list[str]:
+    """What a release needs and does not say. The tool servers of 0.2.0 import a module that MCP 2 no longer has."""
+    return ["mcp<2"] if requirement == "verifiers==0.2.0" else []
+
+
+def scores_groups(api: str, release: str) -> bool:
+    """Whether a task's episodes are scored together, so that one worker must play them all."""
+    return api == "classic" or release.startswith("0.2.")
 
 
 def override_for(requires: list[str], version: str) -> str | None:

@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import re
 import sys
 import tempfile
 from importlib.metadata import version
@@ -11,6 +10,7 @@ from typing import Any
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import Adapter
+from skyrl_verifiers.worker.v1 import HAS_AGENTS, RELEASE
 
 
 def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
@@ -23,22 +23,27 @@ def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
         )
     module = importlib.import_module(name)
 
-    if _is_current_v1(module):
-        from skyrl_verifiers.worker.v1.adapter import V1Adapter
+    if _is_v1(module):
+        if HAS_AGENTS:
+            from skyrl_verifiers.worker.v1.adapter import V1Adapter
 
-        return name, V1Adapter(name)
+            return name, V1Adapter(name)
+        from skyrl_verifiers.worker.v1.early_adapter import RolloutAdapter
+
+        return name, RolloutAdapter(name)
     if hasattr(module, "load_environment"):
         from skyrl_verifiers.worker.classic.adapter import ClassicAdapter
 
         return name, ClassicAdapter(module.load_environment)
     raise UserError(
         f"{module.__file__ or name} is not an environment for verifiers {version('verifiers')}. It needs "
-        "load_environment and a release up to 0.3.1, or a verifiers.v1 Taskset in `__all__` and release 0.4.0."
+        "load_environment and a release up to 0.3.1, or a verifiers.v1 Taskset in `__all__` and 0.2.0 or later."
     )
 
 
-def _is_current_v1(module: ModuleType) -> bool:
-    if tuple(map(int, re.findall(r"\d+", version("verifiers"))[:2])) < (0, 4):
+def _is_v1(module: ModuleType) -> bool:
+    """Under a release that has both APIs, a module that offers both is classic."""
+    if RELEASE < (0, 2) or (RELEASE < (0, 4) and hasattr(module, "load_environment")):
         return False
     from verifiers.v1 import Taskset
 

@@ -9,15 +9,16 @@ import httpx
 import verifiers.v1 as vf
 
 from skyrl_verifiers.worker.transport import AiohttpTransport
-from skyrl_verifiers.worker.v1 import internals
+from skyrl_verifiers.worker.v1 import RELEASE, internals
 from skyrl_verifiers.worker.v1.internals import SESSION_ID_HEADER, Client, EvalClient, model_error, to_json
 
 
 def route_to_gateway(base_url: str, http: aiohttp.ClientSession) -> None:
     """Any other endpoint, such as a frozen agent's, keeps the stock client."""
+    ours = GatewayClient if RELEASE >= (0, 3, 1) else EarlyGatewayClient
 
     def client_for(config: vf.BaseClientConfig) -> Client:
-        return GatewayClient(config, http) if config.base_url == base_url else internals.resolve_client(config)
+        return ours(config, http) if config.base_url == base_url else internals.resolve_client(config)
 
     internals.interception_server.resolve_client = client_for
 
@@ -52,4 +53,23 @@ class GatewayClient(EvalClient):
         raw = json.loads(content)
         response = dialect.parse_response(dialect.validate_response(raw))
         response.raw = raw
+        return response
+
+
+class EarlyGatewayClient(GatewayClient):
+    """Up to 0.3.0, it is the client that puts the model's name and the sampling settings into a request."""
+
+    @property
+    def http(self) -> httpx.AsyncClient:
+        """As 0.2 calls it."""
+        return self.client
+
+    async def get_response(  # type: ignore[override]
+        self, dialect: Any, body: dict[str, Any], model: str, sampling: Any, *, turn: Any, **options: Any
+    ) -> vf.Response:
+        body = dialect.apply_overrides(body, model, sampling)
+        response = await super().get_response(dialect, body, sampling, **options)
+        # Release 0.2 would add the reply to a trace that has already been scored without it.
+        if turn.trace.stop_condition == "harness_timeout":
+            raise model_error("The rollout has ended.", status_code=409)
         return response

@@ -11,37 +11,41 @@ import verifiers.v1 as vf
 from skyrl_verifiers.errors import describe
 from skyrl_verifiers.worker.scoring import SCORECARDS, ScorerFailed, rescoring
 from skyrl_verifiers.worker.v1.internals import take_over_scoring
+from skyrl_verifiers.worker.v1.release_internals import reward_parts
 
 
-def score_persistently(env: vf.Env) -> None:
+def score_persistently(env: Any) -> None:
     """An episode is scored in two places: each trace by its task, and then all of them by the environment."""
     finalize = env.finalize
 
-    async def score_trace(task: vf.Task, trace: vf.Trace, runtime: vf.Runtime, seconds: float | None) -> None:
-        async def score() -> None:
-            try:
-                async with asyncio.timeout(seconds):
-                    await task.score(trace, runtime)
-            except TimeoutError as error:
-                raise vf.TaskError("The scoring ran out of time.") from error
-
-        await _persist(score, [trace])
-
     async def score_episode(task: vf.Task, episode: vf.Episode) -> None:
-        await _persist(lambda: finalize(task, episode), [trace for trace in episode.traces if trace.ok])
+        await persist(lambda: finalize(task, episode), [trace for trace in episode.traces if trace.ok])
 
     take_over_scoring(score_trace)
     env.finalize = score_episode
 
 
+async def score_trace(
+    usual: Callable[..., Awaitable[None]], trace: vf.Trace, runtime: vf.Runtime, seconds: float | None
+) -> None:
+    async def score() -> None:
+        try:
+            async with asyncio.timeout(seconds):
+                await usual(trace, runtime)
+        except TimeoutError as error:
+            raise vf.TaskError("The scoring ran out of time.") from error
+
+    await persist(score, [trace])
+
+
 def unusable_reward(trace: vf.Trace) -> str | None:
-    for name, reward in trace.rewards.items():
-        if reward is None or not math.isfinite(reward.value):
-            return f"The reward '{name}' is {reward and reward.value}, not a finite number."
+    for name, _, value in reward_parts(trace):
+        if value is None or not math.isfinite(value):
+            return f"The reward '{name}' is {value}, not a finite number."
     return None
 
 
-async def _persist(score: Callable[[], Awaitable[Any]], traces: list[vf.Trace]) -> None:
+async def persist(score: Callable[[], Awaitable[Any]], traces: list[vf.Trace]) -> None:
     before = [({name: copy.copy(one) for name, one in trace.rewards.items()}, dict(trace.metrics)) for trace in traces]
 
     async def attempt() -> None:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.tasks import NOT_EXPORTED, V1_LABELS, LoadedTask, content_hash, text_of, unstorable
+from skyrl_verifiers.worker.v1.release_internals import config_type, data_type, task_type
 from skyrl_verifiers.worker.values import Unstorable, decode, encode, is_plain
 
 # Present only if a task's class or config is not the one that its taskset declares.
@@ -25,7 +26,7 @@ VALUES_KEY = "__values__"
 def export_task(task: vf.Task, taskset: vf.Taskset) -> LoadedTask:
     payload = _dumped(task.data)
     task_class = type(task)
-    if task_class is not taskset.task_type():
+    if task_class is not task_type(taskset):
         payload[CLASS_KEY] = f"{task_class.__module__}:{task_class.__qualname__}"
     if task.config != _usual_config(task_class, taskset):
         payload[CONFIG_KEY] = task.config.model_dump(mode="json", by_alias=True)
@@ -42,16 +43,16 @@ def export_task(task: vf.Task, taskset: vf.Taskset) -> LoadedTask:
 
 
 def rebuild_task(payload: dict[str, Any], taskset: vf.Taskset) -> vf.Task:
-    task_class = pkgutil.resolve_name(payload.pop(CLASS_KEY)) if CLASS_KEY in payload else taskset.task_type()
+    task_class = pkgutil.resolve_name(payload.pop(CLASS_KEY)) if CLASS_KEY in payload else task_type(taskset)
     if vf.Task not in getattr(task_class, "__mro__", ()):
         raise TypeError(f"{task_class!r} is not a Task class")
     config = _usual_config(task_class, taskset)
     if CONFIG_KEY in payload:
-        config = task_class.config_type().model_validate(payload.pop(CONFIG_KEY))
+        config = config_type(task_class).model_validate(payload.pop(CONFIG_KEY))
     state, values = payload.pop(STATE_KEY, {}), decode(payload.pop(VALUES_KEY, {}))
-    data_type = task_class.data_type()
-    given = {_alias(data_type, name): value for name, value in values.get("input", {}).items()}
-    task = task_class(data_type.model_validate(payload | given), config)
+    data_class = data_type(task_class)
+    given = {_alias(data_class, name): value for name, value in values.get("input", {}).items()}
+    task = task_class(data_class.model_validate(payload | given), config)
     for place, held in _places(task).items():
         held.update({name: ast.literal_eval(text) for name, text in state.get(place, {}).items()})
         held.update(values.get(place, {}))
@@ -60,6 +61,8 @@ def rebuild_task(payload: dict[str, Any], taskset: vf.Taskset) -> vf.Task:
 
 def hash_any_data() -> None:
     """Each trace records the hash of its task's data as JSON, which pydantic cannot make of bytes or an array."""
+    if not hasattr(vf.Task, "hash"):  # Before 0.3.1.
+        return
     usual = vf.Task.hash.fget
 
     def hash_of(task: vf.Task) -> str:
@@ -99,7 +102,7 @@ def _alias(data: vf.TaskData | type[vf.TaskData], name: str) -> str:
 
 def _usual_config(task_class: type[vf.Task], taskset: vf.Taskset) -> vf.TaskConfig | None:
     config = taskset.config.task
-    return config if isinstance(config, task_class.config_type()) else None
+    return config if isinstance(config, config_type(task_class)) else None
 
 
 def _places(task: vf.Task) -> dict[str, dict[str, Any]]:
