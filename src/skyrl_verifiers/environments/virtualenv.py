@@ -14,6 +14,7 @@ from uv import find_uv_bin
 from skyrl_verifiers.environments.environment import build_files_hash
 from skyrl_verifiers.environments.ids import EnvSource
 from skyrl_verifiers.environments.process import kill_group
+from skyrl_verifiers.environments.releases import companions
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
 from skyrl_verifiers.names import normal_name
@@ -84,7 +85,7 @@ def build_wheel(folder: Path) -> Path:
 
 def complete(build: Path, package: Package, verifiers: str) -> None:
     """Lock and install all that the package needs, with this requirement on Verifiers."""
-    requirements = [package.requirement, *package.url_dependencies, verifiers]
+    requirements = [package.requirement, *package.url_dependencies, verifiers, *companions(verifiers)]
     (build / LOCK_FILE).unlink(missing_ok=True)  # uv would prefer the versions of an earlier attempt.
     options = ["--quiet", "--no-header", "--generate-hashes", "--output-file", str(build / LOCK_FILE)]
     if package.override:

@@ -15,6 +15,7 @@ from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.data.tasks import Item, task_of
 from skyrl_verifiers.environments.install import find_installed
 from skyrl_verifiers.environments.process import WorkerError
+from skyrl_verifiers.environments.releases import scores_groups
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
@@ -71,6 +72,7 @@ class Runner:
         self._gateway = Gateway(self._placement.host, reporter.warn)
         self._pools: dict[tuple[str, str], Pool] = {}
         self._isolators: dict[Pool, CrashIsolator] = {}
+        self._score_groups: dict[Pool, bool] = {}
         self._have_run: set[tuple[str, str]] = set()
         # Workers inherit the limit on open files, so it is raised before the size of any batch is known.
         self._most_allowed = options.max_concurrent or MOST_EPISODES
@@ -138,6 +140,7 @@ class Runner:
             }
             environment = find_installed(Store(), task.environment, self._reporter, setup["args"])
             pool = self._pools[key] = self._placement.pool(environment, setup, self._options, self._log)
+            self._score_groups[pool] = scores_groups(environment.api, environment.verifiers)
             alone = replace(self._options, num_workers=1)
             self._isolators[pool] = CrashIsolator(partial(self._placement.pool, environment, setup, alone, self._log))
         return self._pools[key]
@@ -145,10 +148,9 @@ class Runner:
     async def _play_groups(
         self, requests: list[EpisodeRequest], policy: Policy, advance: Callable[[], None]
     ) -> list[Episode]:
-        # A classic rubric scores a group together. A v1 episode stands alone.
         groups: dict[object, list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
-            together = (await self._pool(request.task)).classic
+            together = self._score_groups[await self._pool(request.task)]
             groups[(request.group, request.task) if together else index].append(index)
         episodes: dict[int, Episode] = {}
         for isolator in self._isolators.values():

@@ -59,7 +59,8 @@ def _result(outcomes: list[Outcome], with_tools: list[Outcome], api: str) -> Tri
         for name, error in (item for agent in outcome.agents for item in agent.reward_errors.items()):
             if not OF_A_BAD_REPLY.match(error):
                 return TrialResult(f"The reward function '{name}' raised {error}", tolerable=True)
-    if cause := next((outcome.error for outcome in with_tools if outcome.error), None):
+    # This one is played alone, which a reward that compares episodes refuses.
+    if cause := next((outcome.error for outcome in with_tools if not outcome.fatal), None):
         return TrialResult(f"After a call to an unknown tool: {cause}", tolerable=True)
     return TrialResult()
 
