@@ -3,6 +3,8 @@
 Left alone, Verifiers gives an agent the `bash` harness and a sandbox in Prime's cloud.
 """
 
+from __future__ import annotations  # Release 0.2 has no `AgentConfig`.
+
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import urlparse
@@ -14,6 +16,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import NotAllowed, refuse_unknown
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.internals import resolve_api_key, runtime_is_local
+from skyrl_verifiers.worker.v1.release_internals import env_config_type, resolve_env_config
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -21,12 +24,12 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
     """An argument goes to the taskset's config if that has such a field, else to the environment's."""
     taskset_fields = vf.taskset_config_type(module).model_fields.keys() - {"id"}
-    env_fields = vf.env_config_type(module).model_fields.keys() - {"id", "taskset"}
+    env_fields = env_config_type(module).model_fields.keys() - {"id", "taskset"}
     refuse_unknown(args, sorted(taskset_fields | env_fields))
     taskset = {name: value for name, value in args.items() if name in taskset_fields}
     others = {name: value for name, value in args.items() if name not in taskset_fields}
     try:
-        return vf.resolve_env_config({**others, "taskset": {**taskset, "id": module}})
+        return resolve_env_config({**others, "taskset": {**taskset, "id": module}})
     except ValidationError as error:
         problems = "; ".join(
             f"{'.'.join(str(part) for part in problem['loc'] if part != 'taskset')}: {problem['msg']}"
@@ -35,13 +38,17 @@ def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
         raise UserError(f"Its arguments are wrong ({problems}). Set them with --env-args or env.args.NAME.") from error
 
 
-def with_safe_agents(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool) -> vf.EnvConfig:
+def require_keys(config: vf.EnvConfig) -> None:
     for name, client in _clients(config, ""):
         if urlparse(client.base_url).hostname not in LOOPBACK and resolve_api_key(client) == "EMPTY":
             raise NotAllowed(
                 f"'{name}' calls a model at {client.base_url}, and its key is not set. Export {client.api_key_var}, "
                 "or give it another base_url and api_key_var in the environment's arguments."
             )
+
+
+def with_safe_agents(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool) -> vf.EnvConfig:
+    require_keys(config)
     default_harness = vf.default_agent_harness(config.taskset.id)
     agents = {
         name: _safe_agent(name, agent, default_harness, "runtime" in (args.get(name) or {}), allow_code)
