@@ -282,6 +282,18 @@ def judged(tmp_path_factory):
 
 
 @pytest.mark.slow
+async def test_the_judge_plays_a_v1_agent_that_names_a_model_and_is_not_trained(tokenizer, scenarios):
+    with chat_server(lambda request: (200, VERDICT)) as (url, seen):
+        async with rig_for(tokenizer, scenarios) as rig:
+            rig.generator._judge = JudgeOptions(url, "served")
+            output = await rig.generate({"a_0": {"partner": "trained"}}, args={"partner": {"model": "big-model"}})
+    assert [request["model"] for _, request in seen] == ["served"]
+    assert (len(rig.engine.calls), output["agents"]) == (1, ["player"])
+    rig.assert_exact(output)
+    assert output["rollout_metrics"]["judge/reply_tokens"] == 2
+
+
+@pytest.mark.slow
 async def test_a_judge_that_is_loaded_here_answers_as_the_model_does(tokenizer):
     from transformers import AutoModelForCausalLM
 

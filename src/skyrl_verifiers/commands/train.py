@@ -21,6 +21,7 @@ from skyrl_verifiers.files import write_text
 from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.report.live import LiveReport
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.sandbox_check import check_sandboxes
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
@@ -74,6 +75,8 @@ def _logging_to(run: RunFolder, reporter: Reporter) -> Iterator[IO[str]]:
 
 
 def _train(run: RunContext) -> Summary:
+    if run.inputs.cfg.backend != "gpu":  # There the workers may be on other nodes, and the preflight starts them.
+        check_sandboxes(run.inputs.data.one_of_each_environment(), run.inputs.cfg, run.reporter)
     with closing(Loggers(run.inputs.cfg, run.folder, run.inputs.run_id)) as loggers:
         backend = backend_for(run)
         with backend.started(loggers) as place:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from skyrl_verifiers.config.rollout import RolloutOptions
+from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.environments.sandbox.plan import CannotStart, SandboxPlan
 from skyrl_verifiers.environments.sandbox.service import working_runtime
 from skyrl_verifiers.reporter import Reporter
@@ -14,8 +14,9 @@ from skyrl_verifiers.rollout.runner import Runner
 from skyrl_verifiers.types import Task
 
 
-def check_sandboxes(tasks: Iterable[Task], options: RolloutOptions, reporter: Reporter) -> None:
+def check_sandboxes(tasks: Iterable[Task], cfg: RunConfig, reporter: Reporter) -> None:
     """Only a worker can tell whether its environment needs one, so workers are tried where none can start."""
+    options = cfg.rollout
     if options.sandbox.runtime == "prime":
         return
     with tempfile.TemporaryDirectory() as packages, suppress(CannotStart):
@@ -24,7 +25,7 @@ def check_sandboxes(tasks: Iterable[Task], options: RolloutOptions, reporter: Re
 
     async def start_workers() -> None:
         with tempfile.TemporaryFile("a") as log:
-            async with Runner(replace(options, num_workers=1), reporter, log) as runner:
+            async with Runner(replace(options, num_workers=1), reporter, log, judge=cfg.judge) as runner:
                 await runner.start(tasks)
 
     with reporter.progress("Checking the environment"):

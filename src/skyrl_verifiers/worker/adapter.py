@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.worker.tasks import LoadedTask
-from skyrl_verifiers.worker.wire import Outcome, SplitArgument
+from skyrl_verifiers.worker.wire import Outcome, SplitArgument, TrialResult
 
 SPLIT_ARGUMENTS = ("split", "dataset_split")
 
@@ -38,6 +38,9 @@ class Adapter(Protocol):
 
     def tasks(self, args: dict[str, Any], wanted: list[str]) -> TaskStream:
         """The tasks of the first of the wanted datasets that exists."""
+
+    def misfit(self) -> TrialResult:
+        """After a trial episode that went well: any reason why this release may still not be the environment's."""
 
     def serving(
         self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int

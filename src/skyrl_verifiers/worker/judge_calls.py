@@ -55,6 +55,7 @@ class Ledger:
 
 _LEDGER: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 _open_ledgers: set[Ledger] = set()
+_routers: list["CallRouter"] = []
 
 
 @contextmanager
@@ -75,8 +76,14 @@ def watch_calls(gateway: str | None, secret: str, to_judge: bool) -> None:
     """`gateway` is None if no episode will be played. Then, and with a judge, an environment loads without its keys."""
     if to_judge or gateway is None:
         os.environ |= {name: NO_KEY + name for name in MODEL_KEYS if not os.environ.get(name)}
-    traffic.route_with(CallRouter(gateway, secret, to_judge))
+    _routers[:] = [CallRouter(gateway, secret, to_judge)]
+    traffic.route_with(_routers[0])
     _pass_ledger_to_threads()
+
+
+def has_judge() -> bool:
+    """Whether the run's judge answers, so that the environment needs no endpoint and no key of its own."""
+    return any(router.to_judge for router in _routers)
 
 
 @dataclass(frozen=True)

@@ -111,6 +111,8 @@ def _status(error: BaseException) -> int | None:
 
 
 def _is_outage(error: BaseException) -> bool:
+    if "SandboxFileNotFoundError" in _kinds(error):  # It is one that the policy should have written.
+        return False
     if getattr(error, "status_code", None) == 400 and REFUSES_THE_REPLY.search(f"{error} {getattr(error, 'code', '')}"):
         return False
     if isinstance(error, OUTAGES) or (isinstance(error, OSError) and error.errno in UNREACHABLE):

@@ -48,8 +48,8 @@ def play_trial(adapter: Adapter, module: str, args: dict[str, Any]) -> TrialResu
     # What follows a scripted verdict or a refused request says nothing of the release.
     if result.problem and server.diverted and (result.tolerable or server.refused):
         result = TrialResult()
-    if result.problem is None and (misfit := getattr(adapter, "misfit", TrialResult)()).problem:
-        return misfit
+    if result.problem is None:
+        result = adapter.misfit()
     if result.problem is None and dict_tests and adapter.api == "classic":
         result = TrialResult(TESTS_FOR_DICTS, tolerable=True, worked_around=all(dict_tests))
     return replace(result, models=server.models)
@@ -64,7 +64,8 @@ def _result(outcomes: list[Outcome], with_tools: list[Outcome], api: str) -> Tri
         for name, error in (item for agent in outcome.agents for item in agent.reward_errors.items()):
             if not OF_A_BAD_REPLY.match(error):
                 return TrialResult(f"The reward function '{name}' raised {error}", tolerable=True)
-    if cause := next((outcome.error for outcome in with_tools if outcome.error), None):
+    # This one is played alone, which a reward that compares episodes refuses.
+    if cause := next((outcome.error for outcome in with_tools if not outcome.fatal), None):
         return TrialResult(f"After a call to an unknown tool: {cause}", tolerable=True)
     return TrialResult()
 

@@ -27,6 +27,7 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.runner import Runner
+from skyrl_verifiers.rollout.sandbox_check import check_sandboxes
 from skyrl_verifiers.rollout.scores import Scores, reward_of, score, source_name, trajectories
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
@@ -118,6 +119,7 @@ def _check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
             inputs = new_run_inputs(settings, RunFolder(Path(folder)), reporter)
             splits = splits_of(inputs)
             bare = replace(bare, splits=splits, findings=[*split_findings(splits), *warnings])
+            check_sandboxes(inputs.data.one_of_each_environment(), inputs.cfg, reporter)
             bare = replace(bare, models_called=models_called(inputs, reporter))
             seen = asyncio.run(_rehearse(inputs, groups, reporter, log))
         except UserError as error:

@@ -19,7 +19,7 @@ from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.schema import RunConfig
-from skyrl_verifiers.data.tasks import Item
+from skyrl_verifiers.data.tasks import Item, task_of
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, locked, making_folder, write_record
@@ -27,6 +27,7 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.policy import Policy
 from skyrl_verifiers.rollout.runner import Runner, episode_requests
+from skyrl_verifiers.rollout.sandbox_check import check_sandboxes
 from skyrl_verifiers.rollout.scores import Scores, by_source, score, source_name
 from skyrl_verifiers.rollout.server import ServerPolicy, request_settings
 from skyrl_verifiers.rollout.server_client import Address, connected
@@ -68,6 +69,7 @@ class Evaluation:
                 tokenizer = load_tokenizer_of(weights, cfg)
             chat = format_of(tokenizer, cfg)
             items = validation_items(request, chat, self._tasks, reporter)
+            check_sandboxes(map(task_of, items), cfg, reporter)
             with reporter.progress("Loading the model"):
                 client = load_engine(cfg, tokenizer, load_weights(weights, cfg))
             engine = Engine(client, client.model_name, chat, cfg.generator, cfg.rollout)

@@ -3,6 +3,8 @@
 Left alone, Verifiers gives an agent the `bash` harness and a sandbox in Prime's cloud.
 """
 
+from __future__ import annotations  # Release 0.2 has no `AgentConfig`.
+
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,27 +15,31 @@ from pydantic import BaseModel, ValidationError
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import NotAllowed, refuse_unknown
+from skyrl_verifiers.worker.judge_calls import has_judge
 from skyrl_verifiers.worker.sandbox import link
 from skyrl_verifiers.worker.sandbox.episodes import require_sandboxes
 from skyrl_verifiers.worker.sandbox.prime_internals import restore_prime
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.internals import resolve_api_key
+from skyrl_verifiers.worker.v1.release_internals import env_config_type, resolve_env_config
 from skyrl_verifiers.worker.v1.sandbox_internals import is_sandboxed, task_type, use_local_sandboxes
 from skyrl_verifiers.worker.v1.sandbox_runtime import LocalSandboxConfig
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# Calls to any address go to the judge, and no other request can reach this one.
+NOWHERE = "http://judge.invalid/v1"
 USES_ITS_RUNTIME = re.compile(r"\bruntime\.(run\w*|open_process|prepare_uv_script|read|write)\(")
 
 
 def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
     """An argument goes to the taskset's config if that has such a field, else to the environment's."""
     taskset_fields = vf.taskset_config_type(module).model_fields.keys() - {"id"}
-    env_fields = vf.env_config_type(module).model_fields.keys() - {"id", "taskset"}
+    env_fields = env_config_type(module).model_fields.keys() - {"id", "taskset"}
     refuse_unknown(args, sorted(taskset_fields | env_fields))
     taskset = {name: value for name, value in args.items() if name in taskset_fields}
     others = {name: value for name, value in args.items() if name not in taskset_fields}
     try:
-        return vf.resolve_env_config({**others, "taskset": {**taskset, "id": module}})
+        return resolve_env_config({**others, "taskset": {**taskset, "id": module}})
     except ValidationError as error:
         problems = "; ".join(
             f"{'.'.join(str(part) for part in problem['loc'] if part != 'taskset')}: {problem['msg']}"
@@ -42,13 +48,17 @@ def env_config(module: str, args: dict[str, Any]) -> vf.EnvConfig:
         raise UserError(f"Its arguments are wrong ({problems}). Set them with --env-args or env.args.NAME.") from error
 
 
-def with_safe_agents(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool) -> vf.EnvConfig:
-    for name, client in _clients(config, ""):
+def require_keys(config: vf.EnvConfig) -> None:
+    for name, client in () if has_judge() else _clients(config, ""):
         if urlparse(client.base_url).hostname not in LOOPBACK and resolve_api_key(client) == "EMPTY":
             raise NotAllowed(
                 f"'{name}' calls a model at {client.base_url}, and its key is not set. Export {client.api_key_var}, "
-                "or give it another base_url and api_key_var in the environment's arguments."
+                "or choose another judge with judge.base_url or judge.model."
             )
+
+
+def with_safe_agents(config: vf.EnvConfig, args: dict[str, Any], allow_code: bool) -> vf.EnvConfig:
+    require_keys(config)
     agents = {
         name: _safe_agent(name, agent, config.taskset.id, "runtime" in (args.get(name) or {}), allow_code)
         for name, agent in config
@@ -68,10 +78,12 @@ def _safe_agent(
     name: str, agent: vf.AgentConfig, taskset: str, user_chose_runtime: bool, allow_code: bool
 ) -> vf.AgentConfig:
     if agent.model is not None and agent.client is None:
-        raise NotAllowed(
-            f"The agent '{name}' asks for the model {agent.model} but names no endpoint. Set env.args.{name}.client."
-            f"base_url and api_key_var, or set env.args.{name}.model=null to let the policy play it."
-        )
+        if not has_judge():
+            raise NotAllowed(
+                f"The agent '{name}' asks for the model {agent.model} but names no endpoint. Set judge.base_url or "
+                f"judge.model, or set env.args.{name}.model=null to let the policy play it."
+            )
+        agent = agent.model_copy(update={"client": vf.EvalClientConfig(base_url=NOWHERE, api_key_var="JUDGE_API_KEY")})
     runtime, harness = agent.runtime, agent.harness or vf.default_agent_harness(taskset)
     named = "runtime" in agent.model_fields_set and not isinstance(runtime, vf.SubprocessConfig)
     # Where a container is asked for, Verifiers' default harness is how the policy would use it.

@@ -12,12 +12,13 @@ from typing import Any
 import verifiers.v1 as vf
 from verifiers.v1 import runtimes
 from verifiers.v1.mcp import launch
-from verifiers.v1.utils.loaders import task_type
 
 from skyrl_verifiers.worker.sandbox.process import off_loop
+from skyrl_verifiers.worker.v1.release_internals import loaders
 from skyrl_verifiers.worker.v1.sandbox_runtime import LocalSandboxConfig, SandboxRuntime
 
 CODE = "/opt/environment"
+task_type = loaders.task_type
 
 
 def is_sandboxed(runtime: Any, chosen: Collection[str]) -> bool:
