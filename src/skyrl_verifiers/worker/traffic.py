@@ -83,7 +83,8 @@ def _patch_httpx(httpx: Any) -> None:
             body = request.content
         route = _route(request.method, request.url, request.headers, body)
         if route and route.url:
-            options["auth"], no_limit = None, {"timeout": {}}
+            options["auth"] = None
+            no_limit: dict[str, Any] = {"timeout": {}}
             request = httpx.Request(request.method, route.url, headers=route.headers, content=body, extensions=no_limit)
         return route, request
 

@@ -28,8 +28,8 @@ __all__ = ["ChatHarness"]
 REFUSED_KEY = "skyvf_command_refused"
 COMMAND_REFUSED = (
     "The environment runs commands in its runtime after the policy has replied, so they may hold the policy's code, "
-    "and the runtime is the worker itself. Leave env.args.AGENT.runtime out, so that it gets a sandbox, or set "
-    "rollout.allow_code_execution=true."
+    "and the runtime is the worker itself. Set rollout.allow_code_execution=true to allow that. From Verifiers 0.3 on, "
+    "an agent gets a sandbox if you leave env.args.AGENT.runtime out."
 )
 
 Message = dict[str, Any]
