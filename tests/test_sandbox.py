@@ -258,8 +258,8 @@ def test_verifiers_still_looks_up_the_functions_that_we_replace():
 
 @pytest.mark.slow
 def test_without_a_sandbox_only_an_environment_that_needs_one_is_refused(scenarios, programs, monkeypatch):
-    from skyrl_verifiers.reporter import Reporter
     from skyrl_verifiers.config.schema import RunConfig
+    from skyrl_verifiers.reporter import Reporter
     from skyrl_verifiers.rollout.sandbox_check import check_sandboxes
     from skyrl_verifiers.types import Task
 
