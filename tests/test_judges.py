@@ -32,7 +32,9 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout import judge as judges
 from skyrl_verifiers.rollout.gateway import Gateway
 from skyrl_verifiers.rollout.server_client import _seconds
+from skyrl_verifiers.worker.judge_calls import CallRouter, keeping_ledger
 from skyrl_verifiers.worker.replies import completion, error_body
+from skyrl_verifiers.worker.traffic import Incoming, Outgoing
 
 CHAT = "/chat/completions"
 QUESTION = {"model": "theirs", "messages": [{"role": "user", "content": "Is it good?"}]}
@@ -105,6 +107,55 @@ async def test_retry_after_is_honoured_up_to_the_time_limit(pauses):
     assert [_seconds(text) for text in ("1.5", "", "soon", "-1", "nan")] == [1.5, None, None, None, None]
 
 
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        (b"<html>Log in</html>", 502),
+        (b'{"choices": []}', 502),
+        (b'data: {"choices": []}\n\ndata: {"error": "Overloaded"}\n\n', 502),
+        (b'{"choices": [{"finish_reason": "length", "message": {"content": null}}]}', 422),
+        (b'data: {"choices": [{"delta": {"content": "yes"}}]}\n\ndata: [DONE]\n\n', 200),
+    ],
+)
+async def test_an_answer_with_no_reply_in_it_is_an_error(body, status):
+    async def answer(number):
+        return web.Response(body=body)
+
+    async with judge_behind(answer, max_retries=0) as (judge, _):
+        assert (await judge(CHAT, QUESTION)).status == status
+
+
+async def test_a_reply_limit_that_the_judge_has_no_room_for_is_dropped():
+    def answer(request):
+        return refused(400, "The maximum context length is 8192.") if "max_tokens" in request else said("yes")
+
+    with chat_server(answer) as (url, seen):
+        async with judges.judge_for(JudgeOptions(url), Reporter()) as judge:
+            assert (await judge(CHAT, QUESTION | {"max_tokens": 32_000})).status == 200
+    assert len(seen) == 2
+
+
+def test_only_the_same_episodes_asking_again_makes_up_for_a_failed_call():
+    def ask(model="theirs"):
+        body = json.dumps(QUESTION | {"model": model}).encode()
+        return CallRouter(None, "", False)(Outgoing("POST", f"http://host.invalid{CHAT}", {}, body)).ended
+
+    down, up = Incoming(503), Incoming(200, json.dumps(VERDICT).encode())
+    with keeping_ledger() as group:
+        with keeping_ledger() as episode:
+            first, second = ask(), ask()
+            assert "did not wait" in episode.problem
+            first(down), second(up), ask("another")(up)
+            assert "503" in episode.problem
+            ask()(up)
+            assert episode.problem is None
+            ask()(down)
+        with keeping_ledger():
+            ask()(up)
+    assert "503" in group.problem
+    assert [call.answered for call in group.calls] == [False, True, True, True, False, True]
+
+
 async def test_only_so_many_calls_are_sent_at_once():
     in_flight, most = set(), []
 
@@ -149,10 +200,15 @@ CALLS = """
 
     async def by_aiohttp(url):
         async with aiohttp.ClientSession(headers=keys) as session:
-            return await (await session.post(url, json=question)).json()
+            return json.loads(await (await session.post(url, json=question)).content.read())
+
+    class OnAiohttp(httpx.AsyncBaseTransport):  # As LiteLLM's is.
+        async def handle_async_request(self, request):
+            async with aiohttp.request("POST", str(request.url), data=request.content, headers=request.headers) as got:
+                return httpx.Response(got.status, content=await got.content.read())
 
     async def by_httpx(url):
-        async with httpx.AsyncClient(auth=("their", "key")) as client:
+        async with httpx.AsyncClient(auth=("their", "key"), transport=OnAiohttp()) as client:
             return (await client.post(url, json=question)).json()
 
     CLIENTS = [

@@ -2,11 +2,15 @@
 
 import subprocess
 import urllib.error
+from contextlib import nullcontext
 
 import pytest
 
+from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.lacks import lack_in
-from skyrl_verifiers.errors import describe
+from skyrl_verifiers.environments.virtualenv import sync
+from skyrl_verifiers.errors import UserError, describe
+from skyrl_verifiers.worker.main import _explain
 
 
 def raised_by(*command):
@@ -19,6 +23,7 @@ def raised_by(*command):
     ("error", "words"),
     [
         (raised_by("no-such-prover"), "program no-such-prover"),
+        (ConnectionError("It calls host/embeddings with no key. Export OPENAI_API_KEY."), "export OPENAI_API_KEY."),
         (RuntimeError(subprocess.getoutput("no-such-prover")), "program no-such-prover"),
         (ConnectionError("Couldn't reach 'some/rows' on the Hub (ProxyError)"), "dataset some/rows"),
         (OSError("Dataset 'some/rows' doesn't exist on the Hub or cannot be accessed."), "dataset some/rows"),
@@ -31,7 +36,7 @@ def raised_by(*command):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_missing_is_named(error, words):
-    assert words in lack_in(describe(error))
+    assert words in lack_in(_explain(error, []) if error.__traceback__ else describe(error))
 
 
 @pytest.mark.parametrize(
@@ -41,9 +46,29 @@ def test_what_is_missing_is_named(error, words):
         TypeError("__init__() got an unexpected keyword argument 'api_key'"),
         ModuleNotFoundError("No module named 'verifiers.envs.textarena_env'"),
         ValueError("not found"),
-        FileNotFoundError(2, "No such file or directory", "data/rows.json"),
+        FileNotFoundError(2, "No such file or directory", "data"),
+        NameError("name 'EOS_TOKEN' is not defined"),
+        ValueError("Couldn't find the answer tag"),
     ],
     ids=repr,
 )
 def test_what_another_release_may_cure_is_not(error):
     assert lack_in(describe(error)) is None
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_an_index_that_forgets_a_locked_version_is_asked_again_and_never_blamed_on_a_release(
+    monkeypatch, tmp_path, failures
+):
+    calls = []
+
+    def uv(*arguments):
+        calls.append(arguments)
+        if len(calls) <= failures:
+            raise virtualenv.UvError("No solution found: there is no version of anyio==4.17.0")
+
+    monkeypatch.setattr(virtualenv, "_uv", uv)
+    with pytest.raises(UserError, match="Try again") if failures == 2 else nullcontext() as raised:
+        sync(tmp_path)
+    assert ["--refresh" in call for call in calls] == [False, True]
+    assert not (raised and raised.type is virtualenv.UvError)

@@ -67,6 +67,7 @@ def because(cause):
         aiohttp.ServerDisconnectedError(),
         refused(429, "Slow down."),
         refused(400, "No such parameter."),
+        refused(400, "'max_tokens' is too large: 9000. This model's maximum context length is 8192 tokens."),
         because(because(ConnectionError())),
         ExceptionGroup("several", [ValueError(), TimeoutError()]),
         OSError(errno.ENOSPC, "full"),
@@ -184,7 +185,8 @@ TRIAL = """
 
     answers = [httpx.post(judge).json(), requests.post(judge).json(), json.load(urllib.request.urlopen(judge, b"{}"))]
     assert [one["choices"][0]["message"]["content"] for one in answers + asyncio.run(asynchronously())] == ["1"] * 5
-    assert httpx.post(f"{base}/v1/messages").status_code == 400
+    assert httpx.post(f"{base}/v1/messages", json={"model": "theirs"}).status_code == 400
+    assert httpx.post(f"{base}/messages/", json={"jsonrpc": "2.0"}).status_code == 200
     assert httpx.post(f"{base}/own-tool").status_code == 200
     scripted_server.LOOPBACK = ()  # The test's server now counts as another machine.
     assert httpx.post(f"{base}/sandboxes").status_code == 400
@@ -203,4 +205,4 @@ async def test_a_trial_scripts_a_judge_in_any_library_and_lets_only_downloads_an
     app.router.add_route("*", "/{path:.*}", note)
     async with LoopbackServer(app) as server:
         await asyncio.to_thread(run, sys.executable, "-c", textwrap.dedent(TRIAL), f"http://127.0.0.1:{server.port}")
-    assert seen == ["/own-tool", "/download"]
+    assert seen == ["/messages/", "/own-tool", "/download"]

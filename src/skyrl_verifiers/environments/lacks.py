@@ -2,11 +2,12 @@
 
 import re
 
-# These are about a name in the code, even one like `api_key`.
-OF_THE_CODE = re.compile(r"(The reward .* raised )?(Attribute|Import|ModuleNotFound|Type)Error")
+# These are about a name in the code, even one like `api_key`, or quote whatever a process last printed.
+OF_THE_CODE = re.compile(r"(The reward .* raised )?(Attribute|Import|ModuleNotFound|Name|Type)Error|Its process ended")
 # The first that matches says what is missing, and how to supply it. A group fills the sentence's gap.
 LACKS = {
-    r"No such file or directory: '([\w+-]+)'|sh: (?:line )?(?:\d+: )?([\w+-]+): (?:command )?not found": (
+    r"with no key\. Export (\w+)": "It needs a key: export {}.",
+    r"cannot start '([^']+)'|sh: (?:line )?(?:\d+: )?([\w+-]+): (?:command )?not found": (
         "It needs the program {}: install that, and put it on your PATH."
     ),
     r"GatedRepo|gated (?:dataset|repo)": "It needs gated data from Hugging Face: ask for access there.",
@@ -14,7 +15,8 @@ LACKS = {
     r"|huggingface\.co/(?:api/)?datasets/([\w.-]+/[\w.-]+)": (
         "It cannot download the dataset {}: check that the name exists and that this machine can reach huggingface.co."
     ),
-    r"DatasetNotFound|EntryNotFound|RepositoryNotFound|HfHubHTTP|OfflineMode|Couldn't (?:reach|find)": (
+    r"DatasetNotFound|EntryNotFound|RepositoryNotFound|HfHubHTTP|OfflineMode|Couldn't reach"
+    r"|Couldn't find (?:any data|a dataset|file)": (
         "It cannot download its data: check that this machine can reach huggingface.co, and that HF_HUB_OFFLINE is off."
     ),
     r"(?s)LookupError.*nltk": "It needs NLTK's data: let it download that, or set NLTK_DATA to a folder that has it.",

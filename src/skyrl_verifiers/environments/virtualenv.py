@@ -96,7 +96,14 @@ def complete(build: Path, package: Package, verifiers: str) -> None:
 
 
 def sync(build: Path) -> None:
-    _uv("pip", "sync", "--quiet", str(build / LOCK_FILE), *_target(build))
+    """A lock has a solution. An index that denies it has failed, which must not be held against a release."""
+    for options in ([], ["--refresh"]):
+        try:
+            return _uv("pip", "sync", "--quiet", *options, str(build / LOCK_FILE), *_target(build))
+        except UvError as error:
+            if "No solution found" not in (said := str(error)):
+                raise
+    raise UserError(f"The package index no longer lists a locked version. uv says:\n{said}\nTry again later.")
 
 
 def _target(build: Path) -> list[str]:

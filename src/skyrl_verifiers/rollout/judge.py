@@ -7,6 +7,7 @@ import random
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Any
 
 from skyrl_verifiers.config.judge import JudgeOptions
@@ -14,14 +15,16 @@ from skyrl_verifiers.config.registry import LOCAL_JUDGE
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.server_client import Answer, Server, ServerError, SettingNames, address_of, connected
 from skyrl_verifiers.secrets import redact
+from skyrl_verifiers.worker.judge_calls import RAN_OUT, flaw_of
+from skyrl_verifiers.worker.outages import REFUSES_THE_REPLY
 from skyrl_verifiers.worker.replies import error_body
-from skyrl_verifiers.worker.traffic import json_object
 
 Judge = Callable[[str, dict[str, Any]], Awaitable[Answer]]
 """It is given a route, such as /chat/completions, and a request."""
 
 KEYS = SettingNames("judge.base_url", "judge.model", "judge.api_key_var")
 WORTH_REPEATING = (408, 409, 429, *range(500, 600))
+REPLY_LIMITS = frozenset({"max_tokens", "max_completion_tokens"})
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 
 
@@ -72,14 +75,12 @@ class JudgeProxy:
                 answer = await self._server.send(route, request, self._options.timeout)
             except ServerError as error:
                 return error_answer(502, f"The judge at judge.base_url failed. {error}")
-        if answer.status == 200 and (request.get("stream") or _is_a_reply(answer)):
+        flaw = flaw_of(answer.body) if answer.status == 200 else None
+        if answer.status == 200 and flaw is None:
             return answer
-        # Some servers report their own provider's error with status 200. And an error may quote the key.
-        status = answer.status if answer.status >= 400 else 502
-        said = redact(answer.body.decode(errors="replace"))
-        return Answer(status, error_answer(status, f"The judge said: {said}").body, retry_after=answer.retry_after)
-
-
-def _is_a_reply(answer: Answer) -> bool:
-    body = json_object(answer.body)
-    return bool(body) and not body.get("error") and body.get("choices") != []
+        said = redact(flaw or answer.body.decode(errors="replace"))  # An error may quote the key.
+        if answer.status == 400 and REFUSES_THE_REPLY.search(said) and request.keys() & REPLY_LIMITS:
+            # The limit was chosen for another model, and may not fit into this one's context.
+            return await self._ask(route, {name: request[name] for name in request.keys() - REPLY_LIMITS})
+        status = 422 if flaw == RAN_OUT else answer.status if answer.status >= 400 else 502
+        return replace(error_answer(status, f"The judge failed. {said}"), retry_after=answer.retry_after)

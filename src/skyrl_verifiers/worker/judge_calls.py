@@ -4,6 +4,7 @@ Each is counted, and sent to the run's judge if it has one. An environment may t
 a call that stays unanswered fails the work that made it, whatever the environment does with the error.
 """
 
+import math
 import os
 import re
 import time
@@ -18,7 +19,7 @@ from urllib.parse import urlsplit
 from skyrl_verifiers.errors import describe
 from skyrl_verifiers.types import JudgeCall
 from skyrl_verifiers.worker import traffic
-from skyrl_verifiers.worker.outages import REFUSES_THE_REPLY
+from skyrl_verifiers.worker.outages import LIMIT_TOO_LARGE, REFUSES_THE_REPLY
 from skyrl_verifiers.worker.traffic import Incoming, Outgoing, Route, json_object
 from skyrl_verifiers.worker.wire import CONVERSATION_HEADER, EPISODE_HEADER, JUDGE_PATH, MODEL_FIELD
 
@@ -32,25 +33,37 @@ MODEL_KEYS = tuple(
         *("FIREWORKS", "XAI", "JUDGE"),
     )
 )
+LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+RAN_OUT = "It ran out of tokens before it gave a reply"
 NO_KEY = "skyvf-no-key-for-"
-OWN_JUDGE = "Check its address and its key, or choose another judge with judge.base_url or judge.model."
+OWN_JUDGE = " Check its address and its key, or choose another judge with judge.base_url or judge.model."
 LONGEST_ANSWER = 300
+
+
+@dataclass(eq=False)
+class OpenQuestion:
+    """A call that has no answer, or none yet. Asking the same again can still get one."""
+
+    question: tuple[str, str]
+    problem: str
+    ended: float = math.inf
 
 
 @dataclass(eq=False)
 class Ledger:
     """The calls that one piece of work has made."""
 
-    outer: "Ledger | None"
+    root: "Ledger | None"
+    """That of the whole request, if this is a part of one."""
     episode: str
+    asked: int = 0
+    unanswered: list[OpenQuestion] = field(default_factory=list)
     calls: list[JudgeCall] = field(default_factory=list)
-    """With those of the work inside it."""
-    unanswered: dict[str, str] = field(default_factory=dict)
-    """Why each question has no answer. Asking again, also of another model, can still get one."""
+    """Only a root has them."""
 
     @property
     def problem(self) -> str | None:
-        return next(iter(self.unanswered.values()), None)
+        return next((one.problem for one in self.unanswered if one.problem), None)
 
 
 _LEDGER: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
@@ -60,16 +73,18 @@ _routers: list["CallRouter"] = []
 
 @contextmanager
 def keeping_ledger(episodes: Sequence[str] = ()) -> Iterator[Ledger]:
+    """What is still unanswered at its end is passed to the root."""
     outer = _LEDGER.get()
-    token = _LEDGER.set(ledger := Ledger(outer, outer.episode if outer else next(iter(episodes), "")))
+    ledger = Ledger(outer.root or outer, outer.episode) if outer else Ledger(None, next(iter(episodes), ""))
+    token = _LEDGER.set(ledger)
     _open_ledgers.add(ledger)
     try:
         yield ledger
     finally:
         _open_ledgers.discard(ledger)
         _LEDGER.reset(token)
-        if outer:
-            outer.calls += ledger.calls
+        if ledger.root:
+            ledger.root.unanswered += ledger.unanswered
 
 
 def watch_calls(gateway: str | None, secret: str, to_judge: bool) -> None:
@@ -94,7 +109,9 @@ class CallRouter:
 
     def __call__(self, request: Outgoing) -> Route | None:
         at_gateway = self.gateway is not None and request.url.startswith(self.gateway)
-        if at_gateway and (not self.to_judge or MODEL_FIELD.search(request.body)):
+        # A v1 harness calls the policy by way of a server of Verifiers' own.
+        is_near = at_gateway or urlsplit(request.url).hostname in LOOPBACK
+        if (at_gateway and not self.to_judge) or (is_near and MODEL_FIELD.search(request.body)):
             return None
         path, model = urlsplit(request.url).path, model_called(request)
         ended = _recorder(request, model, self.to_judge) if model else lambda incoming: None
@@ -115,8 +132,10 @@ def model_called(request: Outgoing) -> str | None:
     path = urlsplit(request.url).path
     if request.method != "POST" or not MODEL_ROUTE.search(path):
         return None
-    name = json_object(request.body).get("model")
-    if name is None and path.rstrip("/").endswith("/messages"):  # Mail and chat services have such a route too.
+    body = json_object(request.body)
+    name = body.get("model")
+    # Other services have routes such as /messages and /responses too.
+    if name is None and not ("/chat/completions" in path or body.keys() & {"prompt", "contents"}):
         return None
     return f"{name} at {_host(request)}" if name else f"a model at {_host(request)}"
 
@@ -127,41 +146,68 @@ def _host(request: Outgoing) -> str:
 
 def _recorder(request: Outgoing, model: str, to_judge: bool) -> Callable[[Incoming], None]:
     start, own = time.monotonic(), _LEDGER.get()
-    question = str(json_object(request.body).get("messages") or request.body)
-    # Verifiers fails a v1 agent's episode itself, from a server that works for all episodes.
+    # A thread or a task that outlives its episode does not say whom it works for.
+    own = own if own is None or own in _open_ledgers else own.root if own.root in _open_ledgers else None
+    question = model, str(json_object(request.body).get("messages") or request.body)
+    asking = OpenQuestion(question, f"The environment did not wait for the answer of {model}. Raise its time limit.")
+    # Verifiers records the failure of a v1 agent itself, from a server that works for all episodes.
     of_an_agent = CONVERSATION_HEADER in request.headers
+    if own and not of_an_agent:
+        own.asked += 1
+        own.unanswered.append(asking)
 
     def ended(incoming: Incoming) -> None:
-        answer, ledger = json_object(incoming.body), own
-        problem = _problem(incoming, answer)
-        while ledger and ledger not in _open_ledgers:
-            ledger = ledger.outer
-        # A thread or a task of the environment's own does not say whom it works for.
-        ledgers = [ledger] if ledger else list(_open_ledgers)
+        asking.ended, problem = time.monotonic(), _problem(request, incoming)
+        ledgers = [own] if own else list(_open_ledgers)
         for one in ledgers[:1]:
-            one.calls.append(JudgeCall(model, problem is None, *_tokens(answer), time.monotonic() - start))
-        for one in () if of_an_agent else ledgers:
-            if problem is None or _refuses_the_reply(incoming):
-                one.unanswered.pop(question, None)
-            else:
-                advice = "" if to_judge else f" {OWN_JUDGE}"
-                one.unanswered[question] = f"A call to {model} got no answer. {problem.rstrip('.')}.{advice}"
+            call = JudgeCall(model, problem is None, *_tokens(json_object(incoming.body)), asking.ended - start)
+            (one.root or one).calls.append(call)
+        # The environment's own judge would refuse this reply every time. The run's may just be too small.
+        if problem is None or (not to_judge and _refuses_the_reply(incoming)):
+            earlier = (one for ledger in ledgers for one in ledger.unanswered if one.ended <= start)
+            for one in (asking, *(one for one in earlier if one.question == question)):
+                one.problem = ""
+        elif not of_an_agent:
+            asking.problem = f"A call to {model} got no answer. {problem.rstrip('.')}.{'' if to_judge else OWN_JUDGE}"
+            for ledger in () if own else ledgers:
+                ledger.asked += 1
+                ledger.unanswered.append(asking)
 
     return ended
 
 
-def _problem(incoming: Incoming, answer: dict[str, Any]) -> str | None:
+def _problem(request: Outgoing, incoming: Incoming) -> str | None:
     if incoming.error:
         return describe(incoming.error)
-    if incoming.status == 200 and not answer.get("error"):
-        return None
-    error = answer.get("error")
+    if incoming.status is not None and incoming.status < 300:
+        return flaw_of(incoming.body) if incoming.body and JUDGE_ROUTE.search(urlsplit(request.url).path) else None
+    error = json_object(incoming.body).get("error")
     said = error.get("message") if isinstance(error, dict) else incoming.body.decode(errors="replace")
-    return f"Status {incoming.status}: {' '.join(str(said).split())[:LONGEST_ANSWER]}"
+    return f"Status {incoming.status}: {_short(said)}"
+
+
+def flaw_of(body: bytes) -> str | None:
+    """Why an answer with status 200, whole or as events, is no reply. Some servers report errors so."""
+    events = (json_object(line.removeprefix(b"data:")) for line in body.splitlines() if line.startswith(b"data:"))
+    parts = [whole] if (whole := json_object(body)) else list(filter(None, events))
+    if not parts or whole.get("choices") == []:
+        return f"Its answer holds no reply: {_short(body.decode(errors='replace'))}"
+    if error := next((part["error"] for part in parts if part.get("error")), None):
+        return f"Its answer is an error: {_short(error)}"
+    match whole.get("choices"):
+        case [{"finish_reason": "length" | "error" as reason, "message": dict(message)}, *_]:
+            if not (message.get("content") or message.get("tool_calls")):
+                return RAN_OUT if reason == "length" else "Its reply ended with an error"
+    return None
+
+
+def _short(said: object) -> str:
+    return " ".join(str(said).split())[:LONGEST_ANSWER]
 
 
 def _refuses_the_reply(incoming: Incoming) -> bool:
-    return incoming.status == 400 and bool(REFUSES_THE_REPLY.search(incoming.body.decode(errors="replace")))
+    text = incoming.body.decode(errors="replace")
+    return incoming.status == 400 and bool(REFUSES_THE_REPLY.search(text)) and not LIMIT_TOO_LARGE.search(text)
 
 
 def _tokens(answer: dict[str, Any]) -> tuple[int, int]:

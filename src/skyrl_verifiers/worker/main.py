@@ -102,9 +102,12 @@ def _explain(error: BaseException, modules: list[str]) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     own = [frame for frame in frames if set(modules) & set(Path(frame.filename).with_suffix("").parts)]
     frame = (own or frames)[-1]
-    cause = error.__cause__ or error.__context__
-    hidden = f", after {describe(cause)}" if cause and is_machinery(cause) and str(cause) not in str(error) else ""
-    return f"{describe(error)} ({frame.filename}, line {frame.lineno}){hidden}"
+    text, cause = f"{describe(error)} ({frame.filename}, line {frame.lineno})", error.__cause__ or error.__context__
+    if isinstance(error, FileNotFoundError) and frames[-1].name == "_execute_child":
+        return f"{text}, so it cannot start '{error.filename}'"
+    if cause and is_machinery(cause) and str(cause) not in str(error):
+        return f"{text}, after {describe(cause)}"
+    return text
 
 
 def _do(setup: dict[str, Any], channel: Channel, inbox: Inbox) -> None:

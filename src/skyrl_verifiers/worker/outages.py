@@ -26,6 +26,8 @@ CLIENT_ERRORS = frozenset(
 )
 # A judge that answers so is up, and would say the same of this reply every time.
 REFUSES_THE_REPLY = re.compile(r"context.length|prompt is too long|content.(filter|policy)", re.IGNORECASE)
+# That names the context too, and is said of every call, whatever the reply.
+LIMIT_TOO_LARGE = re.compile(r"max_\w*tokens\W* is too large")
 NO_SERVICE = frozenset(
     {
         *("InfraError", "InternalServerError", "ServerDisconnectedError"),
@@ -114,7 +116,7 @@ def _is_outage(error: BaseException) -> bool:
     if "SandboxFileNotFoundError" in _kinds(error):  # It is one that the policy should have written.
         return False
     if getattr(error, "status_code", None) == 400 and REFUSES_THE_REPLY.search(f"{error} {getattr(error, 'code', '')}"):
-        return False
+        return bool(LIMIT_TOO_LARGE.search(str(error)))
     if isinstance(error, OUTAGES) or (isinstance(error, OSError) and error.errno in UNREACHABLE):
         return True
     return not CLIENT_ERRORS.isdisjoint(_kinds(error))

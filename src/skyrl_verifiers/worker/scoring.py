@@ -74,7 +74,8 @@ def _with_every_call_answered[Score](score: Callable[[], Awaitable[Score]]) -> C
                 return await score()
             finally:
                 # One that asks nothing when it is tried again has kept the score that it made up.
-                problem = ledger.problem if ledger.calls else ledger.problem or problem
+                problem = ledger.problem if ledger.asked else problem
+                ledger.unanswered.clear()  # They are the scorer's failure, and not that of the play.
                 if problem and not isinstance(sys.exception(), asyncio.CancelledError):
                     raise ScorerFailed(problem) from ConnectionError(problem)
 

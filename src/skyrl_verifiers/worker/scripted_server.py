@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from skyrl_verifiers.worker import replies, traffic
-from skyrl_verifiers.worker.judge_calls import MODEL_ROUTE, model_called
+from skyrl_verifiers.worker.judge_calls import LOOPBACK, model_called
 from skyrl_verifiers.worker.wire import CONVERSATION_MARK
 
 TURNS = 3
@@ -28,7 +28,6 @@ TOOL_CALL = {
     "tool_calls": [{"id": "call_1_0", "type": "function", "function": {"name": "no_such_tool", "arguments": "{}"}}],
 }
 CHAT, DIVERTED = "/chat/completions", "/diverted"
-LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 REFUSAL = "A trial episode sends nothing to a service that may charge for it."
 
 
@@ -48,13 +47,13 @@ class ScriptedServer(ThreadingHTTPServer):
 
     def _route(self, request: traffic.Outgoing) -> traffic.Route | None:
         """Downloads, and the environment's own servers, are left alone."""
-        parts = urlsplit(request.url)
-        is_own = parts.hostname in (*LOOPBACK, None) and not MODEL_ROUTE.search(parts.path)
+        parts, model = urlsplit(request.url), model_called(request)
+        is_own = parts.hostname in (*LOOPBACK, None) and not model
         episode = str(traffic.json_object(request.body).get("model")).partition(CONVERSATION_MARK)[0]
         for_policy = episode in (*EPISODES, CALLS_A_TOOL)
         if request.method in ("GET", "HEAD") or for_policy or is_own:
             return None
-        if (model := model_called(request)) and model not in self.models:
+        if model and model not in self.models:
             self.models.append(model)
         self.diverted = True
         self.refused |= not parts.path.endswith(CHAT)

@@ -7,8 +7,10 @@ import importlib
 import importlib.util
 import json
 import urllib.request
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
@@ -46,6 +48,8 @@ class Route:
 
 Router = Callable[[Outgoing], Route | None]
 _routers: list[Router] = []
+# One library may send through another, as httpx does with a transport on aiohttp. That is still one request.
+_SENDING = ContextVar("sending", default=False)
 
 
 def route_with(router: Router) -> None:
@@ -58,19 +62,22 @@ def route_with(router: Router) -> None:
 
 
 def _route(method: str, url: object, headers: Any, body: object) -> Route | None:
+    if _SENDING.get():
+        return None
     data = body.encode(errors="replace") if isinstance(body, str) else body if isinstance(body, bytes) else b""
     return _routers[0](Outgoing(method.upper(), str(url), headers, data))
 
 
 @contextmanager
 def _reporting(route: Route) -> Iterator[Incoming]:
-    incoming = Incoming()
+    incoming, token = Incoming(), _SENDING.set(True)
     try:
         yield incoming
     except BaseException as error:  # Also a cancellation, which is how most time limits end a call.
         incoming.error = error
         raise
     finally:
+        _SENDING.reset(token)
         route.ended(incoming)
 
 
@@ -96,13 +103,21 @@ def _patch_httpx(httpx: Any) -> None:
 
     def sending(client: Any, request: Any, **options: Any) -> Any:
         route, request = routed(request, options)
-        with _reporting(route or Route()) as incoming:
-            return note(send(client, request, **options), incoming)
+        if route is None:
+            return send(client, request, **options)
+        with _reporting(route) as incoming:
+            if (response := send(client, request, **options)).is_error:
+                response.read()
+            return note(response, incoming)
 
     async def sending_async(client: Any, request: Any, **options: Any) -> Any:
         route, request = routed(request, options)
-        with _reporting(route or Route()) as incoming:
-            return note(await send_async(client, request, **options), incoming)
+        if route is None:
+            return await send_async(client, request, **options)
+        with _reporting(route) as incoming:
+            if (response := await send_async(client, request, **options)).is_error:
+                await response.aread()
+            return note(response, incoming)
 
     httpx.Client.send, httpx.AsyncClient.send = sending, sending_async
 
@@ -118,7 +133,8 @@ def _patch_requests(requests: Any) -> None:
             options |= {"proxies": {}, "timeout": None}
         with _reporting(route) as incoming:
             response = send(session, request, **options)
-            incoming.status, incoming.body = response.status_code, b"" if options.get("stream") else response.content
+            is_stream = options.get("stream") and response.ok
+            incoming.status, incoming.body = response.status_code, b"" if is_stream else response.content
             return response
 
     requests.Session.send = sending
@@ -139,8 +155,11 @@ def _patch_aiohttp(aiohttp: Any) -> None:
             options |= {"headers": route.headers, "auth": None, "proxy": None, "timeout": aiohttp.ClientTimeout()}
         with _reporting(route) as incoming:
             response = await send(session, method, url, **options)
-            is_whole = response.content_type == "application/json"
-            incoming.status, incoming.body = response.status, await response.read() if is_whole else b""
+            incoming.status = response.status
+            if response.content_type == "application/json":
+                incoming.body = await response.read()
+                with warnings.catch_warnings(action="ignore"):  # Nothing else lets the caller still read the stream.
+                    response.content.unread_data(incoming.body)
             return response
 
     aiohttp.ClientSession._request = sending

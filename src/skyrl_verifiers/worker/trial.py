@@ -22,6 +22,8 @@ SECONDS = {"classic": 300, "v1": 30}
 TESTS_FOR_DICTS = "Its code tests whether a message is a dict, as it was in earlier releases."
 # What a reward function raises on a reply that it cannot parse. Other errors may mean that the release is wrong.
 OF_A_BAD_REPLY = re.compile(r"(Index|Value|ZeroDivision|JSONDecode|Syntax|Assertion)Error|.*'NoneType'")
+# A scripted verdict is read as a number or as nothing, so an error about any other type is not its doing.
+OF_ANOTHER_RELEASE = re.compile(r"(Attribute|Import|Name|Type)Error(?!.*\b(int|float|str|NoneType)\b)")
 
 
 def play_trial(adapter: Adapter, module: str, args: dict[str, Any]) -> TrialResult:
@@ -47,7 +49,7 @@ def play_trial(adapter: Adapter, module: str, args: dict[str, Any]) -> TrialResu
         return TrialResult(str(error), tolerable=True)
     # What follows a scripted verdict or a refused request says nothing of the release.
     if result.problem and server.diverted and (result.tolerable or server.refused):
-        result = TrialResult()
+        result = result if OF_ANOTHER_RELEASE.search(result.problem) else TrialResult()
     if result.problem is None:
         result = adapter.misfit()
     if result.problem is None and dict_tests and adapter.api == "classic":

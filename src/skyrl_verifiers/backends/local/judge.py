@@ -4,6 +4,8 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from jsonschema import Draft202012Validator
+from referencing import Registry
 from skyrl.train.config import GeneratorConfig, PolicyConfig
 from transformers import AutoTokenizer
 
@@ -55,22 +57,28 @@ class LocalJudge:
         if route != "/chat/completions":
             return error_answer(404, f"A judge that is loaded here does not serve {route}. Set judge.base_url.")
         body = {name: value for name, value in request.items() if name not in IGNORED}
-        wants_json = _ask_for_json(body)
+        if body.get("logprobs"):
+            return error_answer(422, "A judge that is loaded here gives no logprobs. Set judge.base_url.")
+        schema = _ask_for_json(body)
         sampling = {name: body[name] for name in SAMPLING if body.get(name) is not None}
         policy = await self._engine.policy(overrides=sampling)
         session = Session(policy, "judge", classic=False)
         try:
-            call, completion = await session.complete(parse_request(body), "")
+            call, completion = await session.complete(asked := parse_request(body), "")
         except OutOfBudget:
             return Answer(400, json.dumps(replies.out_of_tokens(policy.window)).encode())
         except (UserError, BadRequest, PolicyError) as error:
             return error_answer(422, f"The judge {self._name} cannot answer. {error}")
         message = call.reply
-        if wants_json:
+        if call.finish_reason == "length" and completion.reply_tokens != asked.max_tokens:
+            return error_answer(422, f"The judge {self._name} ran out of tokens. Raise judge.max_tokens.")
+        if schema is not None:
             text = message["content"]
             message = message | {"content": text[text.find("{") : text.rfind("}") + 1]}
-            if not json_object(message["content"].encode(errors="replace")):
-                return error_answer(422, f"The judge {self._name} gave no JSON. Choose a stronger judge.model.")
+            verdict = json_object(message["content"].encode(errors="replace"))
+            # The empty registry keeps a schema's references from being fetched.
+            if not (verdict and Draft202012Validator(schema, registry=Registry()).is_valid(verdict)):
+                return error_answer(422, f"The judge {self._name} gave no valid JSON. Choose a stronger judge.model.")
         tokens = completion.prompt_tokens, completion.reply_tokens
         reply = replies.completion(self._name, 0, message, call.finish_reason, tokens)
         if body.get("stream"):
@@ -78,14 +86,14 @@ class LocalJudge:
         return Answer(200, json.dumps(reply).encode())
 
 
-def _ask_for_json(body: dict[str, Any]) -> bool:
-    """The engine cannot hold a reply to a format, so the call's `response_format` becomes a part of its prompt."""
+def _ask_for_json(body: dict[str, Any]) -> dict[str, Any] | None:
+    """The schema that the call asks for. The engine cannot hold a reply to one, so it becomes a part of the prompt."""
     match body.pop("response_format", None):
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
             wish = f"Reply with only a JSON object that fits this schema:\n{json.dumps(schema)}"
         case {"type": "json_object"}:
-            wish = "Reply with only a JSON object."
+            schema, wish = {}, "Reply with only a JSON object."
         case _:
-            return False
+            return None
     body["messages"] = [*body.get("messages", ()), {"role": "user", "content": wish}]
-    return True
+    return schema

@@ -2,7 +2,6 @@
 
 import json
 import re
-from contextlib import suppress
 
 from skyrl_verifiers.environments.install import find_installed
 from skyrl_verifiers.environments.process import WorkerError, inspecting
@@ -21,12 +20,11 @@ def models_called(inputs: RunInputs, reporter: Reporter) -> list[str]:
         args = json.loads(task.env_args or "{}")
         environment = find_installed(Store(), task.environment, reporter, args)
         if environment.kind != "bundled" and MAY_CALL_A_MODEL.search(code_and_arguments(environment, args)):
-            with (
-                suppress(WorkerError),  # The real episodes will meet it too, and report it.
-                reporter.progress("Looking for calls to other models"),
-                inspecting(environment, args=args) as worker,
-            ):
-                found += worker.play_trial(args).models
+            try:
+                with reporter.progress("Looking for judges"), inspecting(environment, args=args) as worker:
+                    found += worker.play_trial(args).models
+            except WorkerError:  # If the real episodes meet it too, they will report it.
+                reporter.warn(f"A trial episode of {environment.name} failed, so its judges are not known.")
     if models := list(dict.fromkeys(found)):
         judge = inputs.cfg.judge.model or inputs.cfg.judge.base_url
         then = (

@@ -14,6 +14,7 @@ from skyrl_verifiers.worker.classic.apis import PromptApi, Rollout, RubricScore,
 from skyrl_verifiers.worker.classic.lifecycle import LIFECYCLE, Lifecycle
 from skyrl_verifiers.worker.classic.rubrics import gives_rewards, require_finite
 from skyrl_verifiers.worker.classic.scoring import run_scorer
+from skyrl_verifiers.worker.judge_calls import keeping_ledger
 from skyrl_verifiers.worker.scoring import SCORECARDS, Scorecard
 from skyrl_verifiers.worker.tasks import classic_row
 from skyrl_verifiers.worker.wire import CALL_PREFIX, TIMED_OUT, AgentOutcome, Outcome
@@ -33,7 +34,8 @@ class EpisodeInPlay:
         SCORECARDS.set([self.card])  # An environment may score in mid-episode.
         try:
             try:
-                rollout = await play()
+                with keeping_ledger():  # Another episode's answer to the same question is none for this one.
+                    rollout = await play()
                 life.state = self.card.state = rollout.state
             finally:
                 await life.clean_up()

@@ -30,6 +30,9 @@ def outcome_of(episode: vf.Episode, complete: bool, base_url: str) -> Outcome:
     if not complete or not all(trace.ok for trace in trained):
         errors = [*episode.errors, *(error for trace in episode.traces for error in trace.errors)]
         return failure_of(errors) if errors else Outcome(error="The environment says that the episode is not complete.")
+    # An environment may go on without a judge or an opponent whose model was down.
+    if down := [one for trace in episode.traces if not trace.ok for one in trace.errors if one.type == "ProviderError"]:
+        return failure_of(down)
     if not trained:
         return Outcome(error="The policy played no trainable agent in the episode.")
     for trace in episode.traces:
