@@ -1,0 +1,125 @@
+"""Score the scripted episodes with nothing but an environment and its own Verifiers. It runs in their virtualenv.
+
+It reads a job as JSON on its standard input. It writes, for each round, the episodes of all the tasks in order.
+It is given the tasks' prompts only, and finds the tasks themselves in the environment's datasets.
+"""
+
+import asyncio
+import copy
+import importlib
+import itertools
+import json
+import os
+import random
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import Any
+
+KEY_VARIABLE = "CENSUS_POLICY_KEY"
+
+Row = dict[str, Any]
+
+
+def seed(number: int | None) -> None:
+    import numpy
+
+    random.seed(number)
+    numpy.random.seed(number)
+
+
+def text_of(prompt: Any) -> str:
+    if not isinstance(prompt, list):
+        return prompt or ""
+    return "\n".join(text_of(part.get("content") or part.get("text")) for part in prompt)
+
+
+def rows_of(env: Any) -> Iterator[Row]:
+    for dataset in (env.get_dataset, env.get_eval_dataset):
+        try:
+            yield from dataset() or ()
+        except ValueError:  # It has no such dataset.
+            continue
+
+
+def find_tasks(env: Any, prompts: list[Any]) -> list[Row]:
+    """Tasks that share a prompt are taken in their order."""
+    wanted, found = list(map(text_of, prompts)), {}
+    for row in rows_of(env):
+        text = text_of(row["prompt"])
+        if places := [place for place, one in enumerate(wanted) if one == text and place not in found]:
+            found[places[0]] = row
+        if len(found) == len(wanted):
+            return [found[place] for place in sorted(found)]
+    raise LookupError("Loaded again, the environment has no task with one of the exported prompts.")
+
+
+def number_episodes(env: Any) -> None:
+    """A group has one model name. Adding each episode's number to it lets the server give each its own replies."""
+    rollout, counters = env.rollout, {}
+
+    def numbered(value: Any) -> Any:
+        if isinstance(value, str) and re.fullmatch(r"census-\d+-\d+", value):
+            return f"{value}/{next(counters.setdefault(value, itertools.count()))}"
+        return value
+
+    async def numbered_rollout(*args: Any, **named: Any) -> Any:
+        return await rollout(*map(numbered, args), **{name: numbered(value) for name, value in named.items()})
+
+    env.rollout = numbered_rollout
+
+
+async def play_group(env: Any, rows: list[Row], url: str, model: str) -> list[dict[str, Any]]:
+    import verifiers as vf
+    from datasets import Dataset
+    from openai import AsyncOpenAI
+
+    release = tuple(map(int, re.findall(r"\d+", version("verifiers"))[:3]))
+    if release >= (0, 1, 10):
+        client = vf.ClientConfig(api_base_url=url, api_key_var=KEY_VARIABLE, max_retries=0)
+        outputs = await env.run_group(rows, client=client, model=model, sampling_args=dict(env.sampling_args))
+        return [episode(one["reward"], one["metrics"], one.get("error")) for one in outputs]
+    client = AsyncOpenAI(base_url=url, api_key="none", max_retries=0)
+    if release >= (0, 1, 8):
+        states = (await env.generate(rows, client=client, model=model))["state"]
+        return [episode(state["reward"], state["metrics"], state.get("error")) for state in states]
+    outputs = await env.a_generate(Dataset.from_list(rows), client=client, model=model)
+    metrics = [{name: values[place] for name, values in outputs.metrics.items()} for place in range(len(rows))]
+    return list(map(episode, outputs.reward, metrics))
+
+
+def episode(reward: float, metrics: dict[str, float] | None, error: Any = None) -> dict[str, Any]:
+    return {"reward": float(reward), "metrics": metrics or {}, "error": error and str(error)}
+
+
+async def play_round(job: dict[str, Any], number: int) -> list[dict[str, Any]]:
+    seed(0)  # An environment may draw its tasks as it loads, and they must be those that were exported.
+    env = importlib.import_module(job["module"]).load_environment(**job["args"])
+    tasks = find_tasks(env, job["prompts"])
+    seed(None)
+    number_episodes(env)
+    played = []
+    for place, task in enumerate(tasks):
+        rows = [copy.deepcopy(task) for _ in range(job["episodes"])]
+        played += await play_group(env, rows, job["url"], f"census-{number}-{place}")
+    return played
+
+
+async def play_rounds(job: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    return [await play_round(job, number) for number in range(job["rounds"])]
+
+
+if __name__ == "__main__":
+    os.environ[KEY_VARIABLE] = "none"
+    with os.fdopen(os.dup(1), "w") as answer:
+        os.dup2(2, 1)  # Environments print.
+        try:
+            found = {"rounds": asyncio.run(play_rounds(json.load(sys.stdin)))}
+        except Exception as error:
+            traceback.print_exc()
+            found = {"error": f"{type(error).__name__}: {error}"}
+        json.dump(found, answer, default=str)
+    sys.stdout.flush()
+    os._exit(0)  # An environment's threads may never end.

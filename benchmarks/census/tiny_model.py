@@ -1,0 +1,34 @@
+"""A small random Llama with a real tokenizer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerBase
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WINDOW = 32768
+
+
+@dataclass(frozen=True)
+class TinyModel:
+    folder: Path
+    tokenizer: PreTrainedTokenizerBase
+
+
+def tiny_model(folder: Path) -> TinyModel:
+    if not (folder / "model.safetensors").exists():
+        tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, model_max_length=WINDOW)
+        tokenizer.save_pretrained(folder)
+        config = LlamaConfig(
+            vocab_size=len(tokenizer),
+            hidden_size=16,
+            intermediate_size=32,
+            num_hidden_layers=1,
+            num_attention_heads=1,
+            max_position_embeddings=WINDOW,
+            eos_token_id=tokenizer.eos_token_id,
+        )
+        torch.manual_seed(0)
+        LlamaForCausalLM(config).save_pretrained(folder)
+    return TinyModel(folder, AutoTokenizer.from_pretrained(folder))
