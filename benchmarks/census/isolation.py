@@ -82,7 +82,7 @@ def left_behind(function: Callable[..., None]) -> Callable[..., None]:
 
     def serve() -> None:
         ours.close()
-        with suppress(EOFError):
+        with suppress(EOFError, KeyboardInterrupt):
             while True:
                 words, named = theirs.recv()
                 try:

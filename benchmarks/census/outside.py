@@ -25,6 +25,7 @@ from skyrl_verifiers.worker.replies import as_event_stream
 
 JUDGE, POLICY = "/judge/v1", "/policy/v1"
 CHAT = "/chat/completions"
+JUDGE_MODEL = "scripted-judge"
 FULL = {"message": "This model's maximum context length is 1 tokens.", "code": "context_length_exceeded"}
 NEW_CERTIFICATE = ("openssl", "req", "-x509", "-nodes", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1")
 
@@ -58,6 +59,8 @@ class Outside(ThreadingHTTPServer):
         with self._lock:
             if url.startswith(POLICY):
                 return self._as_policy(json.loads(body))
+            if url == f"{JUDGE}/models":
+                return as_json({"data": [{"id": JUDGE_MODEL}]})
             if url == JUDGE + CHAT or (self.judges_any_host and url.endswith(CHAT)):
                 self.judge_calls += 1
                 request = json.loads(body)
@@ -92,7 +95,7 @@ class Outside(ThreadingHTTPServer):
         return certificate, key
 
     def _as_policy(self, request: dict[str, Any]) -> Answer:
-        """The model's name is that of a group, a slash, and the episode's number in the group."""
+        """The model's name is that of a group, a slash, and the episode's number."""
         model = request["model"]
         turn = self._turns[model]
         self._turns[model] += 1

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from importlib.metadata import version
 from typing import Any
 
-KEY_VARIABLE = "CENSUS_POLICY_KEY"
+KEY_VARIABLE, MODEL, NUMBER = "CENSUS_POLICY_KEY", "census-policy-", "census_episode"
 
 Row = dict[str, Any]
 
@@ -57,21 +57,27 @@ def find_tasks(env: Any, prompts: list[Any]) -> list[Row]:
 
 
 def number_episodes(env: Any) -> None:
-    """A group has one model name. Adding each episode's number to it lets the server give each its own replies."""
-    rollout, counters = env.rollout, {}
+    """A group has one model name. Adding each episode's number to it lets the server give each its own replies.
 
-    def numbered(value: Any) -> Any:
-        if isinstance(value, str) and re.fullmatch(r"census-\d+-\d+", value):
-            return f"{value}/{next(counters.setdefault(value, itertools.count()))}"
-        return value
+    Some releases start a group's episodes in any order, so each state is given its number too.
+    """
+    rollout, counter = env.rollout, itertools.count()
 
     async def numbered_rollout(*args: Any, **named: Any) -> Any:
-        return await rollout(*map(numbered, args), **{name: numbered(value) for name, value in named.items()})
+        number = next(counter)
+
+        def numbered(value: Any) -> Any:
+            return f"{value}/{number}" if isinstance(value, str) and value.startswith(MODEL) else value
+
+        ended = await rollout(*map(numbered, args), **{name: numbered(value) for name, value in named.items()})
+        (ended[1] if isinstance(ended, tuple) else ended)[NUMBER] = number
+        return ended
 
     env.rollout = numbered_rollout
 
 
 async def play_group(env: Any, rows: list[Row], url: str, model: str) -> list[dict[str, Any]]:
+    """For each episode, at least its number, its reward and its metrics."""
     import verifiers as vf
     from datasets import Dataset
     from openai import AsyncOpenAI
@@ -79,19 +85,15 @@ async def play_group(env: Any, rows: list[Row], url: str, model: str) -> list[di
     release = tuple(map(int, re.findall(r"\d+", version("verifiers"))[:3]))
     if release >= (0, 1, 10):
         client = vf.ClientConfig(api_base_url=url, api_key_var=KEY_VARIABLE, max_retries=0)
-        outputs = await env.run_group(rows, client=client, model=model, sampling_args=dict(env.sampling_args))
-        return [episode(one["reward"], one["metrics"], one.get("error")) for one in outputs]
+        return await env.run_group(rows, client, model, dict(env.sampling_args), state_columns=[NUMBER])
     client = AsyncOpenAI(base_url=url, api_key="none", max_retries=0)
     if release >= (0, 1, 8):
-        states = (await env.generate(rows, client=client, model=model))["state"]
-        return [episode(state["reward"], state["metrics"], state.get("error")) for state in states]
+        return (await env.generate(rows, client=client, model=model))["state"]
     outputs = await env.a_generate(Dataset.from_list(rows), client=client, model=model)
-    metrics = [{name: values[place] for name, values in outputs.metrics.items()} for place in range(len(rows))]
-    return list(map(episode, outputs.reward, metrics))
-
-
-def episode(reward: float, metrics: dict[str, float] | None, error: Any = None) -> dict[str, Any]:
-    return {"reward": float(reward), "metrics": metrics or {}, "error": error and str(error)}
+    return [
+        {NUMBER: state[NUMBER], "reward": reward, "metrics": {name: one[at] for name, one in outputs.metrics.items()}}
+        for at, (state, reward) in enumerate(zip(outputs.state, outputs.reward, strict=True))
+    ]
 
 
 async def play_round(job: dict[str, Any], number: int) -> list[dict[str, Any]]:
@@ -103,8 +105,9 @@ async def play_round(job: dict[str, Any], number: int) -> list[dict[str, Any]]:
     played = []
     for place, task in enumerate(tasks):
         rows = [copy.deepcopy(task) for _ in range(job["episodes"])]
-        played += await play_group(env, rows, job["url"], f"census-{number}-{place}")
-    return played
+        played += await play_group(env, rows, job["url"], f"{MODEL}{number}-{place}")
+    played.sort(key=lambda one: one[NUMBER])
+    return [{"reward": float(one["reward"]), "metrics": one["metrics"], "error": one.get("error")} for one in played]
 
 
 async def play_rounds(job: dict[str, Any]) -> list[list[dict[str, Any]]]:

@@ -25,8 +25,8 @@ class Script:
             raise ValueError("each verdict must be text, so put yes and no in quotes")
 
     def reply(self, episode: int, turn: int) -> Reply:
-        """Both count from 0."""
-        turns = self._turns(episode)
+        """Both count from 0, and the episodes take the replies in turn."""
+        turns = self._turns(episode % len(self.replies))
         return turns[min(turn, len(turns) - 1)]
 
     def verdict(self, messages: Any) -> str:

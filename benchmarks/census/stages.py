@@ -17,7 +17,7 @@ from typing import Any
 
 import pyarrow.parquet as pq
 from isolation import Findings, leave_network, left_behind
-from outside import JUDGE, POLICY, Outside
+from outside import JUDGE, JUDGE_MODEL, POLICY, Outside
 from script import MAX_TURNS, Script, as_text
 from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.base import TrajectoryID
@@ -37,7 +37,6 @@ from skyrl_verifiers.types import Episode
 
 TASKS = 2
 REFERENCE = Path(__file__).with_name("reference.py")
-JUDGE_MODEL = "scripted-judge"
 # No episode is played twice, so that no failure is hidden.
 ROLLOUT = {"num_workers": 1, "max_retries": 0}
 TRAINING = {
