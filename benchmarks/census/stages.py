@@ -69,9 +69,15 @@ class Stages:
             findings["has_packages"] = True
             bytecode.lend(build)
 
-        findings["has_packages"] = False
-        # uv alone keeps the network. The trial episode is a stranger's code.
-        virtualenv._uv, virtualenv.sync = left_behind(virtualenv._uv), sync_and_lend
+        def uv(*words: str, **named: str) -> None:
+            try:
+                online(*words, **named)
+            except virtualenv.UvError:
+                findings.setdefault("has_packages", False)
+                raise
+
+        online = left_behind(virtualenv._uv)  # uv alone keeps the network. The trial episode is a stranger's code.
+        virtualenv._uv, virtualenv.sync = uv, sync_and_lend
         with self._offline(findings):
             _skyvf("install", *self._naming())
         bytecode.take_back()
