@@ -71,8 +71,8 @@ class Outside(ThreadingHTTPServer):
                 if unquote(known) == url and method in ("GET", "HEAD"):
                     return Answer(200, data)
             self.refused[f"{method} {url}"] += 1
-        # No client tries again after this status.
-        return as_json({"error": {"message": "The census has no stand-in for this address."}}, 404)
+        # No client tries again after this status, and none can take this text for its JSON.
+        return Answer(404, b"The census has no stand-in for this address.")
 
     def posing_as(self, host: str) -> ssl.SSLContext:
         with self._lock:
