@@ -1,0 +1,1 @@
+needs: an Android emulator, images, and a dependency that comes from GitHub

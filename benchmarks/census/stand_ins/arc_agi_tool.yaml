@@ -1,0 +1,1 @@
+needs: a clone of a repository, which holds its tasks

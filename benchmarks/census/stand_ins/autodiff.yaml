@@ -1,0 +1,1 @@
+needs: a container image that holds JAX

@@ -1,0 +1,1 @@
+needs: dependencies that come from GitHub, and a GPU or the Modal service

@@ -1,0 +1,1 @@
+needs: tiktoken's vocabulary, which it downloads and checks by its hash

@@ -1,0 +1,1 @@
+needs: GitHub's MCP service

@@ -1,0 +1,1 @@
+needs: the Modal service

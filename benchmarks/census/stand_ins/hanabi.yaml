@@ -1,0 +1,1 @@
+needs: a commit of Verifiers that comes from GitHub

@@ -1,0 +1,1 @@
+needs: the Exa service, and images for some of its tasks

@@ -1,0 +1,1 @@
+needs: a GPU of the Modal service

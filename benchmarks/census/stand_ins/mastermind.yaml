@@ -1,0 +1,3 @@
+replies:
+  - "<think>\nFour different digits.\n</think>\n<guess>0123</guess>"
+  - "I do not know."

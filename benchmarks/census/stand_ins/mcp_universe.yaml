@@ -1,0 +1,1 @@
+needs: a clone of a repository, and MCP servers that reach the web

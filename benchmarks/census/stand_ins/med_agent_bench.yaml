@@ -1,0 +1,1 @@
+needs: a FHIR server that holds its patient records

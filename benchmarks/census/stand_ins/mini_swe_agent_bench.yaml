@@ -1,0 +1,1 @@
+needs: Docker and SWE-bench's container images

@@ -1,0 +1,1 @@
+needs: a clone of a repository, and a proof assistant such as Lean

@@ -1,0 +1,1 @@
+needs: the programs Tectonic and Poppler, and images for its judge

@@ -1,0 +1,1 @@
+needs: a dependency that comes from GitHub

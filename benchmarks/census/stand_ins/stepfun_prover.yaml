@@ -1,0 +1,1 @@
+needs: Docker and a container image of Lean 4

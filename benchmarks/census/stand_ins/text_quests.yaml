@@ -1,0 +1,1 @@
+needs: binary game files from GitHub

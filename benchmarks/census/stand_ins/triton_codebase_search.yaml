@@ -1,0 +1,1 @@
+needs: the network in its sandbox, to clone a repository

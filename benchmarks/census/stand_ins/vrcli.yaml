@@ -1,0 +1,1 @@
+needs: a vLLM server that gives the log probabilities of a prompt

@@ -1,0 +1,1 @@
+needs: Chrome and the live web

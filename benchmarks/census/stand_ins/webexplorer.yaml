@@ -1,0 +1,1 @@
+needs: the Serper and Jina services
