@@ -68,7 +68,7 @@ from datasets import Dataset
 
 
 def reward(completion, answer, **_):
-    return float(answer == "2" and "<answer>" in completion[-1]["content"] and "skyrl_verifiers" in sys.modules)
+    return float(answer == "2" and "<answer>" in completion[-1]["content"] and "skyrl_verifiers.worker.main" in sys.modules)
 
 
 def load_environment():

@@ -6,7 +6,7 @@ It is given the tasks' prompts only, and finds the tasks themselves in the envir
 
 import asyncio
 import copy
-import importlib
+import importlib.util
 import itertools
 import json
 import os
@@ -110,7 +110,18 @@ async def play_round(job: dict[str, Any], number: int) -> list[dict[str, Any]]:
     return [{"reward": float(one["reward"]), "metrics": one["metrics"], "error": one.get("error")} for one in played]
 
 
+def borrow_sandboxes(job: dict[str, Any]) -> None:
+    """Prime's cloud cannot be reached, so its client is the one part that the reference shares with our worker."""
+    spec = importlib.util.spec_from_file_location("skyrl_verifiers", job["package"])
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+    from skyrl_verifiers.worker.sandbox.prime_internals import use_sandboxes
+
+    use_sandboxes(job["sandbox"], [job["module"]])
+
+
 async def play_rounds(job: dict[str, Any]) -> list[list[dict[str, Any]]]:
+    borrow_sandboxes(job)
     return [await play_round(job, number) for number in range(job["rounds"])]
 
 

@@ -110,12 +110,14 @@ class Stages:
             job = {"module": environment.module, "args": args, "prompts": [row["prompt"] for row in rows]}
             job |= {"url": outside.url + POLICY, "episodes": len(self.stand_in.script.replies), "rounds": rounds}
             with worker_command(environment, args) as command:  # For its confinement. No worker starts.
+                job |= {"sandbox": command.sandbox, "package": str(LAUNCHER.parents[1] / "__init__.py")}
                 done = subprocess.run(
                     [*command.argv[: command.argv.index(str(LAUNCHER))], "-c", REFERENCE.read_text()],
                     input=json.dumps(job).encode(),
                     stdout=subprocess.PIPE,
                     env=command.variables | self._dummy_keys(),
                     cwd=command.folder,
+                    pass_fds=[command.sandbox["descriptor"]],
                 )
         findings |= json.loads(done.stdout or "{}") or {"error": f"It ended with status {done.returncode}."}
 
