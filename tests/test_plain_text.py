@@ -81,6 +81,8 @@ def spelt(tokenizer, text):
         (None, "Once upon END", ""),
         (" END", "Once upon END then", " then"),
         (" END", "Once upon Ever", " Ever"),
+        (" END", "Once\n\n upon\n\n END then", " then"),
+        (" END", "Once\n\n upon\n\nthen END", "\n\nthen END"),
     ],
 )
 async def test_a_prompt_that_grew_extends_the_sampled_ids(request, tokenizer, model, stop, grown, added):

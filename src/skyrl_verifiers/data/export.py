@@ -13,10 +13,17 @@ from skyrl_verifiers.data.folder import Manifest, replacing_export, write_manife
 from skyrl_verifiers.data.holdout import CAP, Excluding, HoldOut, Spool
 from skyrl_verifiers.data.identity import Identity, count_overlap, identify
 from skyrl_verifiers.data.schema import ExportedTask, read_tasks, write_tasks
-from skyrl_verifiers.data.splits import EvaluationOnly, Split, check_trainable, evaluation_dataset, plan_splits
+from skyrl_verifiers.data.splits import (
+    EvaluationByDefault,
+    EvaluationOnly,
+    Split,
+    check_trainable,
+    evaluation_dataset,
+    plan_splits,
+)
 from skyrl_verifiers.data.staleness import input_digests
 from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.environments.process import Inspection, inspecting
+from skyrl_verifiers.environments.process import Inspection, WorkerError, inspecting
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import sha256
 from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE
@@ -27,6 +34,8 @@ from skyrl_verifiers.worker.keys import check_no_keys
 ENDLESS_TRAIN = 4096
 # Stops an endless taskset that does not say so.
 MOST_TASKS = 10_000_000
+# By the flaw of the error, why a split that loads is none to train on.
+UNTRAINABLE = {"split_overlap": "It gave only the evaluation tasks", "no_tasks": "It gave no tasks"}
 
 
 @dataclass(frozen=True)
@@ -80,7 +89,9 @@ class _Exporter:
             if validation_only:
                 self._write_validation(error.split)
                 splits = {"method": "separate", "train": None, "validation": error.split.name, "overlap": 0}
-            elif self.request.train_split or self.request.eval_split:  # The splits that were asked for cannot be had.
+            elif isinstance(error, EvaluationByDefault) and not error.lists_others:
+                splits = self._look_for_training(error)
+            elif isinstance(error, EvaluationByDefault) or self.request.train_split or self.request.eval_split:
                 raise
             else:
                 splits = self._split_evaluation(error.split)
@@ -108,7 +119,39 @@ class _Exporter:
             separate = self._write_validation(validation) if validation else None
             if not (validation and validation_only):
                 overlap = self._write_train(stream, train, separate)
-        if request.seed and method != "hold_out":
+        return self._noted(method, train, validation, overlap)
+
+    def _look_for_training(self, error: EvaluationByDefault) -> dict[str, Any]:
+        """It may ignore a split's name. So all its evaluation tasks are kept out, however few are written."""
+        request, split, tried = self.request, error.split, ""
+        with inspecting(self.environment, args=split.args) as worker:
+            evaluation = self._stream(worker, split)
+            wanted = evaluation.limit(request.num_eval, CAP)
+            evaluation.spool.keep(max(wanted, CAP) if evaluation.endless else ALL)
+        for place, train in error.candidates(request.env_args, evaluation.parts).items():
+            try:
+                with inspecting(self.environment, args=train.args) as worker:
+                    stream = self._stream(worker, train)
+                    overlap = self._write_train(stream, train, evaluation.spool)
+            except UserError as failure:
+                cause = failure.cause if isinstance(failure, WorkerError) else UNTRAINABLE.get(failure.flaw or "")
+                if cause is None:
+                    raise
+                tried += f"\nTraining tasks were looked for in {place}. {cause.rstrip('.')}."
+                continue
+            if tried:
+                self.reporter.warn(f"Training takes {place}.{tried}")
+            self.single_turn = stream.single_turn
+            if not request.num_eval:
+                return self._noted("train_only", train, None, overlap)
+            self._write_kept(evaluation.spool, split, wanted)
+            return self._noted("separate", train, split, overlap)
+        if request.eval_split:  # The split that was asked for cannot be had.
+            raise UserError(f"{error}{tried}", error.flaw)
+        return {**self._split_evaluation(split), "tried": tried}
+
+    def _noted(self, method: str, train: Split, validation: Split | None, overlap: int) -> dict[str, Any]:
+        if self.request.seed and method != "hold_out":
             self.reporter.note("--seed does nothing here, as no tasks are held out. Give the environment its own seed.")
         if overlap:
             self.reporter.note(f"Left out {count(overlap, 'training task')} for repeating a validation task.")
@@ -127,10 +170,12 @@ class _Exporter:
             stream = self._stream(worker, split)
             wanted = stream.limit(self.request.num_eval, CAP)
             stream.spool.keep(wanted)
-        rows = self._write(VALIDATION_FILE, stream.spool.kept(), split, wanted)
-        if rows == 0:
-            raise UserError(f"The split '{split.name}' has no tasks. Choose another with --eval-split.")
+        self._write_kept(stream.spool, split, wanted)
         return stream.spool
+
+    def _write_kept(self, spool: Spool, split: Split, wanted: int) -> None:
+        if not self._write(VALIDATION_FILE, islice(spool.kept(), None if wanted == ALL else wanted), split, wanted):
+            raise UserError(f"The split '{split.name}' has no tasks. Choose another with --eval-split.")
 
     def _write_train(self, stream: SpooledTasks, split: Split, separate: Spool | None) -> int:
         """Write the training file, and return how many tasks were left out for repeating a validation task."""

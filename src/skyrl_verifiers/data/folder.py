@@ -45,7 +45,7 @@ class Manifest:
         return (
             f"{self.environment['name']} offers only evaluation tasks ('{self.splits['train']}'), so training takes "
             f"{part}. A trained model's score on the whole of that benchmark would mislead. If it has a training "
-            "split, name that with `skyvf prepare --train-split NAME`."
+            f"split, name that with `skyvf prepare --train-split NAME`.{self.splits.get('tried', '')}"
         )
 
 

@@ -28,6 +28,33 @@ class EvaluationOnly(UserError):
         self.split = split
 
 
+class EvaluationByDefault(EvaluationOnly):
+    """Its split argument defaults to evaluation, and lists no `train`. It may have training tasks all the same."""
+
+    def __init__(self, argument: SplitArgument, split: Split) -> None:
+        super().__init__(
+            f"The environment's default split is '{argument.default}', which is meant for evaluation. Name its "
+            f"training split with `skyvf prepare --train-split NAME`, or pass --train-split {argument.default} to "
+            "train on part of it anyway.",
+            split,
+        )
+        self.argument = argument
+
+    @property
+    def lists_others(self) -> bool:
+        """Only the user can tell whether a split such as `train_sft` is the one to train on."""
+        return not set(self.argument.choices) <= set(EVAL_NAMES)
+
+    def candidates(self, args: dict[str, Any], parts: list[str]) -> dict[str, Split]:
+        """Where to look for training tasks, by what to call each place. `parts` are the datasets that it has."""
+        name, found = self.argument.name, {}
+        if not self.argument.choices:
+            found[f"{name}='train'"] = Split("train", {**args, name: "train"}, EITHER_PART)
+        if set(EITHER_PART) <= set(parts):
+            found["its `dataset`"] = Split("train", args)
+        return found
+
+
 def plan_splits(argument: SplitArgument | None, request: ExportRequest) -> tuple[Split, Split | None]:
     """Before the environment is loaded: the training split, and a validation split if its argument offers one."""
     if argument is None:
@@ -47,12 +74,7 @@ def plan_splits(argument: SplitArgument | None, request: ExportRequest) -> tuple
     if train is None:
         train = "train" if "train" in argument.choices else argument.default
         if train in EVAL_NAMES:
-            raise EvaluationOnly(
-                f"The environment's default split is '{train}', which is meant for evaluation. Name its training "
-                f"split with `skyvf prepare --train-split NAME`, or pass --train-split {train} to train on part of it "
-                "anyway.",
-                split(request.eval_split or train),
-            )
+            raise EvaluationByDefault(argument, split(request.eval_split or train, ("eval", "train")))
     # A split that the user asked for is taken from whichever dataset the loader puts it in.
     asked_for = (train and train != argument.default) or request.train_split
     training = split(train, EITHER_PART if asked_for else ("train",))

@@ -1,5 +1,6 @@
 """Complete a virtualenv with the newest Verifiers release under which its environment really plays."""
 
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -54,9 +55,7 @@ def fit(
             raise WorkerError(environment.name, trial.problem)
         if plausible_releases(package.sources) == V1 and not OF_ANOTHER_V1.search(trial.problem):
             break  # No release would import it.
-    tolerable = (release for release, trial in trials.items() if trial.tolerable)
-    best = min(tolerable, key=lambda release: not trials[release].worked_around, default=None)
-    if best is None:
+    if (best := least_bad(trials)) is None:
         tried = "".join(f"\n  {release}: {trial.problem}" for release, trial in trials.items())
         raise UserError(
             f"No Verifiers release that was tried runs {environment.id}:{tried}\n"
@@ -67,6 +66,15 @@ def fit(
     if not (trial := trials[best]).worked_around:
         reporter.warn(f"{environment.name} loads with {best}, but a trial episode did not go well. {trial.problem}")
     return loaded[best]
+
+
+def least_bad(trials: dict[str, TrialResult]) -> str | None:
+    """The first release whose problem is worked around, else with the fewest misfits, else with a tolerable error."""
+
+    def rank(release: str) -> tuple[bool, float]:
+        return not trials[release].worked_around, trials[release].misfits or math.inf
+
+    return min((release for release, trial in trials.items() if trial.tolerable), key=rank, default=None)
 
 
 def _try(environment: Environment, modules: list[str], args: dict[str, Any]) -> tuple[Environment, TrialResult]:

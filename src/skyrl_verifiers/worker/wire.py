@@ -97,6 +97,8 @@ class TrialResult:
     """Whether the worker makes up for the problem, so that there is nothing to warn of."""
     models: list[str] = field(default_factory=list)
     """The other models that the environment called."""
+    misfits: int = 0
+    """If it played without an error, but not as it was written: how many signs there are of another release."""
 
 
 @dataclass(frozen=True)

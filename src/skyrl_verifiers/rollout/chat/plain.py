@@ -34,7 +34,7 @@ class PlainText:
         """
         sampled = self.parse(turn)
         cut = sampled.removeprefix(reply) if sampled.startswith(reply) else sampled
-        repeated = (len(text) for text in (cut, *stops) if cut.startswith(text) and new.startswith(text))
+        repeated = (_end_of_repeat(new, text) for text in (cut, *stops) if cut.startswith(text))
         return turn.prompt_ids + turn.token_ids + self._going_on(new[max(repeated, default=0) :])
 
     def parse(self, turn: Turn) -> str:
@@ -50,3 +50,9 @@ class PlainText:
 
     def _encode(self, text: str) -> list[int]:
         return self._control.encode(self._control.shield(text))
+
+
+def _end_of_repeat(new: str, text: str) -> int:
+    """Where `text` ends if `new` begins with it, or else 0. Verifiers may have put an empty line before it."""
+    start = new.find(text)
+    return start + len(text) if start >= 0 and new[:start] in ("", "\n", "\n\n") else 0

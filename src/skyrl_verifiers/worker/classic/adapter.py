@@ -21,7 +21,7 @@ from skyrl_verifiers.worker.wire import TrialResult
 # Through these, in one release or another, an environment can show the model more than a task's prompt.
 TURN_METHODS = frozenset(
     {"init_state", "setup_state", "get_prompt_messages", "get_model_response", "env_response", "is_completed"}
-    | {"rollout", *BATCH_METHODS} - {"evaluate"}
+    | {"rollout", *BATCH_METHODS}
 )
 
 
@@ -59,10 +59,11 @@ class ClassicAdapter:
 
     def misfit(self) -> TrialResult:
         """A sign that it was written for another release, although it plays under this one without an error."""
+        gets_lists = _is_plain(self._env) and keeps_text_as_messages()
         if skipped := skipped_method(self._env):
             problem = f"This release does not call {skipped} to play a group, so that code has no part in the rewards."
-            return TrialResult(problem, tolerable=True)
-        if _is_plain(self._env) and keeps_text_as_messages():
+            return TrialResult(problem, tolerable=True, misfits=1 + gets_lists)
+        if gets_lists:
             # A test such as `answer in completion` would raise nothing, and never hold.
             problem = "It uses the completions API, and only earlier releases give its replies to it as strings."
             return TrialResult(problem, tolerable=True, worked_around=True)

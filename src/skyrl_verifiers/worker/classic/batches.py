@@ -12,9 +12,9 @@ import verifiers as vf
 from skyrl_verifiers.worker.classic.apis import HAS_STATES, Row
 from skyrl_verifiers.worker.classic.rubrics import is_overridden, members_of
 
-# Of all releases, outermost first.
+# Of all releases, outermost first. `evaluate` chooses its own tasks, and has no part in training under any of them.
 BATCH_METHODS = (
-    *("evaluate", "a_generate", "generate", "run_group"),
+    *("a_generate", "generate", "run_group"),
     *("_run_group_states", "run_rollouts", "run_rollout", "_run_rollout_state"),
 )
 
@@ -68,11 +68,11 @@ def _replaced(env: Any) -> Iterator[tuple[Any, str, bool]]:
 
 
 def _is_called(name: str) -> bool:
-    """`evaluate` chooses its own tasks, and a `generate` that is no coroutine only starts an event loop."""
+    """A `generate` that is no coroutine only starts an event loop."""
     if name == "run_rollout" and HAS_STATES:
         return _takes_semaphores()
     usual = getattr(vf.Environment, name, None)
-    return name not in ("evaluate", "_run_rollout_state") and inspect.iscoroutinefunction(usual)
+    return name != "_run_rollout_state" and inspect.iscoroutinefunction(usual)
 
 
 def _takes_semaphores() -> bool:

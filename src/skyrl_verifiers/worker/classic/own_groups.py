@@ -19,7 +19,7 @@ from skyrl_verifiers.worker.classic.apis import PromptApi, RubricScore, StateApi
 from skyrl_verifiers.worker.classic.batches import Returned, call_batch
 from skyrl_verifiers.worker.classic.groups import EpisodeInPlay, agent_outcome
 from skyrl_verifiers.worker.classic.lifecycle import LIFECYCLE
-from skyrl_verifiers.worker.classic.rubrics import is_finite, members_of
+from skyrl_verifiers.worker.classic.rubrics import gives_rewards, is_finite, members_of
 from skyrl_verifiers.worker.classic.scoring import run_scorer
 from skyrl_verifiers.worker.scoring import SCORECARDS, Scorecard
 from skyrl_verifiers.worker.tasks import classic_row
@@ -118,9 +118,10 @@ class OwnGroupPlayer:
         kept: dict[int, Returned] = {}
         for one in returned:
             place = _checked_place(one, group)
-            if not (isinstance(one.reward, Real) and is_finite(one.reward)):
-                cause = f"{self._called} gave the reward {one.reward}, not a finite number."
-                return [Outcome(error=cause, in_scoring=True)] * len(group.ids)
+            for reward in (one.reward, *(step for step in _steps(group.episodes[place]) if step is not None)):
+                if not (isinstance(reward, Real) and is_finite(reward)):
+                    cause = f"{self._called} gave the reward {reward}, not a finite number."
+                    return [Outcome(error=cause, in_scoring=True)] * len(group.ids)
             if kept.setdefault(place, one).reward != one.reward:
                 raise ValueError("It gave one rollout two different rewards.")
         # Of too many, the first that were begun. The first that were returned might be the best.
@@ -128,10 +129,13 @@ class OwnGroupPlayer:
         guests = (place for place in places if place >= size)
         seated = [seat if seat in places else next(guests, None) for seat in range(size)]
         dropped = Outcome(error=f"{self._called} gave this episode no reward.", in_scoring=True, dropped=True)
-        return [
-            dropped if place is None else replace(_scored(group.episodes[place], kept[place]), host=place % size)
-            for place in seated
-        ]
+
+        def scored(place: int) -> Outcome:
+            episode = group.episodes[place]
+            rewarded = gives_rewards(episode.life.env or self._env) or any(one.reward for one in returned)
+            return replace(_scored(episode, kept[place], rewarded), host=place % size)
+
+        return [dropped if place is None else scored(place) for place in seated]
 
     async def _end(self, group: _GroupInPlay) -> None:
         """When one rollout raises, Verifiers leaves the others running."""
@@ -178,7 +182,12 @@ def _checked_place(returned: Returned, group: _GroupInPlay) -> int:
     return place
 
 
-def _scored(episode: EpisodeInPlay, returned: Returned) -> Outcome:
+def _steps(episode: EpisodeInPlay) -> list[float | None]:
     assert episode.rollout is not None
-    score = RubricScore(returned.reward, returned.metrics, step_rewards(episode.rollout.state))
-    return Outcome([agent_outcome(episode.rollout, score, episode.card, True)], rescored=episode.card.rescored)
+    return step_rewards(episode.rollout.state)
+
+
+def _scored(episode: EpisodeInPlay, returned: Returned, rewarded: bool) -> Outcome:
+    assert episode.rollout is not None
+    score = RubricScore(returned.reward, returned.metrics, _steps(episode))
+    return Outcome([agent_outcome(episode.rollout, score, episode.card, rewarded)], rescored=episode.card.rescored)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from skyrl_verifiers.worker.adapter import NotAllowed
+from skyrl_verifiers.worker.sandbox import link
 from skyrl_verifiers.worker.v1.internals import mcp_launch, open_no_tunnel, runtime_is_local
 from skyrl_verifiers.worker.v1.release_internals import SERVER_RUNTIME
 
@@ -11,8 +12,8 @@ REMOTE_RUNTIMES = ("prime", "modal", "e2b")
 
 
 def keep_servers_here(env: Any, args: dict[str, Any]) -> None:
-    """Unless the user's arguments name a remote runtime."""
-    if any(kind in REMOTE_RUNTIMES for kind in _types(args)):
+    """Unless the user's arguments or `rollout.sandbox.runtime` name a remote runtime."""
+    if not link.is_local() or any(kind in REMOTE_RUNTIMES for kind in named_types(args)):
         return
     usual = getattr(mcp_launch, SERVER_RUNTIME)
 
@@ -29,8 +30,8 @@ def keep_servers_here(env: Any, args: dict[str, Any]) -> None:
     open_no_tunnel(env)
 
 
-def _types(value: Any) -> Iterator[Any]:
+def named_types(value: Any) -> Iterator[Any]:
     if isinstance(value, dict):
         yield value.get("type")
         for child in value.values():
-            yield from _types(child)
+            yield from named_types(child)
