@@ -68,7 +68,8 @@ from datasets import Dataset
 
 
 def reward(completion, answer, **_):
-    return float(answer == "2" and "<answer>" in completion[-1]["content"] and "skyrl_verifiers.worker.main" in sys.modules)
+    in_our_worker = "skyrl_verifiers.worker.main" in sys.modules
+    return float(answer == "2" and "<answer>" in completion[-1]["content"] and in_our_worker)
 
 
 def load_environment():

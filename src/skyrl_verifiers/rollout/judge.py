@@ -13,13 +13,13 @@ from typing import Any
 from skyrl_verifiers.config.judge import JudgeOptions
 from skyrl_verifiers.config.registry import LOCAL_JUDGE
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.rollout.server_client import Answer, Server, ServerError, SettingNames, address_of, connected
+from skyrl_verifiers.rollout.server_client import HttpAnswer, Server, ServerError, SettingNames, address_of, connected
 from skyrl_verifiers.secrets import redact
 from skyrl_verifiers.worker.judge_calls import RAN_OUT, flaw_of
 from skyrl_verifiers.worker.outages import REFUSES_THE_REPLY
 from skyrl_verifiers.worker.replies import error_body
 
-Judge = Callable[[str, dict[str, Any]], Awaitable[Answer]]
+Judge = Callable[[str, dict[str, Any]], Awaitable[HttpAnswer]]
 """It is given a route, such as /chat/completions, and a request."""
 
 KEYS = SettingNames("judge.base_url", "judge.model", "judge.api_key_var")
@@ -42,8 +42,8 @@ async def judge_for(options: JudgeOptions, reporter: Reporter) -> AsyncIterator[
         yield None
 
 
-def error_answer(status: int, message: str) -> Answer:
-    return Answer(status, json.dumps(error_body(message, "judge_failed")).encode())
+def error_answer(status: int, message: str) -> HttpAnswer:
+    return HttpAnswer(status, json.dumps(error_body(message, "judge_failed")).encode())
 
 
 class JudgeProxy:
@@ -55,7 +55,7 @@ class JudgeProxy:
         self._closed_until = 0.0
         self._jitter = random.Random()
 
-    async def answer(self, route: str, request: dict[str, Any]) -> Answer:
+    async def answer(self, route: str, request: dict[str, Any]) -> HttpAnswer:
         request = request | {"model": self._model} if self._model else request
         for attempt in range(self._options.max_retries):
             answer = await self._ask(route, request)
@@ -67,7 +67,7 @@ class JudgeProxy:
                 self._closed_until = max(self._closed_until, time.monotonic() + answer.retry_after)
         return await self._ask(route, request)
 
-    async def _ask(self, route: str, request: dict[str, Any]) -> Answer:
+    async def _ask(self, route: str, request: dict[str, Any]) -> HttpAnswer:
         async with self._slots:
             while (wait := self._closed_until - time.monotonic()) > 0:
                 await asyncio.sleep(wait)

@@ -54,7 +54,7 @@ class Address:
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpAnswer:
     status: int
     body: bytes
     content_type: str = "application/json"
@@ -181,7 +181,7 @@ class Server:
             fix = "Check --model, and --base-url, which usually ends in /v1."
         return UserError(f"Cannot use {self._address.url}. {error}\n{fix}")
 
-    async def send(self, route: str, body: Any, seconds: float) -> Answer:
+    async def send(self, route: str, body: Any, seconds: float) -> HttpAnswer:
         """Once. It raises only if no answer comes."""
         try:
             async with self._http.request(
@@ -193,7 +193,7 @@ class Server:
                 timeout=aiohttp.ClientTimeout(seconds, sock_connect=ANSWER_SECONDS),
             ) as response:
                 wait = _seconds(response.headers.get("Retry-After", ""))
-                return Answer(response.status, await response.read(), response.content_type, wait)
+                return HttpAnswer(response.status, await response.read(), response.content_type, wait)
         except TimeoutError as error:
             raise ServerError("The server did not answer in time.") from error
         except aiohttp.ClientError as error:

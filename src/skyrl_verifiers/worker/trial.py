@@ -54,6 +54,8 @@ def play_trial(adapter: Adapter, module: str, args: dict[str, Any]) -> TrialResu
         result = adapter.misfit()
     if result.problem is None and dict_tests and adapter.api == "classic":
         result = TrialResult(TESTS_FOR_DICTS, tolerable=True, worked_around=all(dict_tests))
+    if result.misfits and dict_tests:
+        result = replace(result, misfits=result.misfits + 1)
     return replace(result, models=server.models)
 
 

@@ -21,7 +21,7 @@ from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.judge import error_answer
 from skyrl_verifiers.rollout.policy import PolicyError
 from skyrl_verifiers.rollout.protocol import BadRequest, parse_request
-from skyrl_verifiers.rollout.server_client import Answer
+from skyrl_verifiers.rollout.server_client import HttpAnswer
 from skyrl_verifiers.rollout.session import OutOfBudget, Session
 from skyrl_verifiers.worker import replies
 from skyrl_verifiers.worker.traffic import json_object
@@ -53,7 +53,7 @@ class LocalJudge:
         chat = chat_format(tokenizer, None, {"enable_thinking": False})
         self._engine = Engine(LocalEngine(model, tokenizer, settings), self._name, chat, cfg, RolloutOptions())
 
-    async def answer(self, route: str, request: dict[str, Any]) -> Answer:
+    async def answer(self, route: str, request: dict[str, Any]) -> HttpAnswer:
         if route != "/chat/completions":
             return error_answer(404, f"A judge that is loaded here does not serve {route}. Set judge.base_url.")
         body = {name: value for name, value in request.items() if name not in IGNORED}
@@ -66,7 +66,7 @@ class LocalJudge:
         try:
             call, completion = await session.complete(asked := parse_request(body), "")
         except OutOfBudget:
-            return Answer(400, json.dumps(replies.out_of_tokens(policy.window)).encode())
+            return HttpAnswer(400, json.dumps(replies.out_of_tokens(policy.window)).encode())
         except (UserError, BadRequest, PolicyError) as error:
             return error_answer(422, f"The judge {self._name} cannot answer. {error}")
         message = call.reply
@@ -82,8 +82,8 @@ class LocalJudge:
         tokens = completion.prompt_tokens, completion.reply_tokens
         reply = replies.completion(self._name, 0, message, call.finish_reason, tokens)
         if body.get("stream"):
-            return Answer(200, replies.as_event_stream(reply).encode(), "text/event-stream")
-        return Answer(200, json.dumps(reply).encode())
+            return HttpAnswer(200, replies.as_event_stream(reply).encode(), "text/event-stream")
+        return HttpAnswer(200, json.dumps(reply).encode())
 
 
 def _ask_for_json(body: dict[str, Any]) -> dict[str, Any] | None:

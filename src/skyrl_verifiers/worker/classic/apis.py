@@ -22,7 +22,7 @@ from skyrl_verifiers.worker.classic.rubrics import members_of
 from skyrl_verifiers.worker.wire import OUT_OF_TOKENS
 
 COPIES = "skyvf_copied_rewards"
-HAS_STATES = hasattr(vf.Environment, "run_group")
+HAS_STATES = hasattr(getattr(vf, "Environment", None), "run_group")
 
 Row = dict[str, Any]
 
