@@ -20,7 +20,7 @@ from skyrl_verifiers.environments.sandbox.plan import CannotStart
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import NotAllowed
 from skyrl_verifiers.worker.sandbox import link
-from skyrl_verifiers.worker.sandbox.episodes import require_sandboxes, with_sandboxes
+from skyrl_verifiers.worker.sandbox.episodes import note_call, require_sandboxes, with_sandboxes
 from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.sandbox.prime_client import AsyncLocalSandboxClient
 from skyrl_verifiers.worker.sandbox.requirements import pip_words, requirements_among
@@ -59,6 +59,10 @@ def sh(sandbox, command):
 
 def request(**fields):
     return SimpleNamespace(model_dump=lambda: fields)
+
+
+def call_the_policy():
+    note_call(b'{"model": "one"}')
 
 
 async def played(episode):
@@ -113,18 +117,20 @@ def test_each_limit_holds_for_each_sandbox_alone(small):
     assert "No space left" in sh(sandbox, "head -c 50000000 /dev/zero > /tmp/big")[1]
     assert 10 < int(sandbox.run(["python", "-c", FORKS]).stdout) < 20
     assert sh(other, "head -c 10000000 /dev/zero > /tmp/big; python -c 'print(1)'") == (0, "1")
+    with pytest.raises(SandboxFailure, match=r"rollout\.sandbox\.disk_gb"):
+        other.write("data", bytes(15_000_000))
+    link.settings["policy_called"] = True
     # Half of a file of tests must not pass for the whole.
     sandbox.write("tests.py", b"#" * 100_000)
     assert sh(sandbox, "python tests.py") == (137, "The sandbox was stopped, as it ran out of disk or processes.")
-    with pytest.raises(SandboxFailure, match=r"rollout\.sandbox\.disk_gb"):
-        other.write("data", bytes(15_000_000))
+    assert sandbox.read("tests.py") == b""
 
 
 async def test_a_sandbox_ends_with_its_episode_and_a_later_one_that_uses_it_fails(small):
     client, made = AsyncLocalSandboxClient(), []
 
     async def forgets():
-        made.append(await client.create(request(docker_image="some/image", start_command="echo up > /log; sleep 20")))
+        made.append(await client.create(request(docker_image="python:3.12", start_command="echo up > /log; sleep 20")))
         assert (await client.execute_command(made[0].id, "sleep 0.1; cat /log")).stdout == "up\n"
 
     async def borrows():
@@ -133,7 +139,7 @@ async def test_a_sandbox_ends_with_its_episode_and_a_later_one_that_uses_it_fail
 
     outcome = await played(forgets)
     assert (outcome.error, agents()) == (None, [])
-    assert "do not use the image some/image" in outcome.warnings[0]
+    assert "do not use the image python:3.12" in outcome.warnings[0]
     assert "rollout.sandbox.keep_undeleted" in (await played(borrows)).error
     link.settings["keep_undeleted"] = True
     made.clear()
@@ -166,6 +172,95 @@ async def test_what_the_machine_breaks_is_a_failure_even_if_the_error_is_swallow
         assert cause in outcome.error
 
 
+@pytest.mark.parametrize(
+    ("command", "fix"),
+    [
+        ("pip install -r needs.txt; true", "SKYVF_ALLOW_NETWORK"),
+        ("pip install .", "SKYVF_ALLOW_NETWORK"),
+        ("pip install absent", "absent cannot be installed"),
+        ("git clone /no/such/repository", "SKYVF_ALLOW_NETWORK"),
+        ("head -c 50000000 /dev/zero > big", "disk_gb"),
+    ],
+)
+async def test_a_failed_set_up_stops_the_run_and_the_same_from_the_policy_is_scored(command, fix, monkeypatch):
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    client = AsyncLocalSandboxClient()
+
+    async def sets_up():
+        with pytest.raises(SandboxFailure):
+            await client.execute_command((await client.create(request())).id, command)
+
+    async def plays():
+        made = await client.create(request())
+        call_the_policy()
+        await client.execute_command(made.id, command)
+
+    with linked(disk_gb=0.02):
+        assert (await played(plays)).error is None
+        outcome = await played(sets_up)
+    assert outcome.fatal and fix in outcome.error
+
+
+async def test_a_start_command_that_fails_during_the_set_up_is_a_failure(small):
+    client = AsyncLocalSandboxClient()
+
+    async def sets_up():
+        made = await client.create(request(start_command="until [ -e go ]; do sleep 0.01; done; exit 3"))
+        with pytest.raises(SandboxFailure):
+            for _ in range(500):
+                await client.execute_command(made.id, "touch go; sleep 0.02")
+
+    assert "start command failed with status 3" in (await played(sets_up)).error
+
+
+async def test_a_call_through_the_workers_transport_ends_the_set_up(small):
+    from aiohttp import web
+    from aiohttp.test_utils import RawTestServer
+
+    from skyrl_verifiers.worker.transport import http_client
+
+    async def answer(request):
+        return web.Response(body=await request.read())
+
+    async def calls():
+        sandbox = Sandbox("", {})
+        async with RawTestServer(answer) as server, http_client(url := str(server.make_url("/v1"))) as client:
+            for model, before in (("other", True), ("one", False)):
+                await client.post(url, json={"messages": ["x" * 200_000], "model": model})
+                assert sandbox.before_policy == before
+
+    await played(calls)
+
+
+def test_an_image_is_left_out_only_if_the_user_says_so():
+    with linked(), pytest.raises(SandboxFailure, match="runtime=bubblewrap") as raised:
+        Sandbox("some/image", {})
+    assert raised.value.fatal
+    with linked(runtime="bubblewrap"):
+        Sandbox("some/image", {})
+        assert "do not use the image some/image" in next(iter(link.warnings))
+
+
+async def test_a_v1_runtime_needs_its_folder_and_outlasts_the_policys_mistakes():
+    from skyrl_verifiers.worker.v1.sandbox_runtime import TOOLS_ENDED, LocalSandboxConfig, SandboxRuntime
+
+    def runtime_in(folder):
+        return SandboxRuntime(LocalSandboxConfig(workdir=folder), None, SimpleNamespace())
+
+    with linked(command_timeout=2):
+        with pytest.raises(SandboxFailure, match="another workdir"):
+            await runtime_in("/usr/bin/task").write("file", b"")
+        await (runtime := runtime_in("/app")).run(["rm", "-rf", "/app", "/workspace"], {})
+        await runtime.write("file", b"data")
+        assert await runtime.read("file") == b"data"
+        harness = runtime.sandbox.start(["sh", "-c", "sh -c 'timeout 20 sleep 20; :' | cat"], None, "/", 0.2)
+        assert not runtime.sandbox.finish(harness, 10).timed_out
+        assert "stopped after 2 s" in (await runtime.run(["sleep", "20"], {})).stderr
+        await runtime.run_background(["sleep", "20"], {}, "vf_tool_any.log")
+        assert "stopped after 1 s" in await runtime.tool_result(asyncio.sleep(20))
+        assert await runtime.tool_result(asyncio.sleep(20)) == TOOLS_ENDED
+
+
 def test_nothing_starts_until_it_is_asked_for_and_all_ends_with_the_worker():
     before = set(psutil.Process().children(recursive=True))
     with linked():
@@ -190,6 +285,7 @@ def test_an_image_goes_to_an_engine_that_works(engine, programs, monkeypatch):
         assert sandbox.in_image and not link.warnings
         sandbox.write("file", b"data", str(programs))
         assert sh(sandbox, f"cat {programs}/file; echo $GIVEN; exit 3") == (3, "dataa b")
+        assert sandbox.run(["echo", "a\0b"]).status == sandbox.run(["echo", "a" * 200_000]).status == 127
         assert sandbox.finish(sandbox.start(["sleep", "20"]), 0.5).timed_out
         with pytest.raises(SandboxFailure, match="manifest unknown"):
             Sandbox("missing", {})
@@ -224,6 +320,7 @@ def test_what_pip_is_asked_for_is_read_from_commands_and_code():
 
 def test_pip_installs_nothing_that_only_a_command_names(small):
     sandbox = Sandbox("", {})
+    link.settings["policy_called"] = True
     assert sandbox.provide_for("pip install six") == {}
     assert sh(sandbox, "pip install six") == (1, "ERROR: Cannot install six: this sandbox has no network.")
     assert sh(sandbox, "ls /opt/packages") == (0, "")
@@ -233,7 +330,7 @@ def test_the_keys_reach_a_workers_settings():
     from skyrl_verifiers.config.resolve import resolve
     from skyrl_verifiers.config.settings import compose_settings
 
-    overrides = ["rollout.sandbox.memory_gb=2", "rollout.env_timeout=50"]
+    overrides = ["rollout.sandbox.memory_gb=2", "rollout.env_timeout=75"]
     settings = sandbox_settings(resolve(compose_settings("reverse-words", None, None, [], overrides)).rollout)
     assert (settings["memory_gb"], settings["command_timeout"], settings["network"]) == (2, 25, False)
 

@@ -195,6 +195,8 @@ async def test_a_v1_harness_or_toolset_runs_in_the_episodes_sandbox(coder, token
     async with playing(tokenizer, environment) as play:
         script = [call("shell_execute", command=f"cp given out; {peek}")]
         assert await play(script, task={"tools": {"colocated": True}}) == [(1, "hidden\n")]
+        ends = [call("shell_execute", command="cp given out; kill -9 $PPID")]
+        assert await play(ends, task={"tools": {"colocated": True}}) == [(1, "error: the tool server has ended")]
         assert await play(script, task={"own_runtime": True}) == [(0.25, "hidden\n")]
         assert agents() == []
 

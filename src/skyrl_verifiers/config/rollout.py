@@ -36,7 +36,7 @@ class SandboxOptions:
     max_processes: int = 256
     """Processes and threads in one sandbox."""
     command_timeout: float | None = None
-    """Seconds for one command, unless the environment allows fewer. None means half of `rollout.env_timeout`."""
+    """Seconds for one command, unless the environment allows fewer. None means a third of `rollout.env_timeout`."""
     output_mb: float = 1.0
     """How much of a command's output is kept, and as much of its errors. The middle is left out."""
     keep_undeleted: bool = False

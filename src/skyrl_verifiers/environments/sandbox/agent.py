@@ -41,6 +41,7 @@ class Running:
     def __init__(self, pid: int) -> None:
         fields = _read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
         self.pid, self.parent, self.group = pid, int(fields[1]), int(fields[2])
+        self.session, self.has_ended = int(fields[3]), fields[0] == b"Z"
         self.busy_threads = int(fields[17]) if fields[0] == b"R" else 0
         self.age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / TICKS
         self.memory = int(fields[21]) * PAGE
@@ -115,7 +116,7 @@ def _start(request: dict, streams: list[int], setup: dict) -> int:
         for kind, limit in {**limits, resource.RLIMIT_CORE: 0}.items():
             hard = resource.getrlimit(kind)[1]
             resource.setrlimit(kind, (limit if hard < 0 else min(limit, hard),) * 2)
-        os.chdir(os.path.join(os.getcwd(), request["folder"]))
+        os.chdir(os.path.join(setup["folders"][0], request["folder"]))
         os.execvpe(request["argv"][0], request["argv"], {**os.environ, **request["variables"]})
     except BaseException as error:
         os.write(2, f"The command cannot be started: {error}\n".encode(errors="replace"))
@@ -138,8 +139,13 @@ def _watch(memory: int, child_seconds: dict[int, float]) -> None:
     if sum(process.busy_threads for process in processes) > FAIR_THREADS:
         for group in {process.group for process in processes if process.busy_threads and process.group}:
             _quietly(os.setpriority, os.PRIO_PGRP, group, 19)
-    late = {one.parent for one in processes if one.age > child_seconds.get(one.parent, one.age)}
-    doomed = [process.pid for process in processes if process.group in late and process.pid not in late]
+    doomed = []
+    for pid, seconds in child_seconds.items():
+        late = {one.session for one in processes if one.parent == pid and one.age > seconds}
+        # By session, since `timeout` and shells with job control make groups of their own.
+        if started := [one.pid for one in processes if one.session in late and one.pid != pid and not one.has_ended]:
+            doomed += started
+            child_seconds[pid] = max(seconds / 2, min(seconds, 1))
     disk = os.statvfs("/")
     memory -= (disk.f_files - disk.f_ffree) * FILE_BYTES
     if sum(process.memory for process in processes) > memory:

@@ -1,5 +1,6 @@
 """A sandbox that is a container of Podman's or Docker's. Its door speaks as `agent` does, but gives no sockets."""
 
+import errno
 import json
 import os
 import re
@@ -24,7 +25,12 @@ ANSWER_SECONDS, DISK_SECONDS = 30, 5
 # Ending the engine's client does not end a command, so each leaves its process id where a signal can find it.
 COMMAND = '{ echo $$ > "$0"; } 2>/dev/null; cd "${1:-.}" || exit 127; shift; exec env "$@"'
 SIGNAL = 'read pid < "$0"; kill -"$1" -"$pid" || kill -"$1" "$pid"'
-KILLED = 137
+NO_ANSWER, CANNOT_RUN, KILLED = 124, 127, 137
+TRIES = 3
+# Docker hands these to a container from its own settings, and they may hold a password.
+PROXIES = [
+    name for kind in ("http", "https", "ftp", "all", "no") for name in (f"{kind}_proxy", f"{kind.upper()}_PROXY")
+]
 
 
 @cache
@@ -32,8 +38,11 @@ def problem(engine: str) -> str | None:
     """Docker's client is often there without its server."""
     if shutil.which(engine) is None:
         return f"{engine} is not on the PATH."
-    done = _ask(engine, "info")
-    return (done.stderr.strip()[-300:] or f"`{engine} info` failed.") if done.returncode else None
+    for _ in range(TRIES):
+        if (done := _ask(engine, "info")).returncode != NO_ANSWER:
+            return (done.stderr.strip()[-300:] or f"`{engine} info` failed.") if done.returncode else None
+    # If it is only busy, other workers use the image, and this one must not go without it.
+    raise CannotStart(f"`{engine} info` does not answer. Restart it, or set rollout.sandbox.runtime=bubblewrap.", True)
 
 
 def full_name(image: str) -> str:
@@ -50,7 +59,7 @@ def _ask(*argv: str) -> subprocess.CompletedProcess[str]:
             argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=ANSWER_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(argv, 1, "", str(error))
+        return subprocess.CompletedProcess(argv, 1 if isinstance(error, OSError) else NO_ANSWER, "", str(error))
 
 
 @contextmanager
@@ -62,7 +71,8 @@ def running(plan: SandboxPlan, door: socket.socket, engine: str, image: str) -> 
     argv += ["--network", "host" if plan.network else "none", "--security-opt", "no-new-privileges"]
     argv += ["--memory", str(plan.memory), "--memory-swap", str(plan.memory), "--pids-limit", str(plan.processes)]
     argv += ["--ulimit", f"fsize={plan.disk}:{plan.disk}", "--volume", f"{plan.packages}:{SANDBOX_PACKAGES}:ro"]
-    argv += ["--cap-drop", "NET_RAW", *(["--http-proxy=false"] if engine == "podman" else [])]
+    argv += ["--cap-drop", "NET_RAW"]
+    argv += ["--http-proxy=false"] if engine == "podman" else [f"--env={name}=" for name in PROXIES]
     # It ends with its input, and so with this process, however that ends.
     argv += ["--entrypoint", "sh", full_name(image), "-c", "echo ready; read _"]
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
@@ -108,7 +118,14 @@ class Container:
                 argv = [self._engine, "--log-level=error", "exec", "--interactive", self.name]
                 argv += ["sh", "-c", COMMAND, pid_file, *words]
                 stdin, stdout, stderr = streams
-                process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr)
+                try:
+                    process = subprocess.Popen(argv, stdin=stdin, stdout=stdout, stderr=stderr)
+                except (ValueError, OSError) as error:  # The command's own fault: it has a NUL byte, or is too long.
+                    if isinstance(error, OSError) and error.errno != errno.E2BIG:
+                        raise
+                    os.write(stderr, f"The command cannot be started: {error}\n".encode(errors="replace"))
+                    call.sendall(b"%d\n" % CANNOT_RUN)
+                    return
             threading.Thread(target=self._pass_signals, args=(call.dup(), process, pid_file), daemon=True).start()
             status = process.wait()
             if self._overflowed:

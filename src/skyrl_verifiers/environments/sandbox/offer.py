@@ -28,7 +28,7 @@ def sandbox_settings(options: RolloutOptions) -> dict[str, Any]:
     """The keys and the grant together, as they travel to each node."""
     if (network := os.environ.get(ALLOW_NETWORK) or "0") not in ("0", "1"):
         raise UserError(f"{ALLOW_NETWORK} is '{network}'. Give 1 to let sandboxes use the network, or 0.")
-    seconds = options.sandbox.command_timeout or options.env_timeout / 2
+    seconds = options.sandbox.command_timeout or options.env_timeout / 3
     return {**asdict(options.sandbox), "command_timeout": seconds, "network": network == "1"}
 
 

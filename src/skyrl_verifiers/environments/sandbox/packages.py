@@ -37,8 +37,8 @@ def _build(folder: Path, requirements: list[str], version: str) -> None:
     _run(*uv, "venv", "--no-project", "--relocatable", "--python", str(PYTHON), str(folder))
     target = [] if version == VERSION else ["--python-version", version, "--target", str(site)]
     options = ["--python", str(folder / "bin/python"), "--only-binary", ":all:", "--link-mode", "copy", *target]
-    if requirements:
-        _run(*uv, "pip", "install", *options, "--", *requirements)
+    if requirements:  # To compile, as the user's settings may ask, uv would start the virtualenv's Python.
+        _run(*uv, "pip", "install", "--no-compile-bytecode", *options, "--", *requirements)
     if version == VERSION:  # A sandbox cannot write bytecode there, and would compile at every import.
         _run(str(PYTHON), "-I", "-S", "-m", "compileall", "-qq", "-j0", "-x", "/tests/", str(site), check=False)
 

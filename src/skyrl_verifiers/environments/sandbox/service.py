@@ -4,6 +4,7 @@ import json
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from functools import cache
@@ -43,8 +44,9 @@ def serve(plan: SandboxPlan, requests: socket.socket) -> None:
     for door in list(doors):
         with suppress(OSError):
             door.shutdown(socket.SHUT_RDWR)
+    deadline = time.monotonic() + ENDING_SECONDS
     for thread in list(doors.values()):
-        thread.join(ENDING_SECONDS)
+        thread.join(max(0, deadline - time.monotonic()))
 
 
 def _answer(plan: SandboxPlan, door: socket.socket) -> None:

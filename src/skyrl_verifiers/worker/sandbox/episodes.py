@@ -8,13 +8,16 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+from skyrl_verifiers.worker import traffic
 from skyrl_verifiers.worker.adapter import NotAllowed, Play
 from skyrl_verifiers.worker.sandbox import link
 from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.sandbox.process import off_loop
 from skyrl_verifiers.worker.wire import Outcome
 
-USES_PRIME = re.compile(r"SandboxClient\(|SandboxEnv\b|PythonEnv\b|SandboxMixin\b")
+USES_PRIME = re.compile(r"\b((Threaded)?(Async)?SandboxClient\(|(SandboxEnv|PythonEnv|SandboxMixin)\b)")
+# A call to the policy has its episode's id as the model's name.
+EPISODE = re.compile(rb'"model":\s*"([\w-]+)')
 
 
 @dataclass(eq=False)
@@ -24,6 +27,8 @@ class Tenancy:
     on_leaving: list[Callable[[], None]] = field(default_factory=list)
     failure: SandboxFailure | None = None
     ended: bool = False
+    called: bool = False
+    """Whether the policy has been called for any of them. Until then, every command is the environment's own."""
 
     def leave(self) -> None:
         for release in self.on_leaving:
@@ -31,6 +36,22 @@ class Tenancy:
 
 
 _TENANCY: ContextVar[Tenancy | None] = ContextVar("tenancy", default=None)
+_uncalled: dict[bytes, Tenancy] = {}
+
+
+def note_call(body: bytes) -> None:
+    """For each request that may be for the policy. Verifiers v1 sends them from a server that all episodes share."""
+    for episode in EPISODE.findall(body) if _uncalled else ():
+        if tenancy := _uncalled.pop(episode, None):
+            tenancy.called = link.settings["policy_called"] = True
+
+
+def _noting(router: traffic.Router) -> traffic.Router:
+    def route(request: traffic.Outgoing) -> traffic.Route | None:
+        note_call(request.body)
+        return router(request)
+
+    return route
 
 
 def current_tenancy() -> Tenancy | None:
@@ -56,14 +77,18 @@ def with_sandboxes(play: Play) -> Play:
     """For an environment that has loaded. If it will want a sandbox and none can start, that is raised now."""
     if link.is_local() and USES_PRIME.search(link.own_code()):
         require_sandboxes()
+    traffic._routers[:] = map(_noting, traffic._routers)  # For calls that do not go through `transport`.
 
     async def playing(payload: str, episode_ids: list[str]) -> list[Outcome]:
         token = _TENANCY.set(tenancy := Tenancy())
+        _uncalled.update(names := dict.fromkeys(map(str.encode, episode_ids), tenancy))
         try:
             outcomes = await play(payload, episode_ids)
         finally:
             _TENANCY.reset(token)
             tenancy.ended = True
+            for name in names:
+                _uncalled.pop(name, None)
             if tenancy.on_leaving:
                 await off_loop(tenancy.leave)
         if failure := tenancy.failure:

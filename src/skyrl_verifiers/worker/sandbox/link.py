@@ -20,7 +20,7 @@ class SandboxFailure(RuntimeError):
 
 
 settings: dict[str, Any] = {}
-"""The `rollout.sandbox` keys, `network`, and the `modules` of the environment."""
+"""The `rollout.sandbox` keys, `network`, the `modules` of the environment, and `policy_called` once it has been."""
 warnings: dict[str, None] = {}
 """For the user. They go out with the next outcome."""
 

@@ -37,6 +37,7 @@ class Rental:
     description: dict[str, Any]
     log: str = ""
     used: bool = False
+    """Whether it has had a command or a file that may be the policy's."""
     jobs: dict[str, Future[CommandResult]] = field(default_factory=dict)
 
 
@@ -44,10 +45,14 @@ class Rental:
 _rentals: dict[str, Rental] = {}
 
 
-def _error(name: str, *args: Any) -> Exception:
-    """Prime's own, which is what an environment catches."""
+def _primes(name: str, otherwise: type) -> Any:
+    """Prime's own class, which is what an environment catches or tests for."""
     modules = (sys.modules.get(module) for module in ("prime_sandboxes", "prime_cli.api.sandbox"))
-    return next((getattr(module, name) for module in modules if hasattr(module, name)), RuntimeError)(*args)
+    return next((getattr(module, name) for module in modules if hasattr(module, name)), otherwise)
+
+
+def _error(name: str, *args: Any) -> Exception:
+    return _primes(name, RuntimeError)(*args)
 
 
 def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
@@ -87,7 +92,7 @@ class LocalSandboxClient(LocalApiClient):
         if (start := asked.get("start_command")) and start != IDLES:
             argv = [*SHELL, start] if isinstance(start, str) else [start["executable"], *start["args"]]
             process = sandbox.start(argv, sandbox.provide_for(argv[-1], is_own=True))
-            in_thread(_watch_start, rental, process, argv[-1])
+            in_thread(_watch_start, rental, process, argv[-1], sandbox.before_policy)
         return self.get(name)
 
     def get(self, sandbox_id: str) -> PrimeReply:
@@ -123,9 +128,11 @@ class LocalSandboxClient(LocalApiClient):
         timeout: float | None = None,
         **kwargs: Any,
     ) -> PrimeReply:
-        seconds = min(timeout or link.settings["command_timeout"], link.settings["command_timeout"])
-        result = _finish(sandbox_id, _start(sandbox_id, command, working_dir, env), command, seconds)
+        sandbox = _running(sandbox_id)
+        seconds, before_policy = min(timeout or sandbox.seconds, sandbox.seconds), sandbox.before_policy
+        result = _finish(sandbox, _start(sandbox_id, command, working_dir, env), command, seconds, before_policy)
         if result.timed_out:
+            sandbox.note_time_out(seconds)
             raise _error("CommandTimeoutError", sandbox_id, command, seconds)
         return _reply(result)
 
@@ -137,8 +144,9 @@ class LocalSandboxClient(LocalApiClient):
     def start_background_job(
         self, sandbox_id: str, command: str, working_dir: Any = None, env: Any = None, **kwargs: Any
     ) -> PrimeReply:
+        before_policy = (sandbox := _running(sandbox_id)).before_policy
         process, name = _start(sandbox_id, command, working_dir, env), secrets.token_hex(4)
-        _rental(sandbox_id).jobs[name] = in_thread(_finish, sandbox_id, process, command, None)
+        _rental(sandbox_id).jobs[name] = in_thread(_finish, sandbox, process, command, None, before_policy)
         return PrimeReply(job_id=name, sandbox_id=sandbox_id)
 
     def get_background_job(self, sandbox_id: str, job: Any, *args: Any, **kwargs: Any) -> PrimeReply:
@@ -148,10 +156,11 @@ class LocalSandboxClient(LocalApiClient):
 
     def upload_bytes(self, sandbox_id: str, file_path: str, file_bytes: bytes, *args: Any, **kwargs: Any) -> PrimeReply:
         try:
-            _running(sandbox_id).write(file_path, file_bytes)
+            _in_use(sandbox_id).write(file_path, file_bytes)
         except OSError as error:
             raise _error("APIError", str(error)) from None
-        return PrimeReply(success=True, path=file_path, size=len(file_bytes), timestamp=datetime.now(UTC))
+        reply = _primes("FileUploadResponse", PrimeReply)
+        return reply(success=True, path=file_path, size=len(file_bytes), timestamp=datetime.now(UTC))
 
     def upload_file(self, sandbox_id: str, file_path: str, local_file_path: str, *args: Any, **_: Any) -> PrimeReply:
         return self.upload_bytes(sandbox_id, file_path, Path(local_file_path).read_bytes())
@@ -205,15 +214,22 @@ def _running(sandbox_id: str) -> Sandbox:
     return _rental(sandbox_id).sandbox
 
 
+def _in_use(sandbox_id: str) -> Sandbox:
+    rental = _rental(sandbox_id)
+    rental.used |= not rental.sandbox.before_policy
+    return rental.sandbox
+
+
 def _start(sandbox_id: str, command: str, folder: Any, variables: dict[str, str] | None) -> SandboxProcess:
-    (rental := _rental(sandbox_id)).used = True
-    variables = {name: str(value) for name, value in (variables or {}).items()} | rental.sandbox.provide_for(command)
-    return rental.sandbox.start([*SHELL, command], variables, str(folder or ""))
+    sandbox = _in_use(sandbox_id)
+    variables = {name: str(value) for name, value in (variables or {}).items()} | sandbox.provide_for(command)
+    return sandbox.start([*SHELL, command], variables, str(folder or ""))
 
 
-def _finish(sandbox_id: str, process: SandboxProcess, command: str, seconds: float | None) -> CommandResult:
-    result = (sandbox := _running(sandbox_id)).finish(process, seconds)
-    sandbox.note_failed_download(command, result)
+def _finish(
+    sandbox: Sandbox, process: SandboxProcess, command: str, seconds: float | None, before_policy: bool
+) -> CommandResult:
+    sandbox.check_set_up(command, result := sandbox.finish(process, seconds), before_policy)
     return result
 
 
@@ -230,12 +246,12 @@ def _read(sandbox_id: str, path: str) -> bytes:
     raise _error("SandboxFileNotFoundError", message)
 
 
-def _watch_start(rental: Rental, process: SandboxProcess, command: str) -> None:
-    """The start command prepares the sandbox. Once other commands have run, they may be what ended it."""
+def _watch_start(rental: Rental, process: SandboxProcess, command: str, before_policy: bool) -> None:
+    """The start command prepares the sandbox. Once the policy's commands have run, they may be what ended it."""
     result = rental.sandbox.finish(process, None)
     rental.log = "".join(result.texts)
-    downloads = bool(FETCHES.search(command))
-    if 0 < result.status <= 128 and (downloads or not rental.used):
+    lacks_network = bool(FETCHES.search(command)) and not link.settings["network"]
+    if 0 < result.status <= 128 and (lacks_network or not rental.used):
         cause = f"A sandbox's start command failed with status {result.status}. {rental.log.strip()[-500:]}"
-        lacks_network = downloads and not link.settings["network"]
-        rental.sandbox.broken = rental.sandbox.failed(f"{cause} {NO_NETWORK}" if downloads else cause, lacks_network)
+        fatal = lacks_network and before_policy and not rental.used
+        rental.sandbox.unusable(f"{cause} {NO_NETWORK}" if lacks_network else cause, fatal)

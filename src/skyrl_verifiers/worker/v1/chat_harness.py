@@ -18,7 +18,7 @@ from skyrl_verifiers.worker.v1.internals import (
     connect_mcp,
     message_to_wire,
 )
-from skyrl_verifiers.worker.v1.sandbox_runtime import SandboxRuntime
+from skyrl_verifiers.worker.v1.sandbox_runtime import SandboxRuntime, tool_sandbox
 from skyrl_verifiers.worker.wire import OUT_OF_TOKENS
 
 # Verifiers finds a harness by importing its id and reading `__all__`.
@@ -67,6 +67,7 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
             _refuse_commands(runtime, trace)
         if isinstance(runtime, SandboxRuntime):
             mcp_urls = {name: await runtime.worker_url(url) for name, url in mcp_urls.items()}
+        boxes = {name: box for name, url in mcp_urls.items() if (box := tool_sandbox(url))}
         messages = self._opening(data)
         async with AsyncExitStack() as stack:
             specs = {name: {"url": url, "timeout": self.config.tool_timeout} for name, url in mcp_urls.items()}
@@ -76,7 +77,7 @@ class ChatHarness(vf.Harness[vf.HarnessConfig]):
                 messages.append(reply)
                 for call in reply["tool_calls"]:
                     denial = await self._denial(tool_interception_url, secret, call)
-                    messages.append(bound_tool_message(denial or await _call_tool(call, routes, servers)))
+                    messages.append(bound_tool_message(denial or await _call_tool(call, routes, servers, boxes)))
         return vf.ProgramResult(exit_code=0, stdout="", stderr="")
 
     def _opening(self, data: vf.TaskData) -> list[Message]:
@@ -120,13 +121,17 @@ def _arguments(call: Message) -> Any:
         return text
 
 
-async def _call_tool(call: Message, routes: dict[str, Any], servers: dict[str, Any]) -> Message:
+async def _call_tool(
+    call: Message, routes: dict[str, Any], servers: dict[str, Any], boxes: dict[str, SandboxRuntime]
+) -> Message:
     """A bad call is the policy's mistake, so it is answered, not raised."""
     name, arguments = call["function"]["name"], _arguments(call)
     if not isinstance(arguments, dict):
         content = "error: the arguments of a tool call must be a valid JSON object"
     elif name not in routes:
         content = f"error: unknown tool {name!r}"
+    elif boxes and (box := boxes.get(routes[name][0])):
+        content = await box.tool_result(call_mcp(servers, routes, name, arguments))
     else:
         content = await call_mcp(servers, routes, name, arguments)
     return {"role": "tool", "tool_call_id": call["id"], "name": name, "content": content}

@@ -5,6 +5,7 @@ Left alone, Verifiers gives an agent the `bash` harness and a sandbox in Prime's
 
 from __future__ import annotations  # Release 0.2 has no `AgentConfig`.
 
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -21,13 +22,18 @@ from skyrl_verifiers.worker.sandbox.episodes import require_sandboxes
 from skyrl_verifiers.worker.sandbox.prime_internals import restore_prime
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.internals import resolve_api_key
-from skyrl_verifiers.worker.v1.release_internals import env_config_type, resolve_env_config
+from skyrl_verifiers.worker.v1.release_internals import env_config_type, loaders, resolve_env_config
 from skyrl_verifiers.worker.v1.sandbox_internals import is_sandboxed, task_type, use_local_sandboxes
 from skyrl_verifiers.worker.v1.sandbox_runtime import LocalSandboxConfig
+from skyrl_verifiers.worker.wire import ALLOW_NETWORK
 
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # Calls to any address go to the judge, and no other request can reach this one.
 NOWHERE = "http://judge.invalid/v1"
+COLOCATED = (
+    "A colocated toolset runs in its episode's sandbox, which has no network. If its tools need one, set "
+    f"{ALLOW_NETWORK}=1, or set rollout.allow_code_execution=true to run them in the worker."
+)
 USES_ITS_RUNTIME = re.compile(r"\bruntime\.(run\w*|open_process|prepare_uv_script|read|write)\(")
 
 
@@ -69,8 +75,17 @@ def with_safe_agents(config: vf.EnvConfig, args: dict[str, Any], allow_code: boo
         restore_prime()
     use_local_sandboxes(config, chosen)
     sandboxed = [agent for agent in agents.values() if is_sandboxed(agent.runtime, chosen)]
-    if sandboxed and (USES_ITS_RUNTIME.search(link.own_code()) or any(map(_executes_code, sandboxed))):
+    declared = loaders.taskset_class(config.taskset.id).toolsets
+    shared = declared(config.taskset) if inspect.ismethod(declared) else []  # Otherwise it needs a loaded taskset.
+    toolsets = [one.config for one in (*task_type(config.taskset.id).toolsets(config.taskset.task), *shared)]
+    served = [one for one in toolsets if not one.url]
+    colocated = any(getattr(one, "colocated", False) for one in served)
+    if sandboxed and (colocated or USES_ITS_RUNTIME.search(link.own_code()) or any(map(_executes_code, sandboxed))):
         require_sandboxes("To run the code in the worker itself, set rollout.allow_code_execution=true.")
+    elif any(is_sandboxed(one.runtime, chosen) for one in served if not getattr(one, "colocated", False)):
+        require_sandboxes()
+    if sandboxed and colocated and not link.settings["network"]:
+        link.warn(COLOCATED)
     return config.model_copy(update=agents)
 
 

@@ -7,7 +7,8 @@ import signal
 import socket
 import threading
 import tomllib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -24,6 +25,7 @@ from skyrl_verifiers.worker.wire import ALLOW_NETWORK, SANDBOX_PACKAGES
 
 SCRIPT_HEADER = re.compile(r"(?ms)^# /// script$(.*?)^# ///$")
 TIMED_OUT = "\nThe command was stopped after {:g} s.\n"
+TOOLS_ENDED = "error: the tool server has ended"
 CHOOSE_A_HARNESS = (
     "A task names an image, and its agent names no harness. Set env.args.AGENT.harness.id=bash to give the policy a "
     "shell in it, or choose the harness 'null' for a plain chat."
@@ -32,6 +34,14 @@ NEEDS_THE_NETWORK = (
     f"A harness or a script in a container needs the network. Set {ALLOW_NETWORK}=1, or do without the image by "
     "setting rollout.sandbox.runtime=bubblewrap."
 )
+
+_by_port: dict[int | None, "SandboxRuntime"] = {}
+
+
+def tool_sandbox(url: str) -> "SandboxRuntime | None":
+    """Where a tool server runs, if that is a sandbox of one episode's own."""
+    parts = urlsplit(url)
+    return _by_port.get(parts.port) if parts.hostname == LOOPBACK else None
 
 
 class LocalSandboxConfig(vf.DockerConfig):
@@ -54,6 +64,7 @@ class SandboxRuntime(vf.Runtime):
         self._host_ports: set[int] = set()
         self._relays: dict[int, Relay] = {}
         self._exposed: dict[int, Relay] = {}
+        self._tool_servers: dict[SandboxProcess, Future[None]] = {}
         self._reaches_host = self._ended = False
 
     async def start(self) -> None:
@@ -68,7 +79,9 @@ class SandboxRuntime(vf.Runtime):
             if self.sandbox is None:
                 self._check_config()
                 self.sandbox = Sandbox(self.config.image, {}, self.with_environment)
-                self.sandbox.run(["mkdir", "-p", "--", self.config.workdir])
+                if (made := self.sandbox.run(["mkdir", "-p", "--", self.config.workdir])).status:
+                    cause = f"A sandbox cannot have the folder {self.config.workdir}. {made.texts[1].strip()}"
+                    raise self.sandbox.unusable(f"{cause} Give the task or its runtime another workdir.", fatal=True)
             return self.sandbox
 
     def _check_config(self) -> None:
@@ -88,6 +101,8 @@ class SandboxRuntime(vf.Runtime):
     def cleanup(self) -> None:
         with self._starting:
             self._ended = True
+            for port in [port for port, runtime in [*_by_port.items()] if runtime is self]:
+                del _by_port[port]
             for relay in (*self._relays.values(), *self._exposed.values()):
                 relay.close()
             if self.sandbox:
@@ -95,7 +110,7 @@ class SandboxRuntime(vf.Runtime):
 
     def _start(self, argv: list[str], env: dict[str, str], child_seconds: float = 0) -> SandboxProcess:
         sandbox = self.started()
-        variables = {**getattr(self, "env", {}), **env, **sandbox.provide_for(" ".join(argv))}
+        variables = {**getattr(self, "env", {}), **env, **sandbox.provide_for(_text(argv))}
         return sandbox.start(argv, variables, self.config.workdir, child_seconds)
 
     async def _finish(self, process: SandboxProcess, seconds: float | None) -> CommandResult:
@@ -106,9 +121,12 @@ class SandboxRuntime(vf.Runtime):
             raise
 
     async def run(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
-        seconds = link.settings["command_timeout"]
+        sandbox = await off_loop(self.started)
+        seconds, before_policy = sandbox.seconds, sandbox.before_policy
         result = await self._finish(await off_loop(self._start, argv, env), seconds)
-        self.started().note_failed_download(" ".join(argv), result)
+        if result.timed_out:
+            sandbox.note_time_out(seconds)
+        sandbox.check_set_up(_text(argv), result, before_policy)
         stdout, stderr = result.texts
         return vf.ProgramResult(result.status, stdout, stderr + TIMED_OUT.format(seconds) * result.timed_out)
 
@@ -127,7 +145,37 @@ class SandboxRuntime(vf.Runtime):
     async def run_background(self, argv: list[str], env: dict[str, str], log: str) -> None:
         # The shell stays, since a tool server ends with its parent.
         process = await off_loop(self._start, ["sh", "-c", '"$@" > "$0" 2>&1; exit', log, *argv], env)
-        in_thread(self.started().finish, process, None)
+        sandbox = self.started()
+
+        def watch() -> None:
+            with suppress(SandboxFailure, ProcessLookupError):  # A failure has been noted for the episode.
+                sandbox.finish(process, None)
+
+        ended = in_thread(watch)
+        if "vf_tool_" in log:  # As Verifiers names a tool server's.
+            self._tool_servers[process] = ended
+
+    async def tool_result(self, call: Coroutine[Any, Any, Any]) -> Any:
+        """The policy's code may end a tool server in here, or keep it busy. Either is answered, and so scored."""
+        if any(ended.done() for ended in self._tool_servers.values()):
+            call.close()
+            return TOOLS_ENDED
+        calling, seconds = asyncio.create_task(call), self.started().seconds
+        ends = [asyncio.wrap_future(ended) for ended in self._tool_servers.values()]
+        try:
+            done, _ = await asyncio.wait([calling, *ends], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+            if not done:
+                self.started().note_time_out(seconds)
+                for process in self._tool_servers:
+                    process.signal(signal.SIGKILL)
+                return TOOLS_ENDED + TIMED_OUT.format(seconds)
+            if calling in done and calling.exception() and ends:  # The news of its end may be a moment behind.
+                await asyncio.wait(ends, timeout=1, return_when=asyncio.FIRST_COMPLETED)
+            answered = calling in done and not calling.exception()
+            return calling.result() if answered or not any(end.done() for end in ends) else TOOLS_ENDED
+        finally:
+            calling.cancel()
+            await asyncio.gather(calling, return_exceptions=True)
 
     async def read(self, path: str, max_bytes: int | None = None) -> bytes:
         limit = LARGEST_FILE if max_bytes is None else max_bytes
@@ -184,13 +232,21 @@ class SandboxRuntime(vf.Runtime):
     async def expose(self, port: int) -> str:
         if not link.settings["network"] and port not in self._exposed:
             self._exposed[port] = Relay(socket.socket(), 0, (await off_loop(self.started)).new_socket, port)
-        return f"http://{LOOPBACK}:{self._exposed[port].port if port in self._exposed else port}"
+        port = self._exposed[port].port if port in self._exposed else port
+        if self._tool_servers and self.started().rented:  # Another episode may be what ends a shared one.
+            _by_port[port] = self
+        return f"http://{LOOPBACK}:{port}"
 
     async def worker_url(self, url: str) -> str:
         """How a harness in the worker reaches a tool server, which may be in the sandbox."""
         if (parts := urlsplit(url)).hostname not in (LOOPBACK, "localhost") or parts.port in self._host_ports:
             return url
         return url.replace(f"http://{parts.netloc}", await self.expose(parts.port or 80), 1)
+
+
+def _text(argv: list[str]) -> str:
+    """A command as the environment's code would have it."""
+    return argv[2] if len(argv) == 3 and argv[1] in ("-c", "-lc") else " ".join(argv)
 
 
 class LiveProcess:
