@@ -252,6 +252,7 @@ async def test_a_v1_runtime_needs_its_folder_and_outlasts_the_policys_mistakes()
             await runtime_in("/usr/bin/task").write("file", b"")
         await (runtime := runtime_in("/app")).run(["rm", "-rf", "/app", "/workspace"], {})
         await runtime.write("file", b"data")
+        assert (await runtime.run_program(["echo", "Please pip install -e . first"], {})).exit_code == 0
         assert await runtime.read("file") == b"data"
         harness = runtime.sandbox.start(["sh", "-c", "sh -c 'timeout 20 sleep 20; :' | cat"], None, "/", 0.2)
         assert not runtime.sandbox.finish(harness, 10).timed_out

@@ -9,7 +9,7 @@ A message at the door is one byte with descriptors, of which the first is a sock
 No command can signal process 1, and they all end with it. Importing `json`, `signal` and `socket` would be a third
 of a sandbox's start, so it uses the C modules beneath them.
 """
-# ruff: noqa: PTH101, PTH103, PTH109, PTH116, PTH118, PTH123, PTH208, PTH211
+# ruff: noqa: PTH101, PTH103, PTH116, PTH118, PTH123, PTH208, PTH211
 
 import _json
 import _signal as signal  # type: ignore[import-not-found]

@@ -254,4 +254,4 @@ def _watch_start(rental: Rental, process: SandboxProcess, command: str, before_p
     if 0 < result.status <= 128 and (lacks_network or not rental.used):
         cause = f"A sandbox's start command failed with status {result.status}. {rental.log.strip()[-500:]}"
         fatal = lacks_network and before_policy and not rental.used
-        rental.sandbox.unusable(f"{cause} {NO_NETWORK}" if lacks_network else cause, fatal)
+        rental.sandbox.broken = rental.sandbox.failed(f"{cause} {NO_NETWORK}" if lacks_network else cause, fatal)

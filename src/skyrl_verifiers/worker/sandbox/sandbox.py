@@ -36,7 +36,7 @@ READ = '[ -f "$0" ] && exec head -c "$1" -- "$0"'
 # Python's version, and where it looks for packages.
 WHERE = "import site, sys; print('%d.%d' % sys.version_info[:2], site.getsitepackages()[0], sys.prefix, sep='\\n')"
 ADD = (
-    'echo "$0"/lib/python"$1"/site-packages > "$2/skyvf.pth" || exit; for program in "$0"/bin/*; do '
+    'mkdir -p "$2" && echo "$0"/lib/python"$1"/site-packages > "$2/skyvf.pth" || exit; for program in "$0"/bin/*; do '
     'case "${program##*/}" in python*|pip*|*activate*) ;; '
     '*) [ ! -e "$program" ] || ln -sf "$program" "$3/bin";; esac; done'
 )
@@ -141,7 +141,7 @@ class Sandbox:
                 raise ConnectionResetError("It gave no socket")
         return socket.socket(fileno=descriptors[0])
 
-    def provide_for(self, command: str, is_own: bool = False) -> dict[str, str]:
+    def provide_for(self, command: str, is_own: bool | None = None) -> dict[str, str]:
         """Add the packages that a command would have pip install, and return the variables that tell pip so.
 
         A command may be the policy's. Unless it is the environment's, only what that one's code installs is added.
@@ -149,7 +149,8 @@ class Sandbox:
         network = link.settings["network"]
         if "pip" not in command or (self.in_image and network):
             return {}
-        is_own = is_own or self.before_policy or _is_in_own_code(command)
+        if is_own is None:
+            is_own = self.before_policy or _is_in_own_code(command)
         others = not_of_an_index(words := pip_words(command))
         if others and is_own and not network:
             message = f"A sandbox cannot run the environment's `pip install {' '.join(others)}`. {NO_NETWORK}"
@@ -169,7 +170,8 @@ class Sandbox:
                 folder = packages_folder(tuple(sorted(wanted)), lines[0] if self.in_image else None)
             except SandboxFailure as failure:
                 if link.settings["network"] and wanted != (with_pip := {*self._packages, "pip"}):
-                    return self._add_packages(with_pip)  # That can also build what has no wheel.
+                    self._add_packages(with_pip)  # That can also build what has no wheel.
+                    return
                 raise self.unusable(f"{problem} {failure} {NO_NETWORK}", self.before_policy) from None
             if (result := self.run(["sh", "-c", ADD, folder, *lines])).status == 0:
                 self._packages = wanted
@@ -200,9 +202,10 @@ class Sandbox:
             raise self.unusable(f"{cause} {NO_NETWORK}", fatal and not network)
 
     def unusable(self, message: str, fatal: bool) -> SandboxFailure:
-        """Also for later episodes, if it was made as the environment loaded."""
-        self.broken = self.failed(message, fatal)
-        return self.broken
+        """A fatal failure lasts, since no episode hears of one that comes as the environment loads."""
+        failure = self.failed(message, fatal)
+        self.broken = failure if fatal else self.broken
+        return failure
 
     def failed(self, message: str, fatal: bool = False) -> SandboxFailure:
         return noted(SandboxFailure(message, fatal), *self._tenants)

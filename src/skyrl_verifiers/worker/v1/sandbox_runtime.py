@@ -108,9 +108,12 @@ class SandboxRuntime(vf.Runtime):
             if self.sandbox:
                 self.sandbox.close()
 
-    def _start(self, argv: list[str], env: dict[str, str], child_seconds: float = 0) -> SandboxProcess:
+    def _start(
+        self, argv: list[str], env: dict[str, str], child_seconds: float = 0, is_own: bool | None = False
+    ) -> SandboxProcess:
+        """A harness's arguments may hold the prompt, and a `pip install` in that is no command of the environment's."""
         sandbox = self.started()
-        variables = {**getattr(self, "env", {}), **env, **sandbox.provide_for(_text(argv))}
+        variables = {**getattr(self, "env", {}), **env, **sandbox.provide_for(_text(argv), is_own)}
         return sandbox.start(argv, variables, self.config.workdir, child_seconds)
 
     async def _finish(self, process: SandboxProcess, seconds: float | None) -> CommandResult:
@@ -123,7 +126,7 @@ class SandboxRuntime(vf.Runtime):
     async def run(self, argv: list[str], env: dict[str, str]) -> vf.ProgramResult:
         sandbox = await off_loop(self.started)
         seconds, before_policy = sandbox.seconds, sandbox.before_policy
-        result = await self._finish(await off_loop(self._start, argv, env), seconds)
+        result = await self._finish(await off_loop(self._start, argv, env, is_own=None), seconds)
         if result.timed_out:
             sandbox.note_time_out(seconds)
         sandbox.check_set_up(_text(argv), result, before_policy)
