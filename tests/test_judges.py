@@ -153,7 +153,7 @@ def test_only_the_same_episodes_asking_again_makes_up_for_a_failed_call():
         with keeping_ledger():
             ask()(up)
     assert "503" in group.problem
-    assert [call.answered for call in group.calls] == [False, True, True, True, False, True]
+    assert [call["answered"] for call in group.calls] == [False, True, True, True, False, True]
 
 
 async def test_only_so_many_calls_are_sent_at_once():
@@ -227,7 +227,7 @@ CALLS = """
                 call(f"{provider}/down/chat/completions")
             assert "theirs at 127.0.0.1" in ledger.problem and "503" in ledger.problem, ledger.problem
             call(f"{provider}/up/chat/completions")
-            assert ledger.problem is None and [one.answered for one in ledger.calls] == [False, True]
+            assert ledger.problem is None and [one["answered"] for one in ledger.calls] == [False, True]
 
     watch_calls(gateway, secret, to_judge=True)
     with keeping_ledger() as ledger:
@@ -238,7 +238,7 @@ CALLS = """
             own = httpx.post(f"{gateway}/chat/completions", json={"model": name}, headers={"X-Api-Key": secret})
             assert "not an episode in play" in own.text
         assert httpx.post(f"{provider}/up/messages", json={"text": "No model is called."}).status_code == 200
-    assert [one.prompt_tokens for one in ledger.calls] == [7, 7, 0, 7, 7, 7]
+    assert [one["prompt_tokens"] for one in ledger.calls] == [7, 7, 0, 7, 7, 7]
 
     with keeping_ledger() as ledger, suppress(ConnectionError):
         httpx.post(f"{provider}/up/embeddings", json=question, headers={"Authorization": os.environ["OPENAI_API_KEY"]})

@@ -281,7 +281,8 @@ class Runner:
                 raise UserError(outcome.error)
         turns = [[call.turn for call in session.calls.values() if call.turn] for session in sessions]
         rescored = list(map(rescorings, sessions, outcomes))
-        return Attempt(join_all(sessions, outcomes), lost, rescored, turns, outcomes[0].judge_calls)
+        judge_calls = [JudgeCall(**call) for call in outcomes[0].judge_calls]
+        return Attempt(join_all(sessions, outcomes), lost, rescored, turns, judge_calls)
 
     async def _outcomes(self, pool: Pool, task: Task, sessions: list[Session], check_early: bool) -> list[Outcome]:
         """Only the environment's own time counts against it: not a worker's start or queue, nor the engine's."""

@@ -9,7 +9,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,9 +16,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from skyrl_verifiers.errors import describe
-from skyrl_verifiers.types import JudgeCall
 from skyrl_verifiers.worker import traffic
 from skyrl_verifiers.worker.outages import LIMIT_TOO_LARGE, REFUSES_THE_REPLY
+from skyrl_verifiers.worker.threads import follow_into_threads
 from skyrl_verifiers.worker.traffic import Incoming, Outgoing, Route, json_object
 from skyrl_verifiers.worker.wire import CONVERSATION_HEADER, EPISODE_HEADER, JUDGE_PATH, MODEL_FIELD
 
@@ -58,8 +57,8 @@ class Ledger:
     episode: str
     asked: int = 0
     unanswered: list[OpenQuestion] = field(default_factory=list)
-    calls: list[JudgeCall] = field(default_factory=list)
-    """Only a root has them."""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    """As `Outcome.judge_calls` holds them. Only a root has any."""
 
     @property
     def problem(self) -> str | None:
@@ -93,7 +92,7 @@ def watch_calls(gateway: str | None, secret: str, to_judge: bool) -> None:
         os.environ |= {name: NO_KEY + name for name in MODEL_KEYS if not os.environ.get(name)}
     _routers[:] = [CallRouter(gateway, secret, to_judge)]
     traffic.route_with(_routers[0])
-    _pass_ledger_to_threads()
+    follow_into_threads(_LEDGER)
 
 
 def has_judge() -> bool:
@@ -160,8 +159,9 @@ def _recorder(request: Outgoing, model: str, to_judge: bool) -> Callable[[Incomi
         asking.ended, problem = time.monotonic(), _problem(request, incoming)
         ledgers = [own] if own else list(_open_ledgers)
         for one in ledgers[:1]:
-            call = JudgeCall(model, problem is None, *_tokens(json_object(incoming.body)), asking.ended - start)
-            (one.root or one).calls.append(call)
+            read, written = _tokens(json_object(incoming.body))
+            cost = {"prompt_tokens": read, "reply_tokens": written, "seconds": asking.ended - start}
+            (one.root or one).calls.append({"model": model, "answered": problem is None, **cost})
         # The environment's own judge would refuse this reply every time. The run's may just be too small.
         if problem is None or (not to_judge and _refuses_the_reply(incoming)):
             earlier = (one for ledger in ledgers for one in ledger.unanswered if one.ended <= start)
@@ -217,17 +217,3 @@ def _tokens(answer: dict[str, Any]) -> tuple[int, int]:
         case {"input_tokens": int(read), "output_tokens": int(written)}:
             return read, written
     return 0, 0
-
-
-def _pass_ledger_to_threads() -> None:
-    """Environments call a blocking client from a pool of threads, which does not pass context variables on."""
-    submit = ThreadPoolExecutor.submit
-
-    def with_ledger(ledger: Ledger | None, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        _LEDGER.set(ledger)
-        return work(*args, **kwargs)
-
-    def submitting(pool: ThreadPoolExecutor, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return submit(pool, with_ledger, _LEDGER.get(), work, *args, **kwargs)
-
-    ThreadPoolExecutor.submit = submitting  # type: ignore[method-assign, assignment]

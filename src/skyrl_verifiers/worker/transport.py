@@ -7,27 +7,18 @@ takes most of a worker's time.
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import aiohttp
 import httpx
 
-from skyrl_verifiers.worker.sandbox.episodes import note_call
 from skyrl_verifiers.worker.traffic import OWN_SESSIONS
 
 
 def http_session() -> aiohttp.ClientSession:
     """With no limit and no time-out, since the trainer sets both."""
-    tracing: Any = aiohttp.TraceConfig()
-    tracing.on_request_chunk_sent.append(_note_call)
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout()
-    session = aiohttp.ClientSession(connector=connector, timeout=timeout, trace_configs=[tracing])
+    session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout())
     OWN_SESSIONS.add(session)
     return session
-
-
-async def _note_call(session: aiohttp.ClientSession, context: Any, sent: Any) -> None:
-    note_call(sent.chunk)
 
 
 @asynccontextmanager

@@ -23,8 +23,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from skyrl_verifiers.types import JudgeCall
-
 # The code of OpenAI's error for a full context, at which every Verifiers release ends the episode and scores it.
 OUT_OF_TOKENS = "context_length_exceeded"
 # The stop reason of an episode that reached the environment's own time limit.
@@ -139,8 +137,8 @@ class Outcome:
     """Whether its reward depends on the other episodes that it was played with."""
     rescored: list[Fault] = field(default_factory=list)
     """The scorer's failures after which the transcript was scored again."""
-    judge_calls: list[JudgeCall] = field(default_factory=list)
-    """The first of the episodes that were played together has those of them all."""
+    judge_calls: list[dict[str, Any]] = field(default_factory=list)
+    """The fields of each `JudgeCall`. The first of the episodes that were played together has those of them all."""
     host: int | None = None
     """The place in its group of the episode under whose id it called the model, which need not be its own."""
     dropped: bool = False
@@ -152,8 +150,7 @@ class Outcome:
     def from_json(cls, data: dict[str, Any]) -> "Outcome":
         agents = [AgentOutcome(**agent) for agent in data["agents"]]
         rescored = [Fault(**fault) for fault in data["rescored"]]
-        calls = [JudgeCall(**call) for call in data["judge_calls"]]
-        return cls(**{**data, "agents": agents, "rescored": rescored, "judge_calls": calls})
+        return cls(**{**data, "agents": agents, "rescored": rescored})
 
 
 def encode(message: dict[str, Any]) -> bytes:

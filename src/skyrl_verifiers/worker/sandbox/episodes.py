@@ -2,17 +2,15 @@
 
 import re
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache
-from typing import Any
 
 from skyrl_verifiers.worker import traffic
 from skyrl_verifiers.worker.adapter import NotAllowed, Play
 from skyrl_verifiers.worker.sandbox import link
 from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.sandbox.process import off_loop
+from skyrl_verifiers.worker.threads import follow_into_threads
 from skyrl_verifiers.worker.wire import Outcome
 
 USES_PRIME = re.compile(r"\b((Threaded)?(Async)?SandboxClient\(|(SandboxEnv|PythonEnv|SandboxMixin)\b)")
@@ -46,14 +44,6 @@ def note_call(body: bytes) -> None:
             tenancy.called = link.settings["policy_called"] = True
 
 
-def _noting(router: traffic.Router) -> traffic.Router:
-    def route(request: traffic.Outgoing) -> traffic.Route | None:
-        note_call(request.body)
-        return router(request)
-
-    return route
-
-
 def current_tenancy() -> Tenancy | None:
     tenancy = _TENANCY.get()
     return None if tenancy is None or tenancy.ended else tenancy
@@ -77,7 +67,8 @@ def with_sandboxes(play: Play) -> Play:
     """For an environment that has loaded. If it will want a sandbox and none can start, that is raised now."""
     if link.is_local() and USES_PRIME.search(link.own_code()):
         require_sandboxes()
-    traffic._routers[:] = map(_noting, traffic._routers)  # For calls that do not go through `transport`.
+    traffic.BODY_READERS.add(note_call)
+    follow_into_threads(_TENANCY)
 
     async def playing(payload: str, episode_ids: list[str]) -> list[Outcome]:
         token = _TENANCY.set(tenancy := Tenancy())
@@ -96,18 +87,3 @@ def with_sandboxes(play: Play) -> Play:
         return [replace(outcome, warnings=list(link.warnings)) for outcome in outcomes] if link.warnings else outcomes
 
     return playing
-
-
-@cache
-def follow_into_threads() -> None:
-    """Environments call a blocking client through `run_in_executor`, which forgets whose episode it works for."""
-    submit = ThreadPoolExecutor.submit
-
-    def submitting(pool: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        def work(tenancy: Tenancy | None) -> Any:
-            _TENANCY.set(tenancy)
-            return function(*args, **kwargs)
-
-        return submit(pool, work, _TENANCY.get())
-
-    ThreadPoolExecutor.submit = submitting  # type: ignore[method-assign, assignment]

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
 from skyrl_verifiers.worker.sandbox import link
-from skyrl_verifiers.worker.sandbox.episodes import follow_into_threads, noted
+from skyrl_verifiers.worker.sandbox.episodes import noted
 from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.sandbox.process import CommandResult, SandboxProcess, in_thread, off_loop
 from skyrl_verifiers.worker.sandbox.sandbox import FETCHES, NO_NETWORK, Sandbox
@@ -73,7 +73,6 @@ class LocalApiClient:
 
 class LocalSandboxClient(LocalApiClient):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        follow_into_threads()
 
     def create(self, request: Any) -> PrimeReply:
         asked = request.model_dump()
