@@ -159,7 +159,8 @@ def test_only_the_worker_imports_verifiers_and_it_needs_nothing_of_the_trainers(
             assert module.split(".")[0] in sys.stdlib_module_names, (file, module)
         elif PACKAGE / "worker" in file.parents:
             ours = module.startswith(tuple(f"skyrl_verifiers.{name}" for name in ("worker", *shared)))
-            assert ours or module.split(".")[0] in allowed, (file, module)
+            of_classic = (file.parent.name, module) == ("classic", "datasets")  # Every classic release depends on it.
+            assert ours or of_classic or module.split(".")[0] in allowed, (file, module)
         else:
             assert module.split(".")[0] != "verifiers", file
 
