@@ -165,8 +165,8 @@ def _recorder(request: Outgoing, model: str, to_judge: bool) -> Callable[[Incomi
         # The environment's own judge would refuse this reply every time. The run's may just be too small.
         if problem is None or (not to_judge and _refuses_the_reply(incoming)):
             earlier = (one for ledger in ledgers for one in ledger.unanswered if one.ended <= start)
-            for one in (asking, *(one for one in earlier if one.question == question)):
-                one.problem = ""
+            for answered in (asking, *(one for one in earlier if one.question == question)):
+                answered.problem = ""
         elif not of_an_agent:
             asking.problem = f"A call to {model} got no answer. {problem.rstrip('.')}.{'' if to_judge else OWN_JUDGE}"
             for ledger in () if own else ledgers:

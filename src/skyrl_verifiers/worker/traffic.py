@@ -18,7 +18,7 @@ from weakref import WeakSet
 OWN_SESSIONS: WeakSet[Any] = WeakSet()
 """The worker's own aiohttp sessions, which carry the policy's calls. They are not routed."""
 BODY_READERS: set[Callable[[bytes], None]] = set()
-"""Each is shown the body of every request, also in those sessions."""
+"""Each is shown the body of every request. Those sessions show their own."""
 
 
 @dataclass(frozen=True)
@@ -63,17 +63,16 @@ def route_with(router: Router) -> None:
     _routers[:] = [router]
 
 
-def _show(body: object) -> None:
-    if isinstance(body, bytes):
-        for read in BODY_READERS:
-            read(body)
+def show(body: bytes) -> None:
+    for read in BODY_READERS:
+        read(body)
 
 
 def _route(method: str, url: object, headers: Any, body: object) -> Route | None:
     if _SENDING.get():
         return None
     data = body.encode(errors="replace") if isinstance(body, str) else body if isinstance(body, bytes) else b""
-    _show(data)
+    show(data)
     return _routers[0](Outgoing(method.upper(), str(url), headers, data))
 
 
@@ -154,7 +153,6 @@ def _patch_aiohttp(aiohttp: Any) -> None:
 
     async def sending(session: Any, method: str, url: Any, **options: Any) -> Any:
         if session in OWN_SESSIONS:
-            _show(options.get("data"))
             return await send(session, method, url, **options)
         headers = {**session.headers, **dict(options.get("headers") or {})}
         body = options.get("data") if options.get("json") is None else session.json_serialize(options["json"])

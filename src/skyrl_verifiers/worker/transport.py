@@ -11,7 +11,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 import httpx
 
-from skyrl_verifiers.worker.traffic import OWN_SESSIONS
+from skyrl_verifiers.worker.traffic import OWN_SESSIONS, show
 
 
 def http_session() -> aiohttp.ClientSession:
@@ -42,6 +42,7 @@ class AiohttpTransport(httpx.AsyncBaseTransport):
 async def _send(session: aiohttp.ClientSession, request: httpx.Request) -> httpx.Response:
     """The gateway sends even a stream in one piece, so nothing is lost by reading it whole."""
     headers, body = request.headers.multi_items(), await request.aread()
+    show(body)
     try:
         async with session.request(request.method, str(request.url), headers=headers, data=body) as reply:
             return httpx.Response(reply.status, headers=reply.raw_headers, stream=httpx.ByteStream(await reply.read()))

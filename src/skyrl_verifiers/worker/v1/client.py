@@ -8,6 +8,7 @@ import aiohttp
 import httpx
 import verifiers.v1 as vf
 
+from skyrl_verifiers.worker.traffic import show
 from skyrl_verifiers.worker.transport import AiohttpTransport
 from skyrl_verifiers.worker.v1 import RELEASE, internals
 from skyrl_verifiers.worker.v1.internals import SESSION_ID_HEADER, Client, EvalClient, model_error, to_json
@@ -43,8 +44,9 @@ class GatewayClient(EvalClient):
     ) -> vf.Response:
         url = self.base_url + dialect.upstream_path.removeprefix("/v1")
         ours = {**self.headers, SESSION_ID_HEADER: session_id or ""}
+        show(data := to_json(body, inf_nan_mode="null"))
         try:
-            async with self._http.post(url, data=to_json(body, inf_nan_mode="null"), headers=ours) as reply:
+            async with self._http.post(url, data=data, headers=ours) as reply:
                 content = await reply.read()
         except (aiohttp.ClientError, OSError) as error:
             raise model_error(str(error), status_code=503) from error
