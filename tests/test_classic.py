@@ -162,8 +162,8 @@ def test_only_datasets_that_really_exist_are_used(prepare, answers, tmp_path):
     [
         ("def load_environment(level): ...", "needs the argument 'level'"),
         (
-            "def load_environment(): return __import__('os').environ['JUDGE_API_KEY']",
-            "export JUDGE_API_KEY, or choose another judge",
+            "def load_environment(): return __import__('os').environ['SEARCH_API_KEY']",
+            "It needs a key: export SEARCH_API_KEY",
         ),
     ],
 )
