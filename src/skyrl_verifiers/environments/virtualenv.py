@@ -101,7 +101,7 @@ def sync(build: Path) -> None:
         try:
             return _uv("pip", "sync", "--quiet", *options, str(build / LOCK_FILE), *_target(build))
         except UvError as error:
-            if "No solution found" not in (said := str(error)):
+            if "there is no version of" not in " ".join((said := str(error)).split()):
                 raise
     raise UserError(f"The package index no longer lists a locked version. uv says:\n{said}\nTry again later.")
 
