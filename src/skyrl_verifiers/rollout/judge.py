@@ -22,7 +22,7 @@ from skyrl_verifiers.worker.replies import error_body
 Judge = Callable[[str, dict[str, Any]], Awaitable[HttpAnswer]]
 """It is given a route, such as /chat/completions, and a request."""
 
-KEYS = SettingNames("judge.base_url", "judge.model", "judge.api_key_var")
+KEYS = SettingNames("judge.base_url", "judge.api_key_var")
 WORTH_REPEATING = (408, 409, 429, *range(500, 600))
 REPLY_LIMITS = frozenset({"max_tokens", "max_completion_tokens"})
 FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0

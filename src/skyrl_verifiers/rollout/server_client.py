@@ -39,11 +39,10 @@ class SettingNames:
     """How the user gave a server, for the messages that say what to correct."""
 
     url: str
-    model: str
     key: str
 
 
-FLAGS = SettingNames("--base-url", "--model", "--api-key-var")
+FLAGS = SettingNames("--base-url", "--api-key-var")
 
 
 @dataclass(frozen=True)

@@ -143,10 +143,15 @@ def _host(request: Outgoing) -> str:
     return urlsplit(request.url).netloc.rpartition("@")[2]
 
 
+def _nearest_open_ledger() -> Ledger | None:
+    """None for a thread or a task that outlives its episode, as it does not say whom it works for."""
+    if (ledger := _LEDGER.get()) is None:
+        return None
+    return next((one for one in (ledger, ledger.root) if one in _open_ledgers), None)
+
+
 def _recorder(request: Outgoing, model: str, to_judge: bool) -> Callable[[Incoming], None]:
-    start, own = time.monotonic(), _LEDGER.get()
-    # A thread or a task that outlives its episode does not say whom it works for.
-    own = own if own is None or own in _open_ledgers else own.root if own.root in _open_ledgers else None
+    start, own = time.monotonic(), _nearest_open_ledger()
     question = model, str(json_object(request.body).get("messages") or request.body)
     asking = OpenQuestion(question, f"The environment did not wait for the answer of {model}. Raise its time limit.")
     # Verifiers records the failure of a v1 agent itself, from a server that works for all episodes.

@@ -72,9 +72,6 @@ class LocalApiClient:
 
 
 class LocalSandboxClient(LocalApiClient):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """What Prime's takes is for the cloud."""
-
     def create(self, request: Any) -> PrimeReply:
         asked = request.model_dump()
         if asked.get("gpu_count"):
