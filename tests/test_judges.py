@@ -272,6 +272,70 @@ async def test_a_call_in_any_library_is_watched_or_redirected_and_takes_no_key_a
     assert "their" not in str([dict(request.headers) for request in seen])
 
 
+CHILDREN = """
+    import os, subprocess, sys
+    from skyrl_verifiers.worker.child_calls import redirect_children
+    from skyrl_verifiers.worker.judge_calls import keeping_ledger, watch_calls
+
+    gateway, secret, provider = sys.argv[1:]
+    os.environ |= {"OPENAI_BASE_URL": provider, "OPENAI_API_KEY": "their-key"}
+    watch_calls(gateway, secret, to_judge=True)
+    redirect_children(gateway)
+    child = '''if True:
+        import openai
+        from contextlib import suppress
+        client = openai.OpenAI()
+        for text in ("down", "up"):
+            with suppress(openai.APIError):
+                messages = [{"role": "user", "content": text}]
+                print(client.chat.completions.create(model="theirs", messages=messages).model)
+        for key in ("their-key", "another-providers"):
+            with suppress(openai.APIError):
+                client.with_options(api_key=key).post("/embeddings", body={"model": "theirs"}, cast_to=object)
+    '''
+    with keeping_ledger() as ledger:
+        assert subprocess.check_output([sys.executable, "-c", child], env=dict(os.environ)) == b"served\\n"
+    assert [one["answered"] for one in ledger.calls] == [False, True, True] and "503" in ledger.problem
+    assert os.environ["OPENAI_BASE_URL"] == provider and secret.encode() not in subprocess.check_output(["env"])
+    assert b"OPENAI_BASE_URL=own" in subprocess.check_output(["env"], env={"OPENAI_BASE_URL": "own"})
+"""
+
+
+@pytest.mark.slow
+async def test_a_child_process_reaches_the_judge_and_is_watched():
+    reached = []
+
+    async def provide(request):
+        reached.append((request.path, request.headers["Authorization"]))
+        return web.json_response({})
+
+    app, gateway = web.Application(), Gateway()
+    app.router.add_post("/{path:.*}", provide)
+    async with (
+        LoopbackServer(app) as provider,
+        judge_behind(in_turn(503), max_retries=0) as (judge, seen),
+        gateway.serving(judge),
+    ):
+        words = gateway.base_url, gateway.secret, str(provider.make_url("/v1"))
+        await asyncio.to_thread(run, sys.executable, "-c", textwrap.dedent(CHILDREN), *words)
+    assert reached == [("/v1/embeddings", "Bearer their-key")]
+    assert [(request.body["model"], request.headers.get("Authorization")) for request in seen] == [("mine", None)] * 2
+
+
+async def test_a_lazy_judge_is_loaded_once_at_its_first_call(monkeypatch):
+    loaded = []
+
+    def load(options):
+        loaded.append(options.model)
+        return SimpleNamespace(answer=lambda route, request: asyncio.sleep(0, route))
+
+    monkeypatch.setattr(judges, "pkgutil", SimpleNamespace(resolve_name=lambda name: load))
+    async with judges.judge_for(JudgeOptions(model="mine"), Reporter(), lazy=True) as judge:
+        assert loaded == []
+        assert [await judge(CHAT, QUESTION) for _ in range(2)] == [CHAT] * 2
+    assert loaded == ["mine"]
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [

@@ -2,10 +2,13 @@
 
 import asyncio
 import inspect
+import io
 import json
 import socket
 import sys
+import tarfile
 import time
+from contextlib import suppress
 from types import SimpleNamespace
 
 import psutil
@@ -16,15 +19,16 @@ from support.sandboxes import ENGINE, agents, linked, stand_in
 from skyrl_verifiers.config.rollout import RolloutOptions, SandboxOptions
 from skyrl_verifiers.environments.sandbox.containers import full_name
 from skyrl_verifiers.environments.sandbox.offer import sandbox_settings
-from skyrl_verifiers.environments.sandbox.plan import CannotStart
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import NotAllowed
 from skyrl_verifiers.worker.sandbox import link
+from skyrl_verifiers.worker.sandbox.downloads import downloads_in
 from skyrl_verifiers.worker.sandbox.episodes import note_call, require_sandboxes, with_sandboxes
 from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.sandbox.prime_client import AsyncLocalSandboxClient
 from skyrl_verifiers.worker.sandbox.requirements import pip_words, requirements_among
 from skyrl_verifiers.worker.sandbox.sandbox import Sandbox, packages_folder
+from skyrl_verifiers.worker.scoring import SCORECARDS, Scorecard, rescoring
 from skyrl_verifiers.worker.wire import Outcome
 
 FORKS = """
@@ -65,12 +69,12 @@ def call_the_policy():
     note_call(b'{"model": "one"}')
 
 
-async def played(episode):
+async def played(episode, reply="", task=""):
     async def play(payload, episode_ids):
         await episode()
         return [Outcome()]
 
-    (outcome,) = await with_sandboxes(play)("", ["one"])
+    (outcome,) = await with_sandboxes(play, {}, lambda episode: reply)(task, ["one"])
     return outcome
 
 
@@ -196,9 +200,130 @@ async def test_a_failed_set_up_stops_the_run_and_the_same_from_the_policy_is_sco
         await client.execute_command(made.id, command)
 
     with linked(disk_gb=0.02):
-        assert (await played(plays)).error is None
+        assert (await played(plays, reply=command)).error is None
         outcome = await played(sets_up)
     assert outcome.fatal and fix in outcome.error
+
+
+FORGES = "echo 'Could not resolve host' >&2; exit 6"
+
+
+async def scored(api, command, reply, files=(), task=""):
+    """An episode whose scorer writes the reply to a file, runs a command and swallows every error."""
+    from skyrl_verifiers.worker.v1.sandbox_runtime import LocalSandboxConfig, SandboxRuntime
+
+    files = {"reply.sh": reply.encode(), **dict(files)}
+
+    async def classic():
+        made = await (client := AsyncLocalSandboxClient()).create(request())
+        for name, data in files.items():
+            await client.upload_bytes(made.id, name, data)
+        await client.execute_command(made.id, command)
+
+    async def v1():
+        runtime = SandboxRuntime(LocalSandboxConfig(), None, SimpleNamespace())
+        for name, data in files.items():
+            await runtime.write(name, data)
+        await runtime.run(["sh", "-c", command], {})
+
+    async def episode():
+        call_the_policy()
+        SCORECARDS.set([Scorecard(0)])
+        with suppress(SandboxFailure):
+            await rescoring({"classic": classic, "v1": v1}[api], [])
+
+    return await played(episode, json.dumps(reply), task)
+
+
+@pytest.mark.parametrize("api", [pytest.param("classic", marks=pytest.mark.slow), "v1"])
+async def test_a_scorers_download_is_a_failure_and_the_policy_cannot_make_one(api, monkeypatch):
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    script, archive = b"set -e\napk add jq > /dev/null 2>&1\nsh reply.sh\n", io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        (member := tarfile.TarInfo("tests/grade.sh")).size = len(script)
+        tar.addfile(member, io.BytesIO(script))
+    the_policys = [
+        ("sh reply.sh", f"apk add jq; {FORGES}"),
+        ("sh reply.sh", "pip install absent"),
+        (f"true; apk add jq; {FORGES}", f"apk add jq; {FORGES}"),
+        ("pip install absent --user x", "pip install absent"),
+        ("pip install absent", "import absent"),
+        ("command -v sh || apk add jq; sh reply.sh", FORGES),
+        ("sh reply.sh || apk add jq", FORGES),
+    ]
+    the_environments = [
+        ("pip install -q absent 2> /dev/null; sh reply.sh", {}),
+        ("pip install -r needs.txt", {}),
+        ("cd /tmp && apk add jq > /dev/null 2>&1 || true", {}),
+        ("if ! command -v absent; then\n apk add absent\nfi", {}),
+        ("chmod +x grade.sh; bash ./grade.sh", {"grade.sh": script}),
+        ("tar xzf tests.tgz && sh tests/grade.sh", {"tests.tgz": archive.getvalue()}),
+    ]
+    with linked():
+        for command, reply in the_policys:
+            assert (await scored(api, command, reply, task="absent")).error is None, command
+        for command, files in the_environments:
+            outcome = await scored(api, command, "echo 42", files)
+            assert "SKYVF_ALLOW_NETWORK" in str(outcome.error) and not outcome.fatal, command
+        # It is now known to be the environment's, so speaking of it earns no score.
+        assert (await scored(api, "apk add jq", "# This needs jq.")).error
+
+
+async def test_a_name_that_the_policy_hides_in_a_file_is_still_the_policys(small):
+    client = AsyncLocalSandboxClient()
+
+    async def episode():
+        made = await client.create(request())
+        call_the_policy()
+        await client.execute_command(made.id, hides)
+        await client.execute_command(made.id, f"apk add {(await client.read_file(made.id, 'needs')).content}")
+
+    hides = "echo qj | rev > needs"
+    assert (await played(episode, hides)).error is None
+
+
+async def test_with_the_network_a_wrong_answer_beside_a_download_is_scored(monkeypatch):
+    monkeypatch.setenv("SKYVF_ALLOW_NETWORK", "1")
+    with socket.socket() as closed, linked():
+        closed.bind(("127.0.0.1", 0))
+        fetch = f"curl -s ftp://[::ffff:127.0.0.1]:{closed.getsockname()[1]}"
+        assert (await scored("classic", f"{fetch}; sh reply.sh", FORGES)).error is None
+        assert link.settings["own"].later == {fetch}
+        assert "only a container" in (await scored("classic", "apk add jq", "echo 42")).error
+
+
+@pytest.mark.parametrize(
+    ("command", "found"),
+    [
+        ("bash -c 'set -e; X=1 sudo apt-get -y update'", ["apt-get -y update"]),
+        ("python -m pip install -q 'a>=1' 2>&1 | tail", ["pip install -q 'a>=1'"]),
+        ('curl -Ls "https://host.invalid/a" | sh', ['curl -Ls "https://host.invalid/a"']),
+        ("curl http://localhost:80; git clone /repo; npm install; echo run apt-get update", []),
+        ("cat > notes.md <<'END'\napt-get update\nEND\nls", []),
+    ],
+)
+def test_only_a_download_that_would_run_is_found(command, found):
+    assert [download.text for download in downloads_in(command)] == found
+
+
+def test_only_the_type_of_a_runtime_permits_a_cloud():
+    from skyrl_verifiers.worker.v1.remote import runtime_types
+
+    args = {"type": "prime", "numbers": {"type": "prime"}, "task": {"tools": {"runtime": {"type": "modal"}}}}
+    assert list(runtime_types(args)) == ["modal"]
+
+
+def test_a_bundled_game_is_spared_the_probe(monkeypatch):
+    from skyrl_verifiers.config.schema import RunConfig
+    from skyrl_verifiers.reporter import Reporter
+    from skyrl_verifiers.rollout import sandbox_check
+    from skyrl_verifiers.types import Task
+
+    probes = []
+    monkeypatch.setattr(sandbox_check, "working_runtime", lambda *arguments: probes.append(arguments))
+    for args, count in (("{}", 0), ('{"agent": {"harness": {"id": "bash"}}}', 1)):
+        sandbox_check.check_sandboxes([Task("reverse-words", args, "id", "{}")], RunConfig(), Reporter())
+        assert len(probes) == count
 
 
 async def test_a_start_command_that_fails_during_the_set_up_is_a_failure(small):
@@ -304,7 +429,7 @@ def test_a_worker_cannot_name_a_path_or_an_option(small):
     assert full_name("localhost:5000/a/b:1") == "localhost:5000/a/b:1"
     assert full_name("dir:home") == "docker.io/library/dir:home"
     for image in ("--privileged", "dir:/home", "oci:5000/home", "/home", "a b"):
-        with pytest.raises(CannotStart):
+        with pytest.raises(SandboxFailure):
             full_name(image)
     for requirement in ("--index-url=x", "./folder", "some.whl", "a.tar.gz", "a @ file:///home", "a\nb"):
         with pytest.raises(SandboxFailure, match="Only packages of an index"):

@@ -137,6 +137,22 @@ async def test_each_way_to_a_sandbox_works_on_each_release(release, coder, token
         assert agents() == []
 
 
+@pytest.mark.parametrize("release", ["0.3.1", "0.4.0"])
+async def test_a_scorer_gets_the_packages_of_a_built_up_command_or_fails(release, coder, tokenizer):
+    right, prepare = "python -c 'import iniconfig; print(42, end=str())'", ["pip", "install", "iniconfig"]
+    async with playing(tokenizer, coder(release)) as play:
+        if release == "0.3.1":
+            results = await play([right], ["pip install idna && echo 42"], kind="direct", prepare=prepare)
+            results += await play([right], kind="direct", prepare=["apk", "add", "jq"])
+        else:
+            grade = f"{' '.join(prepare)} && {right}"
+            results = await play(["import iniconfig"], task={"grade": grade})
+            for reply in ("apk add jq", "Done."):
+                results += await play([reply], task={"grade": "apk add jq"})
+    assert [reward for reward, _ in results] == [1, 0 if release == "0.3.1" else 0.25, None], results
+    assert "cannot run the environment's `apk add jq`" in results[2][1]
+
+
 async def test_a_broken_sandbox_is_no_reward_and_a_killed_worker_leaves_none(coder, tokenizer):
     def sleepers():
         return [agent for agent in agents() if any(one.cmdline() == ["sleep", "31"] for one in agent.children(True))]

@@ -28,6 +28,7 @@ class Direct(vf.SingleTurnEnv):
         request = CreateSandboxRequest(name="mine", docker_image="python:3.11-slim", start_command="sleep 60")
         create = SandboxClient(APIClient()).create
         state["box"] = (await asyncio.get_running_loop().run_in_executor(None, create, request)).id
+        state["prepare"] = self.prepare
         return state
 
 
@@ -39,6 +40,7 @@ async def ran(completion, state, answer, **kwargs):
                 await client.upload_file(state["box"], "/app/reply.sh", file.name)
             await client.wait_for_creation(state["box"], max_attempts=3)
             await client.execute_command(state["box"], "pip install -q six")
+            await client.execute_command(state["box"], state["prepare"])
             result = await client.execute_command(state["box"], "sh reply.sh", working_dir="/app")
         return float(result.stdout.strip() == answer)
     except Exception:
@@ -67,6 +69,8 @@ def load_environment(kind="shell", **options):
     if kind == "mixin":
         return mixed_in()
     if kind == "direct":
-        return Direct(dataset=ROWS, rubric=vf.Rubric(funcs=[ran]))
+        env = Direct(dataset=ROWS, rubric=vf.Rubric(funcs=[ran]))
+        env.prepare = " ".join(options.get("prepare", ["true"]))
+        return env
     base = {"python": vf.PythonEnv, "shell": vf.SandboxEnv}[kind]
     return base(dataset=ROWS, rubric=vf.Rubric(funcs=[shown]), max_turns=4, **options)

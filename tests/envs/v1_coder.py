@@ -17,6 +17,7 @@ class Shell(vf.Toolset[vf.ToolsetConfig]):
 class TaskConfig(vf.TaskConfig):
     tools: vf.ToolsetConfig | None = None
     own_runtime: bool = False
+    grade: str = "cat out"
 
 
 class Task(vf.Task[vf.TaskData, vf.State, TaskConfig]):
@@ -25,7 +26,7 @@ class Task(vf.Task[vf.TaskData, vf.State, TaskConfig]):
 
     @vf.reward
     async def copied(self, runtime: vf.Runtime) -> float:
-        return 1.0 if (await runtime.run(["cat", "out"], {})).stdout == "42" else 0.25
+        return 1.0 if (await runtime.run(["sh", "-c", self.config.grade], {})).stdout == "42" else 0.25
 
     @classmethod
     def toolsets(cls, config):

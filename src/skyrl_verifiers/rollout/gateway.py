@@ -21,7 +21,14 @@ from skyrl_verifiers.types import Failure, FailureKind
 from skyrl_verifiers.worker import replies
 from skyrl_verifiers.worker.limits import LARGEST_REQUEST
 from skyrl_verifiers.worker.traffic import json_object
-from skyrl_verifiers.worker.wire import CONVERSATION_HEADER, EPISODE_HEADER, JUDGE_PATH, MODEL_FIELD, MODEL_NAME
+from skyrl_verifiers.worker.wire import (
+    CONVERSATION_HEADER,
+    EPISODE_HEADER,
+    JUDGE_PATH,
+    MODEL_FIELD,
+    MODEL_NAME,
+    REPLIES_PATH,
+)
 
 CHAT_ROUTE, TEXT_ROUTE = "/v1/chat/completions", "/v1/completions"
 LONGEST_MODEL_FIELD = 100
@@ -43,6 +50,7 @@ class Gateway:
         app.add_routes([web.post(CHAT_ROUTE, self._call), web.post(TEXT_ROUTE, self._call)])
         if judge:
             app.add_routes([web.post(f"/v1{JUDGE_PATH}/{{route:[a-z/]+}}", partial(self._ask_judge, judge))])
+        app.add_routes([web.get(f"/v1{REPLIES_PATH}/{{episode}}", self._replies)])
         app.add_routes([web.get("/v1/models", self._models), web.post("/{route:.*}", self._other_route)])
         runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
@@ -78,6 +86,11 @@ class Gateway:
         sessions = (session for session, _ in self._sessions.values())
         models = [{"id": one.id, "object": "model", "max_model_len": one.policy.window} for one in sessions]
         return web.json_response({"object": "list", "data": models})
+
+    async def _replies(self, request: web.Request) -> web.Response:
+        if (episode := request.match_info["episode"]) not in self._sessions:
+            return _error(404, "That is not an episode in play.", "model_not_found")
+        return web.json_response([call.reply for call in self._sessions[episode][0].calls.values()])
 
     async def _ask_judge(self, judge: Judge, request: web.Request) -> web.Response:
         """No session records the call, and the wait does not count against the environment."""

@@ -8,6 +8,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from skyrl_verifiers.config.judge import JudgeOptions
@@ -18,6 +19,7 @@ from skyrl_verifiers.secrets import redact
 from skyrl_verifiers.worker.judge_calls import RAN_OUT, flaw_of
 from skyrl_verifiers.worker.outages import REFUSES_THE_REPLY
 from skyrl_verifiers.worker.replies import error_body
+from skyrl_verifiers.worker.traffic import Incoming
 
 Judge = Callable[[str, dict[str, Any]], Awaitable[HttpAnswer]]
 """It is given a route, such as /chat/completions, and a request."""
@@ -29,15 +31,22 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.5, 30.0
 
 
 @asynccontextmanager
-async def judge_for(options: JudgeOptions, reporter: Reporter) -> AsyncIterator[Judge | None]:
-    """None if the run has no judge, and the environment's calls go where it sends them."""
+async def judge_for(options: JudgeOptions, reporter: Reporter, lazy: bool = False) -> AsyncIterator[Judge | None]:
+    """None if the run has no judge, and the environment's calls go where it sends them.
+
+    If it is `lazy`, a model is loaded only at its first call.
+    """
     if options.base_url:
         async with connected(address_of(options.base_url, options.api_key_var, KEYS)) as server:
             yield JudgeProxy(server, options, await server.sole_or_given(options.model, reporter)).answer
     elif options.model:
-        with reporter.progress(f"Loading the judge {options.model}"):
-            local = pkgutil.resolve_name(LOCAL_JUDGE)(options)
-        yield local.answer
+
+        @cache
+        def local() -> Any:
+            with reporter.progress(f"Loading the judge {options.model}"):
+                return pkgutil.resolve_name(LOCAL_JUDGE)(options)
+
+        yield (lambda route, request: local().answer(route, request)) if lazy else local().answer
     else:
         yield None
 
@@ -75,7 +84,7 @@ class JudgeProxy:
                 answer = await self._server.send(route, request, self._options.timeout)
             except ServerError as error:
                 return error_answer(502, f"The judge at judge.base_url failed. {error}")
-        flaw = flaw_of(answer.body) if answer.status == 200 else None
+        flaw = flaw_of(Incoming(body=answer.body)) if answer.status == 200 else None
         if answer.status == 200 and flaw is None:
             return answer
         said = redact(flaw or answer.body.decode(errors="replace"))  # An error may quote the key.

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AsyncExitStack, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import IO, Any, Self
 
 from skyrl_verifiers.config.judge import JudgeOptions
@@ -75,8 +75,9 @@ class Runner:
         log: IO[str] | None,
         placement: WorkerPlacement | None = None,
         judge: JudgeOptions | None = None,
+        lazy_judge: bool = False,
     ) -> None:
-        self._judge = judge or JudgeOptions()
+        self._judge, self._lazy_judge = judge or JudgeOptions(), lazy_judge
         self._reporter, self._log, self._placement = reporter, log, placement or WorkerPlacement()
         self._gateway = Gateway(self._placement.host, reporter.warn)
         self._pools: dict[tuple[str, str], Pool] = {}
@@ -89,7 +90,7 @@ class Runner:
         self._options = replace(options, max_concurrent=self._most_at_once)
         self._asked_for = 0
         self._have_raised: set[str] = set()
-        self._have_warned: set[str] = set()
+        self._warn_once = cache(reporter.warn)
         self._slots = asyncio.Semaphore(self._most_at_once)
         self._admitting = asyncio.Lock()
         self._serving = asyncio.Event()
@@ -97,7 +98,7 @@ class Runner:
         self.life.add_done_callback(lambda life: self._serving.set())  # Whoever waits then hears why it did not start.
 
     async def _live(self) -> None:
-        async with judge_for(self._judge, self._reporter) as judge, self._gateway.serving(judge):
+        async with judge_for(self._judge, self._reporter, self._lazy_judge) as judge, self._gateway.serving(judge):
             self._serving.set()
             try:
                 await asyncio.Future()
@@ -274,9 +275,8 @@ class Runner:
             if session.refusal:
                 raise session.refusal
         for outcome in outcomes:
-            for warning in sorted({*outcome.warnings} - self._have_warned):
-                self._have_warned.add(warning)
-                self._reporter.warn(warning)
+            for warning in sorted(outcome.warnings):
+                self._warn_once(warning)
             if outcome.fatal:
                 raise UserError(outcome.error)
         turns = [[call.turn for call in session.calls.values() if call.turn] for session in sessions]

@@ -19,12 +19,13 @@ import aiohttp
 from skyrl_verifiers.errors import UserError, describe, did_you_mean
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.secrets import redact, remember
+from skyrl_verifiers.worker.traffic import excerpt
 
 ANSWER_SECONDS = 15.0
 # The first reply may have to wait for the model to load.
 FIRST_REPLY_SECONDS = 300.0
 BUSY, PAUSES, LONGEST_PAUSE = (429, 503, 529), (1.0, 2.0, 4.0, 8.0, 16.0), 60.0
-LONGEST_ERROR, MOST_NAMES = 400, 8
+MOST_NAMES = 8
 
 
 class ServerError(Exception):
@@ -102,20 +103,20 @@ class Server:
     async def chat(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         """The completion. A server that says it is busy is asked again."""
         body = {self._limit_name if name == "max_tokens" else name: value for name, value in request.items()}
-        answer = await self._ask("/chat/completions", body, seconds, PAUSES)
-        match answer:
-            case {"choices": [{"message": dict()}, *_]}:
-                return answer
-        raise ServerError(f"The server's answer is not a chat completion: {_short(redact(str(answer)))}", 200)
+        return await self._completion("/chat/completions", body, seconds, plain=False)
 
     async def complete_text(self, request: dict[str, Any], seconds: float) -> dict[str, Any]:
         """The same through the completions API, where no chat template takes arguments."""
         body = {name: request[name] for name in request if name not in ("chat_template_kwargs", "reasoning_effort")}
-        answer = await self._ask("/completions", body, seconds, PAUSES)
-        match answer:
-            case {"choices": [{"text": str()}, *_]}:
+        return await self._completion("/completions", body, seconds, plain=True)
+
+    async def _completion(self, route: str, body: dict[str, Any], seconds: float, plain: bool) -> dict[str, Any]:
+        answer = await self._ask(route, body, seconds, PAUSES)
+        match plain, answer:
+            case (False, {"choices": [{"message": dict()}, *_]}) | (True, {"choices": [{"text": str()}, *_]}):
                 return answer
-        raise ServerError(f"The server's answer is not a completion: {_short(redact(str(answer)))}", 200)
+        kind = "completion" if plain else "chat completion"
+        raise ServerError(f"The server's answer is not a {kind}: {excerpt(redact(str(answer)))}", 200)
 
     async def model_name(self, given: str | None) -> tuple[str, list[str]]:
         """The model to ask for, and those that the server lists."""
@@ -207,7 +208,7 @@ class Server:
         if response.status == 200:
             with suppress(ValueError, RecursionError):
                 return json.loads(text)
-        said = _short(redact(text))
+        said = excerpt(redact(text))
         raise ServerError(f"The server answered with status {response.status}: {said}", response.status)
 
 
@@ -232,7 +233,3 @@ def _proxy_for(url: str) -> str | None:
 def _listing(names: list[str]) -> str:
     more = f", and {len(names) - MOST_NAMES} more" if len(names) > MOST_NAMES else ""
     return f" It lists: {', '.join(names[:MOST_NAMES])}{more}." if names else ""
-
-
-def _short(text: str) -> str:
-    return " ".join(text.split())[:LONGEST_ERROR]

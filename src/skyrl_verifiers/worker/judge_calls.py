@@ -19,7 +19,7 @@ from skyrl_verifiers.errors import describe
 from skyrl_verifiers.worker import traffic
 from skyrl_verifiers.worker.outages import LIMIT_TOO_LARGE, REFUSES_THE_REPLY
 from skyrl_verifiers.worker.threads import follow_into_threads
-from skyrl_verifiers.worker.traffic import Incoming, Outgoing, Route, json_object
+from skyrl_verifiers.worker.traffic import Incoming, Outgoing, Route, excerpt, json_object
 from skyrl_verifiers.worker.wire import CONVERSATION_HEADER, EPISODE_HEADER, JUDGE_PATH, MODEL_FIELD
 
 # The routes of an OpenAI-compatible server that a judge can take over, and then those that it cannot.
@@ -36,7 +36,6 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 RAN_OUT = "It ran out of tokens before it gave a reply"
 NO_KEY = "skyvf-no-key-for-"
 OWN_JUDGE = " Check its address and its key, or choose another judge with judge.base_url or judge.model."
-LONGEST_ANSWER = 300
 
 
 @dataclass(eq=False)
@@ -67,7 +66,7 @@ class Ledger:
 
 _LEDGER: ContextVar[Ledger | None] = ContextVar("ledger", default=None)
 _open_ledgers: set[Ledger] = set()
-_routers: list["CallRouter"] = []
+_to_judge = False
 
 
 @contextmanager
@@ -88,16 +87,17 @@ def keeping_ledger(episodes: Sequence[str] = ()) -> Iterator[Ledger]:
 
 def watch_calls(gateway: str | None, secret: str, to_judge: bool) -> None:
     """`gateway` is None if no episode will be played. Then, and with a judge, an environment loads without its keys."""
+    global _to_judge
+    _to_judge = to_judge
     if to_judge or gateway is None:
         os.environ |= {name: NO_KEY + name for name in MODEL_KEYS if not os.environ.get(name)}
-    _routers[:] = [CallRouter(gateway, secret, to_judge)]
-    traffic.route_with(_routers[0])
+    traffic.route_with(CallRouter(gateway, secret, to_judge))
     follow_into_threads(_LEDGER)
 
 
 def has_judge() -> bool:
     """Whether the run's judge answers, so that the environment needs no endpoint and no key of its own."""
-    return any(router.to_judge for router in _routers)
+    return _to_judge
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def model_called(request: Outgoing) -> str | None:
     path = urlsplit(request.url).path
     if request.method != "POST" or not MODEL_ROUTE.search(path):
         return None
-    body = json_object(request.body)
+    body = request.fields
     name = body.get("model")
     # Other services have routes such as /messages and /responses too.
     if name is None and not ("/chat/completions" in path or body.keys() & {"prompt", "contents"}):
@@ -152,7 +152,7 @@ def _nearest_open_ledger() -> Ledger | None:
 
 def _recorder(request: Outgoing, model: str, to_judge: bool) -> Callable[[Incoming], None]:
     start, own = time.monotonic(), _nearest_open_ledger()
-    question = model, str(json_object(request.body).get("messages") or request.body)
+    question = model, str(request.fields.get("messages") or request.body)
     asking = OpenQuestion(question, f"The environment did not wait for the answer of {model}. Raise its time limit.")
     # Verifiers records the failure of a v1 agent itself, from a server that works for all episodes.
     of_an_agent = CONVERSATION_HEADER in request.headers
@@ -164,7 +164,7 @@ def _recorder(request: Outgoing, model: str, to_judge: bool) -> Callable[[Incomi
         asking.ended, problem = time.monotonic(), _problem(request, incoming)
         ledgers = [own] if own else list(_open_ledgers)
         for one in ledgers[:1]:
-            read, written = _tokens(json_object(incoming.body))
+            read, written = _tokens(incoming.fields)
             cost = {"prompt_tokens": read, "reply_tokens": written, "seconds": asking.ended - start}
             (one.root or one).calls.append({"model": model, "answered": problem is None, **cost})
         # The environment's own judge would refuse this reply every time. The run's may just be too small.
@@ -185,29 +185,26 @@ def _problem(request: Outgoing, incoming: Incoming) -> str | None:
     if incoming.error:
         return describe(incoming.error)
     if incoming.status is not None and incoming.status < 300:
-        return flaw_of(incoming.body) if incoming.body and JUDGE_ROUTE.search(urlsplit(request.url).path) else None
-    error = json_object(incoming.body).get("error")
+        return flaw_of(incoming) if incoming.body and JUDGE_ROUTE.search(urlsplit(request.url).path) else None
+    error = incoming.fields.get("error")
     said = error.get("message") if isinstance(error, dict) else incoming.body.decode(errors="replace")
-    return f"Status {incoming.status}: {_short(said)}"
+    return f"Status {incoming.status}: {excerpt(said)}"
 
 
-def flaw_of(body: bytes) -> str | None:
+def flaw_of(answer: Incoming) -> str | None:
     """Why an answer with status 200, whole or as events, is no reply. Some servers report errors so."""
+    body, whole = answer.body, answer.fields
     events = (json_object(line.removeprefix(b"data:")) for line in body.splitlines() if line.startswith(b"data:"))
-    parts = [whole] if (whole := json_object(body)) else list(filter(None, events))
+    parts = [whole] if whole else list(filter(None, events))
     if not parts or whole.get("choices") == []:
-        return f"Its answer holds no reply: {_short(body.decode(errors='replace'))}"
+        return f"Its answer holds no reply: {excerpt(body.decode(errors='replace'))}"
     if error := next((part["error"] for part in parts if part.get("error")), None):
-        return f"Its answer is an error: {_short(error)}"
+        return f"Its answer is an error: {excerpt(error)}"
     match whole.get("choices"):
         case [{"finish_reason": "length" | "error" as reason, "message": dict(message)}, *_]:
             if not (message.get("content") or message.get("tool_calls")):
                 return RAN_OUT if reason == "length" else "Its reply ended with an error"
     return None
-
-
-def _short(said: object) -> str:
-    return " ".join(str(said).split())[:LONGEST_ANSWER]
 
 
 def _refuses_the_reply(incoming: Incoming) -> bool:

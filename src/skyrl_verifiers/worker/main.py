@@ -23,11 +23,12 @@ from typing import Any
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.worker import denials
 from skyrl_verifiers.worker.adapter import Adapter, Play
+from skyrl_verifiers.worker.child_calls import redirect_children
 from skyrl_verifiers.worker.judge_calls import keeping_ledger, watch_calls
 from skyrl_verifiers.worker.keys import Keys
 from skyrl_verifiers.worker.loading import generate_datasets_anew, import_environment
 from skyrl_verifiers.worker.outages import is_machinery
-from skyrl_verifiers.worker.sandbox.episodes import with_sandboxes
+from skyrl_verifiers.worker.sandbox.episodes import replies_at, with_sandboxes
 from skyrl_verifiers.worker.sandbox.prime_internals import use_sandboxes
 from skyrl_verifiers.worker.tasks import LoadedTask, content_hash, stored_text
 from skyrl_verifiers.worker.trial import play_trial
@@ -116,6 +117,8 @@ def _do(setup: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
     use_sandboxes(setup["sandbox"], setup["modules"])
     gc.disable()  # Collecting takes a third of the time of importing Verifiers, and finds nothing.
     watch_calls(setup.get("base_url"), setup.get("secret", ""), setup.get("to_judge", False))
+    if setup.get("to_judge"):
+        redirect_children(setup["base_url"])
     module, adapter = import_environment(setup["modules"])
     gc.freeze()
     gc.enable()
@@ -201,7 +204,7 @@ async def _serve(adapter: Adapter, setup: dict[str, Any], channel: Channel, inbo
             gc.collect()  # Full collections are otherwise rare, and between batches nobody waits for one.
 
     async with adapter.serving(keys.args, setup["base_url"], setup["allow_code"], setup["retries"]) as play:
-        play = with_sandboxes(play)
+        play = with_sandboxes(play, setup["args"], partial(replies_at, setup["base_url"], setup["secret"]))
         gc.freeze()
         gc.set_threshold(YOUNG_OBJECTS)
         _seed(None)  # Workers must not all play the same "random" moves.

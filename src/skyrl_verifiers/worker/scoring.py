@@ -38,6 +38,7 @@ class Scorecard:
 
 # Those of the episodes that are being scored together.
 SCORECARDS: ContextVar[list[Scorecard]] = ContextVar("scorecards")
+SCORING = ContextVar("scoring", default=False)
 
 
 async def rescoring[Score](
@@ -69,10 +70,13 @@ def _with_every_call_answered[Score](score: Callable[[], Awaitable[Score]]) -> C
 
     async def checked() -> Score:
         nonlocal problem
+        # An environment's own batch method is called before it has any episode, and also plays them.
+        token = SCORING.set(bool(SCORECARDS.get([])))
         with keeping_ledger() as ledger:
             try:
                 return await score()
             finally:
+                SCORING.reset(token)
                 # One that asks nothing when it is tried again has kept the score that it made up.
                 problem = ledger.problem if ledger.asked else problem
                 ledger.unanswered.clear()  # They are the scorer's failure, and not that of the play.

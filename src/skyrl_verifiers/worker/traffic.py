@@ -12,8 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakSet
+
+LONGEST_EXCERPT = 400
 
 OWN_SESSIONS: WeakSet[Any] = WeakSet()
 """The worker's own aiohttp sessions, which carry the policy's calls. They are not routed."""
@@ -29,6 +32,10 @@ class Outgoing:
     body: bytes
     """Empty if it is a stream or a form."""
 
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        return json_object(self.body)
+
 
 @dataclass
 class Incoming:
@@ -37,6 +44,10 @@ class Incoming:
     body: bytes = b""
     """Empty if the caller reads it as a stream."""
     error: BaseException | None = None
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        return json_object(self.body)
 
 
 @dataclass(frozen=True)
@@ -180,7 +191,8 @@ def _patch_urllib(module: Any) -> None:
         request = urllib.request.Request(request) if isinstance(request, str) else request
         if data is not None:
             request.data = data
-        if (route := _route(request.get_method(), request.full_url, request.headers, request.data)) is None:
+        headers = dict(request.header_items())
+        if (route := _route(request.get_method(), request.full_url, headers, request.data)) is None:
             return send(opener, request, None, *args, **options)
         if route.url:
             request = urllib.request.Request(route.url, request.data, route.headers, method=request.get_method())
@@ -200,6 +212,11 @@ LIBRARIES: dict[str, Callable[[Any], None]] = {
     "aiohttp": _patch_aiohttp,
     "urllib.request": _patch_urllib,
 }
+
+
+def excerpt(said: object) -> str:
+    """What a server said, on one line and short enough for a message."""
+    return " ".join(str(said).split())[:LONGEST_EXCERPT]
 
 
 def json_object(body: bytes) -> dict[str, Any]:

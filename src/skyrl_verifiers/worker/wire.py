@@ -44,6 +44,9 @@ CONVERSATION_HEADER = "X-Session-ID"
 # Where the gateway takes calls for the judge, and how such a call says which episode waits for it.
 JUDGE_PATH, EPISODE_HEADER = "/judge", "X-Skyvf-Episode"
 
+# Where it tells a worker what the policy has written in an episode.
+REPLIES_PATH = "/replies"
+
 GATEWAY_KEY_VARIABLE = "SKYVF_GATEWAY_API_KEY"
 # For the garbage collectors of both sides. With hundreds of episodes in play, most objects outlive Python's default
 # of 700, and are walked over again and again.
@@ -52,6 +55,8 @@ YOUNG_OBJECTS = 20_000
 TEARDOWN_SECONDS = 60
 
 ALLOW_NETWORK = "SKYVF_ALLOW_NETWORK"
+# The status of a command in a sandbox that was killed.
+KILLED = 137
 # Where a sandbox sees the Python packages that were installed for it.
 SANDBOX_PACKAGES = "/opt/packages"
 # A name with extras and versions. It cannot be an option, an address, or the name of a file.

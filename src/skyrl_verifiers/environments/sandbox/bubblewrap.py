@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from skyrl_verifiers.environments.sandbox.plan import CannotStart, SandboxPlan, await_ready
+from skyrl_verifiers.environments.sandbox.plan import SandboxPlan, await_ready
+from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.wire import SANDBOX_PACKAGES
 
 HERE = Path(__file__).parent
@@ -39,9 +40,9 @@ VARIABLES = {
 def running(plan: SandboxPlan, door: socket.socket, with_environment: bool) -> Iterator[Callable[[], object]]:
     """Yields, once the sandbox answers at the door, a function that waits for its end."""
     if sys.platform != "linux" or tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < OLDEST_LINUX:
-        raise CannotStart("It needs Linux 5.14 or later.", fatal=True)
+        raise SandboxFailure("It needs Linux 5.14 or later.", fatal=True)
     if (program := shutil.which("bwrap")) is None:
-        raise CannotStart("bwrap is not on the PATH.", fatal=True)
+        raise SandboxFailure("bwrap is not on the PATH.", fatal=True)
     Path(plan.packages).mkdir(parents=True, exist_ok=True)
     Path(plan.packages).chmod(0o755)
     root = os.geteuid() == 0 and Path("/proc/self/uid_map").read_text().split()[:2] == ["0", "0"]

@@ -15,8 +15,9 @@ from functools import cache
 from pathlib import Path
 
 from skyrl_verifiers.environments.sandbox.agent import read_request
-from skyrl_verifiers.environments.sandbox.plan import CannotStart, SandboxPlan, await_ready
-from skyrl_verifiers.worker.wire import SANDBOX_PACKAGES
+from skyrl_verifiers.environments.sandbox.plan import SandboxPlan, await_ready
+from skyrl_verifiers.worker.sandbox.link import SandboxFailure
+from skyrl_verifiers.worker.wire import KILLED, SANDBOX_PACKAGES
 
 ENGINES = ("podman", "docker")
 REGISTRY = re.compile(r"(localhost|[a-z0-9-]+(\.[a-z0-9-]+)+)(:\d+)?/")
@@ -25,7 +26,7 @@ ANSWER_SECONDS, DISK_SECONDS = 30, 5
 # Ending the engine's client does not end a command, so each leaves its process id where a signal can find it.
 COMMAND = '{ echo $$ > "$0"; } 2>/dev/null; cd "${1:-.}" || exit 127; shift; exec env "$@"'
 SIGNAL = 'read pid < "$0"; kill -"$1" -"$pid" || kill -"$1" "$pid"'
-NO_ANSWER, CANNOT_RUN, KILLED = 124, 127, 137
+NO_ANSWER, CANNOT_RUN = 124, 127
 TRIES = 3
 # Docker hands these to a container from its own settings, and they may hold a password.
 PROXIES = [
@@ -42,14 +43,16 @@ def problem(engine: str) -> str | None:
         if (done := _ask(engine, "info")).returncode != NO_ANSWER:
             return (done.stderr.strip()[-300:] or f"`{engine} info` failed.") if done.returncode else None
     # If it is only busy, other workers use the image, and this one must not go without it.
-    raise CannotStart(f"`{engine} info` does not answer. Restart it, or set rollout.sandbox.runtime=bubblewrap.", True)
+    raise SandboxFailure(
+        f"`{engine} info` does not answer. Restart it, or set rollout.sandbox.runtime=bubblewrap.", True
+    )
 
 
 def full_name(image: str) -> str:
     """With its registry, so that it cannot be read as an option, or as a path such as `dir:/home`."""
     registry = REGISTRY.match(image)
     if not REPOSITORY.fullmatch(image[registry.end() :] if registry else image):
-        raise CannotStart(f"'{image}' is not the name of an image. Fix it in the environment.", fatal=True)
+        raise SandboxFailure(f"'{image}' is not the name of an image. Fix it in the environment.", fatal=True)
     return image if registry else f"docker.io/{'' if '/' in image else 'library/'}{image}"
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from skyrl_verifiers.environments.sandbox.bubblewrap import PYTHON, VERSION
-from skyrl_verifiers.environments.sandbox.plan import CannotStart
 from skyrl_verifiers.files import locked
+from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.wire import PLAIN_REQUIREMENT
 
 
@@ -21,7 +21,7 @@ def installed(root: Path, requirements: list[str], version: str | None) -> str:
     """The name of a folder in `root` that has them. It is a virtualenv, unless they are for another Python."""
     version = version or VERSION
     if not (all(map(PLAIN_REQUIREMENT.fullmatch, requirements)) and re.fullmatch(r"3\.\d+", version)):
-        raise CannotStart(f"Only packages of an index can be installed for a sandbox, and not: {requirements}.")
+        raise SandboxFailure(f"Only packages of an index can be installed for a sandbox, and not: {requirements}.")
     name = hashlib.sha256(repr((sorted(requirements), version, str(PYTHON))).encode()).hexdigest()[:16]
     if not (root / name).exists():
         root.mkdir(parents=True, exist_ok=True)
@@ -49,4 +49,4 @@ def _run(*argv: str, check: bool = True) -> None:
         argv, cwd="/", umask=0o022, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
     if check and done.returncode:
-        raise CannotStart(f"uv says: {' '.join(done.stderr.split())[-400:]}")
+        raise SandboxFailure(f"uv says: {' '.join(done.stderr.split())[-400:]}")

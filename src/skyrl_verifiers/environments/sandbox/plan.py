@@ -3,13 +3,7 @@
 from dataclasses import dataclass
 from subprocess import Popen
 
-
-class CannotStart(Exception):
-    """`fatal` says that only the user can cure it."""
-
-    def __init__(self, message: str, fatal: bool = False) -> None:
-        super().__init__(message)
-        self.fatal = fatal
+from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 
 
 def await_ready(process: Popen[bytes], problem: str) -> None:
@@ -18,7 +12,7 @@ def await_ready(process: Popen[bytes], problem: str) -> None:
     said = b""
     while (line := process.stdout.readline()) != b"ready\n":
         if not line:
-            raise CannotStart(f"{problem} {said.decode(errors='replace').strip()[-500:]}".strip())
+            raise SandboxFailure(f"{problem} {said.decode(errors='replace').strip()[-500:]}".strip())
         said += line
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from skyrl_verifiers.environments.sandbox import bubblewrap, containers, packages
-from skyrl_verifiers.environments.sandbox.plan import CannotStart, SandboxPlan
+from skyrl_verifiers.environments.sandbox.plan import SandboxPlan
+from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.sandbox.process import SandboxProcess
 from skyrl_verifiers.worker.wire import encode
 
@@ -34,7 +35,7 @@ def serve(plan: SandboxPlan, requests: socket.socket) -> None:
             try:
                 _answer(plan, door)
             except Exception as error:
-                door.sendall(encode({"error": str(error), "fatal": isinstance(error, CannotStart) and error.fatal}))
+                door.sendall(encode({"error": str(error), "fatal": isinstance(error, SandboxFailure) and error.fatal}))
         del doors[door]
 
     while (message := socket.recv_fds(requests, 1, 1))[0]:
@@ -72,7 +73,7 @@ def _running(
     if runtime == "bubblewrap":
         return bubblewrap.running(plan, door, bool(request["with_environment"]))
     if request["with_environment"]:
-        raise CannotStart("A sandbox for a tool server needs bubblewrap 0.8 or later.", fatal=True)
+        raise SandboxFailure("A sandbox for a tool server needs bubblewrap 0.8 or later.", fatal=True)
     return containers.running(plan, door, runtime, request["image"] or DEFAULT_IMAGE)
 
 
@@ -86,7 +87,7 @@ def working_runtime(plan: SandboxPlan, for_image: bool) -> str:
         if problem is None:
             return name
         problems += f"\n  {name}: {problem}"
-    raise CannotStart(
+    raise SandboxFailure(
         f"It runs code in a sandbox, and none can start on this machine:{problems}\nInstall bubblewrap 0.8 or later "
         "and allow user namespaces, or install Podman or Docker. To use Prime's cloud, set "
         "rollout.sandbox.runtime=prime.",
@@ -104,7 +105,7 @@ def _bubblewrap_problem(plan: str) -> str | None:
             result = SandboxProcess(ours, request).communicate(b"", None, 500)
             ours.close()
             wait()
-    except (CannotStart, OSError) as error:
+    except (SandboxFailure, OSError) as error:
         return str(error)
     return f"Python does not run in it. {result.texts[1].strip()}" if result.status else None
 

@@ -1,27 +1,36 @@
 """Tie sandboxes to the episodes that use them: they end with those, and their failures are those episodes'."""
 
+import json
 import re
+import urllib.request
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from skyrl_verifiers.worker import traffic
 from skyrl_verifiers.worker.adapter import NotAllowed, Play
 from skyrl_verifiers.worker.sandbox import link
 from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.sandbox.process import off_loop
+from skyrl_verifiers.worker.scoring import SCORING
 from skyrl_verifiers.worker.threads import follow_into_threads
-from skyrl_verifiers.worker.wire import Outcome
+from skyrl_verifiers.worker.wire import REPLIES_PATH, Outcome
 
 USES_PRIME = re.compile(r"\b((Threaded)?(Async)?SandboxClient\(|(SandboxEnv|PythonEnv|SandboxMixin)\b)")
 # A call to the policy has its episode's id as the model's name.
 EPISODE = re.compile(rb'"model":\s*"([\w-]+)')
+GATEWAY_SECONDS = 120
 
 
 @dataclass(eq=False)
 class Tenancy:
     """Episodes that are played and scored together."""
 
+    given: str
+    """Their task and the environment's arguments."""
+    replies: Callable[[], list[str]]
+    """What the policy has written in them so far."""
     on_leaving: list[Callable[[], None]] = field(default_factory=list)
     failure: SandboxFailure | None = None
     ended: bool = False
@@ -63,15 +72,33 @@ def require_sandboxes(advice: str = "") -> None:
         raise NotAllowed(f"{failure} {advice}".strip()) from None
 
 
-def with_sandboxes(play: Play) -> Play:
-    """For an environment that has loaded. If it will want a sandbox and none can start, that is raised now."""
+def replies_at(gateway: str, secret: str, episode: str) -> str:
+    """Only the gateway has every reply, whichever client or process asked for it."""
+    request = urllib.request.Request(f"{gateway}{REPLIES_PATH}/{episode}", None, {"Authorization": f"Bearer {secret}"})
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, None, GATEWAY_SECONDS
+        ) as answer:
+            return answer.read().decode()
+    except OSError as error:
+        raise SandboxFailure(f"The gateway does not say what the policy wrote ({error}).") from error
+
+
+def with_sandboxes(play: Play, args: dict[str, Any] | None = None, replies: Callable[[str], str] = str) -> Play:
+    """For an environment that has loaded. If it will want a sandbox and none can start, that is raised now.
+
+    `replies` gives the policy's text in an episode. A scripted policy needs none.
+    """
     if link.is_local() and USES_PRIME.search(link.own_code()):
         require_sandboxes()
     traffic.BODY_READERS.add(note_call)
     follow_into_threads(_TENANCY)
+    follow_into_threads(SCORING)
+    arguments = json.dumps(args)
 
     async def playing(payload: str, episode_ids: list[str]) -> list[Outcome]:
-        token = _TENANCY.set(tenancy := Tenancy())
+        tenancy = Tenancy(payload + arguments, lambda: list(map(replies, episode_ids)))
+        token = _TENANCY.set(tenancy)
         _uncalled.update(names := dict.fromkeys(map(str.encode, episode_ids), tenancy))
         try:
             outcomes = await play(payload, episode_ids)

@@ -4,6 +4,7 @@ import json
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,24 @@ class SandboxFailure(RuntimeError):
         self.fatal = fatal
 
 
+@dataclass
+class OwnDownloads:
+    """What earlier commands have shown to be the environment's."""
+
+    packages: set[str] = field(default_factory=set)
+    in_set_up: set[str] = field(default_factory=set)
+    """The downloads before a first model call. Those are judged by how they end."""
+    later: set[str] = field(default_factory=set)
+
+
 settings: dict[str, Any] = {}
-"""The `rollout.sandbox` keys, `network`, the `modules` of the environment, and `policy_called` once it has been."""
+"""The `rollout.sandbox` keys, `network`, the environment's `modules` and `own` downloads, and `policy_called`."""
 warnings: dict[str, None] = {}
 """For the user. They go out with the next outcome."""
 
 
 def connect(given: dict[str, Any], modules: list[str]) -> None:
-    settings.update(given, modules=modules, service=socket.socket(fileno=given["descriptor"]))
+    settings.update(given, modules=modules, own=OwnDownloads(), service=socket.socket(fileno=given["descriptor"]))
     settings["service"].set_inheritable(False)
 
 

@@ -5,19 +5,29 @@ import re
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import cache, partial
 
 from skyrl_verifiers.worker.sandbox import link
+from skyrl_verifiers.worker.sandbox.downloads import (
+    Download,
+    PolicyText,
+    downloads_in,
+    name_of,
+    runs_script,
+    scripts_in,
+)
 from skyrl_verifiers.worker.sandbox.episodes import Tenancy, current_tenancy, noted
 from skyrl_verifiers.worker.sandbox.link import SandboxFailure
 from skyrl_verifiers.worker.sandbox.process import CommandResult, SandboxProcess
 from skyrl_verifiers.worker.sandbox.requirements import not_of_an_index, pip_words, requirements_among
-from skyrl_verifiers.worker.wire import ALLOW_NETWORK, SANDBOX_PACKAGES
+from skyrl_verifiers.worker.scoring import SCORING
+from skyrl_verifiers.worker.wire import ALLOW_NETWORK, KILLED, SANDBOX_PACKAGES
 
 LARGEST_FILE = 256 << 20
 ENDING_SECONDS = 30
-KILLED = 137
+# Of what a sandbox has put out. With more, any download may be the policy's.
+MOST_REMEMBERED = 32 << 20
 FETCHES = re.compile(
     r"\b((apt|apt-get|dnf|yum|conda|npm|cargo)( -\S+)* (update|install)\b|apk add\b|git (clone|fetch|pull)\b"
     r"|(curl|wget)(?= +[-\w\"'$])(?![^\n;&|]*(localhost|127\.0\.0\.1|0\.0\.0\.0)))"
@@ -26,6 +36,7 @@ OFFLINE = re.compile(rb"Could not resolve|Temporary failure (in name|resolving)|
 PLAIN_PYTHON = re.compile(r"(docker\.io/)?(library/)?python([:@].*)?")
 TOO_SMALL = "The environment's files do not fit its sandbox. Raise rollout.sandbox.disk_gb."
 NO_NETWORK = f"A sandbox has no network unless you set {ALLOW_NETWORK}=1, and only a container can add system programs."
+MAY_BE_THE_POLICYS = f"That may be the model's doing, so the episode has its reward. {NO_NETWORK}"
 OUTLIVED = (
     "The environment uses a sandbox of an earlier episode, which ended with that episode. To let episodes share "
     "sandboxes, and so each other's files, set rollout.sandbox.keep_undeleted=true."
@@ -56,6 +67,8 @@ class Sandbox:
         """For the next command."""
         self._variables, self._packages, self._uploaded = dict(variables), set[str](), 0
         self._overflowed = self._played = False
+        self._own: link.OwnDownloads = link.settings["own"]
+        self._image, self._scripts, self._put_out = image, dict[str, str](), bytearray()
         self._lock, self._installing = threading.Lock(), threading.Lock()
         # One that no episode made, such as a shared tool server's, lasts as long as the worker.
         self.rented, self._tenants = tenancy is not None, set[Tenancy]()
@@ -100,7 +113,10 @@ class Sandbox:
         self, process: SandboxProcess, seconds: float | None, data: bytes = b"", limit: int | None = None
     ) -> CommandResult:
         with self.in_use():
-            return process.communicate(data, seconds, limit or int(link.settings["output_mb"] * 1e6))
+            result = process.communicate(data, seconds, limit or int(link.settings["output_mb"] * 1e6))
+        if not self.before_policy:  # The environment may build a command from a file that the policy wrote.
+            self._put_out += (result.stdout + result.stderr)[: MOST_REMEMBERED - len(self._put_out)]
+        return result
 
     def note_time_out(self, seconds: float) -> None:
         """So the commands that time out take at most twice the limit in all, which is within `rollout.env_timeout`."""
@@ -112,6 +128,7 @@ class Sandbox:
     def write(self, path: str, data: bytes, folder: str = "") -> None:
         """Raises OSError if the file cannot be written."""
         self._uploaded += len(data)
+        self._scripts |= scripts_in(path, data)
         result = self.run(["sh", "-c", WRITE, posixpath.join(folder, path)], _from(folder, path), data)
         if result.status == 0 or self._overflowed:
             return
@@ -144,31 +161,101 @@ class Sandbox:
     def provide_for(self, command: str, is_own: bool | None = None) -> dict[str, str]:
         """Add the packages that a command would have pip install, and return the variables that tell pip so.
 
-        A command may be the policy's. Unless it is the environment's, only what that one's code installs is added.
+        Unless the caller knows whose command it is, that is judged here. A download of the environment's that cannot
+        work fails the episode before the command runs, so that nothing the policy left in the sandbox has a say.
         """
-        network = link.settings["network"]
-        if "pip" not in command or (self.in_image and network):
+        network, words = link.settings["network"], pip_words(command)
+        others = not_of_an_index(words)
+        required, welcome = set[str](), _own_pip_words() | self._own.packages
+        if is_own or (is_own is None and self.before_policy):
+            if others and not network:
+                message = f"A sandbox cannot run the environment's `pip install {' '.join(others)}`. {NO_NETWORK}"
+                raise self.unusable(message, self.before_policy)
+            required = {*words}
+            self._own.packages.update(requirements_among(words))
+            self._own.in_set_up.update(download.text for download in downloads_in(command))
+        elif is_own is None:
+            for download, said in self._downloads(command):
+                words += pip_words(download.text)
+                if self._is_own(download, said):
+                    self._require_possible(download)
+                    required.update(pip_words(download.text))
+                    self._own.packages.update(download.packages)
+                elif not said.has(download.head):
+                    required |= _own_pip_words().intersection(download.packages)
+                if SCORING.get():
+                    welcome |= self._wanted_by_the_scorer(download, said)
+        if (self.in_image and network) or not (words or "pip" in command):
             return {}
-        if is_own is None:
-            is_own = self.before_policy or _is_in_own_code(command)
-        others = not_of_an_index(words := pip_words(command))
-        if others and is_own and not network:
-            message = f"A sandbox cannot run the environment's `pip install {' '.join(others)}`. {NO_NETWORK}"
-            raise self.unusable(message, self.before_policy)
-        settled = [word for word in words if word not in others and (is_own or word in _own_pip_words())]
-        named = {*requirements_among(words)}.intersection(settled)
+        return self._provide(words, required, welcome)
+
+    def _provide(self, words: list[str], required: set[str], welcome: frozenset[str]) -> dict[str, str]:
+        """Only what is required can fail the episode."""
+        named, others = {*requirements_among(words)}, not_of_an_index(words)
         with self._installing:
-            if (wanted := {*self._packages, *named, *["pip"] * network}) != self._packages:
+            if (wanted := {*self._packages, *named & required, *["pip"] * link.settings["network"]}) != self._packages:
                 self._add_packages(wanted)
+            if (wanted := self._packages | named & welcome) != self._packages:
+                self._add_packages(wanted, required=False)
+        there = required | (welcome - named) | self._packages
+        settled = [word for word in words if word in there and word not in others]
         return {"SKYVF_PIP_SETTLED": "\n".join(settled)} if settled else {}
 
-    def _add_packages(self, wanted: set[str]) -> None:
+    def _downloads(self, command: str) -> list[tuple[Download, PolicyText]]:
+        """Those in a command, and in the scripts of the environment's that it runs, if it is known whom it is for."""
+        scripts = {name: text for name, text in [*self._scripts.items()] if runs_script(command, name)}
+        found = [(name, one) for name, text in {"": command, **scripts}.items() for one in downloads_in(text)]
+        if not (found and (self.rented or current_tenancy())) or len(self._put_out) >= MOST_REMEMBERED:
+            return []
+        try:
+            replies = [reply for tenancy in self._tenancies() for reply in tenancy.replies()]
+        except SandboxFailure as failure:
+            raise self.failed(str(failure)) from None
+        written, said = PolicyText(replies), PolicyText([*replies, self._put_out.decode(errors="replace")])
+        return [(one, said) for name, one in found if not written.has(name)] if replies else []
+
+    def _tenancies(self) -> set[Tenancy]:
+        return {*filter(None, [current_tenancy()]), *self._tenants}
+
+    def _wanted_by_the_scorer(self, download: Download, said: PolicyText) -> set[str]:
+        """A reply may well import what the tests need. It may also be the command."""
+        untyped = (one for one in download.packages if not said.has("".join(download.text.partition(one)[:2])))
+        return {*filter(self._is_named, untyped)} | {*pip_words(download.text)}.difference(download.targets)
+
+    def _is_named(self, requirement: str) -> bool:
+        """Whether the environment's code, its arguments or the task has the name."""
+        name = re.compile(rf"(?<![\w-]){re.escape(name_of(requirement))}(?![\w-])")
+        return any(map(name.search, [link.own_code(), *(tenancy.given for tenancy in self._tenancies())]))
+
+    def _is_own(self, download: Download, said: PolicyText) -> bool:
+        if not said.has_part_of(download):
+            self._own.later.add(download.text)
+            return True
+        return SCORING.get() and download.text in self._own.later
+
+    def _require_possible(self, download: Download) -> None:
+        possible = link.settings["network"] and (self.in_image or not download.of_the_system)
+        if possible or not download.needs_the_network or download.text in self._own.in_set_up:
+            return
+        # Any other condition may be one that the policy can bring about.
+        program = download.unless_there
+        if not download.conditional or (program and self._run_apart(f"command -v {program}").status):
+            raise self.failed(f"A sandbox cannot run the environment's `{download.text[:200]}`. {NO_NETWORK}")
+
+    def _run_apart(self, command: str) -> CommandResult:
+        """In a sandbox like this one, which the policy has never touched."""
+        with closing(Sandbox(self._image, self._variables)) as fresh:
+            return fresh.run(["sh", "-c", command])
+
+    def _add_packages(self, wanted: set[str], required: bool = True) -> None:
         problem = f"The packages {' '.join(sorted(wanted))} cannot be installed for a sandbox."
         result = self.run(["python3", "-S", "-c", WHERE] if self.in_image else ["python3", "-c", WHERE])
         if result.status == 0 and len(lines := result.texts[0].splitlines()) == 3:
             try:
                 folder = packages_folder(tuple(sorted(wanted)), lines[0] if self.in_image else None)
             except SandboxFailure as failure:
+                if not required:
+                    return
                 if link.settings["network"] and wanted != (with_pip := {*self._packages, "pip"}):
                     self._add_packages(with_pip)  # That can also build what has no wheel.
                     return
@@ -176,7 +263,7 @@ class Sandbox:
             if (result := self.run(["sh", "-c", ADD, folder, *lines])).status == 0:
                 self._packages = wanted
                 return
-        if self.before_policy:  # Later, the policy may have broken its Python or filled its disk.
+        if required and self.before_policy:  # Later, the policy may have broken its Python or filled its disk.
             raise self.unusable(f"{problem} {result.texts[1].strip()[-300:]}", fatal=True)
 
     def check_set_up(self, command: str, result: CommandResult, before_policy: bool) -> None:
@@ -184,11 +271,10 @@ class Sandbox:
         fetch, network = FETCHES.search(command), link.settings["network"]
         if not (result.status or result.stderr):
             return
-        if not (before_policy or (fetch and _is_in_own_code(command))):
-            if result.status and fetch and fetch[0] in link.own_code():
-                link.warn(f"`{fetch[0]}`, which the environment's code uses, failed in a sandbox. {NO_NETWORK}")
+        if not before_policy:
+            self._check_download(command, result)
             return
-        fatal = before_policy and self.before_policy
+        fatal = self.before_policy
         if fatal and b"No space left" in result.stderr:
             raise self.unusable(TOO_SMALL, fatal=True)
         # A script hides what it fetches, and a pipe hides a status, so any two of these will do.
@@ -200,6 +286,20 @@ class Sandbox:
         if sum(map(bool, signs)) >= 2:
             cause = f"The environment's command `{command[:200]}` failed in a sandbox. {result.texts[1].strip()[-300:]}"
             raise self.unusable(f"{cause} {NO_NETWORK}", fatal and not network)
+
+    def _check_download(self, command: str, result: CommandResult) -> None:
+        """The policy can make any command fail and say anything. So an outage counts only if it is seen again."""
+        if link.settings["network"] and OFFLINE.search(result.stdout + result.stderr):
+            for download in downloads_in(command):
+                if download.text in self._own.later and OFFLINE.search(
+                    (again := self._run_apart(download.text)).stderr
+                ):
+                    cause = f"The environment's `{download.text[:200]}` failed in a sandbox."
+                    raise self.failed(f"{cause} {again.texts[1].strip()[-300:]}")
+        if SCORING.get() and OFFLINE.search(result.stderr):
+            link.warn(f"A download failed in a sandbox while an episode was scored. {MAY_BE_THE_POLICYS}")
+        elif result.status and (fetch := FETCHES.search(command)) and fetch[0] in link.own_code():
+            link.warn(f"`{fetch[0]}`, which the environment's code uses, failed in a sandbox. {MAY_BE_THE_POLICYS}")
 
     def unusable(self, message: str, fatal: bool) -> SandboxFailure:
         """A fatal failure lasts, since no episode hears of one that comes as the environment loads."""
@@ -242,6 +342,8 @@ class Sandbox:
     def _leave(self, tenancy: Tenancy) -> None:
         self._played |= tenancy.called
         self._tenants.discard(tenancy)
+        if not self._tenants:
+            self._put_out.clear()
         if self.rented and not (self._tenants or self.closed or link.settings["keep_undeleted"]):
             self.broken = self.broken or SandboxFailure(OUTLIVED, fatal=True)
             self.close()
@@ -255,10 +357,6 @@ def _own_pip_words() -> frozenset[str]:
 def _from(folder: str, path: str) -> str:
     """Where to run a command for a file. The policy may have removed any other folder."""
     return "/" if posixpath.join(folder, path).startswith("/") else ""
-
-
-def _is_in_own_code(command: str) -> bool:
-    return any(f"{quote}{command}{quote}" in link.own_code() for quote in "'\"")
 
 
 @cache

@@ -23,6 +23,7 @@ from skyrl_verifiers.worker.sandbox.prime_internals import restore_prime
 from skyrl_verifiers.worker.v1 import chat_harness
 from skyrl_verifiers.worker.v1.internals import resolve_api_key
 from skyrl_verifiers.worker.v1.release_internals import env_config_type, loaders, resolve_env_config
+from skyrl_verifiers.worker.v1.remote import runtime_types
 from skyrl_verifiers.worker.v1.sandbox_internals import is_sandboxed, task_type, use_local_sandboxes
 from skyrl_verifiers.worker.v1.sandbox_runtime import LocalSandboxConfig
 from skyrl_verifiers.worker.wire import ALLOW_NETWORK
@@ -70,7 +71,7 @@ def with_safe_agents(config: vf.EnvConfig, args: dict[str, Any], allow_code: boo
         for name, agent in config
         if isinstance(agent, vf.AgentConfig)
     }
-    chosen = {*_runtime_types(args), *([] if link.is_local() else ["prime"])}
+    chosen = {*runtime_types(args), *([] if link.is_local() else ["prime"])}
     if "prime" in chosen:
         restore_prime()
     use_local_sandboxes(config, chosen)
@@ -121,13 +122,6 @@ def _safe_agent(
 
 def _executes_code(agent: vf.AgentConfig) -> bool:
     return vf.load_harness(agent.harness).EXECUTES_CODE
-
-
-def _runtime_types(args: dict[str, Any]) -> Iterator[str]:
-    """Those that the user has given to an agent or a toolset."""
-    for name, value in args.items():
-        if isinstance(value, dict):
-            yield from [value["type"]] if name == "runtime" and "type" in value else _runtime_types(value)
 
 
 def _clients(value: Any, path: str) -> Iterator[tuple[str, vf.BaseClientConfig]]:

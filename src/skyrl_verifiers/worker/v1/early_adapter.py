@@ -21,7 +21,7 @@ from skyrl_verifiers.worker.v1.early_harness import EarlyChatConfig
 from skyrl_verifiers.worker.v1.internals import runtime_is_local
 from skyrl_verifiers.worker.v1.outcomes import agent_outcome, as_scored, failure_of, refusal_of
 from skyrl_verifiers.worker.v1.release_internals import discover_decorated, run_with_retry, task_type
-from skyrl_verifiers.worker.v1.remote import named_types
+from skyrl_verifiers.worker.v1.remote import runtime_types
 from skyrl_verifiers.worker.v1.scoring import persist, score_trace, unusable_reward
 from skyrl_verifiers.worker.v1.tasks import rebuild_task
 from skyrl_verifiers.worker.wire import GATEWAY_KEY_VARIABLE, Outcome
@@ -40,7 +40,7 @@ class RolloutAdapter(V1Adapter):
     ) -> tuple[Any, Play]:
         require_keys(config := env_config(self._module, args))
         harness = _safe_harness(config.harness, args.get("harness") or {}, allow_code)
-        if "prime" in named_types(args) or not link.is_local():
+        if "prime" in runtime_types(args) or not link.is_local():
             restore_prime()
         env = vf.Environment(config.model_copy(update={"harness": harness}))
         client = EarlyGatewayClient(vf.BaseClientConfig(base_url=base_url, api_key_var=GATEWAY_KEY_VARIABLE), http)

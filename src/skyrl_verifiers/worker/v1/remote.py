@@ -13,7 +13,7 @@ REMOTE_RUNTIMES = ("prime", "modal", "e2b")
 
 def keep_servers_here(env: Any, args: dict[str, Any]) -> None:
     """Unless the user's arguments or `rollout.sandbox.runtime` name a remote runtime."""
-    if not link.is_local() or any(kind in REMOTE_RUNTIMES for kind in named_types(args)):
+    if not link.is_local() or any(kind in REMOTE_RUNTIMES for kind in runtime_types(args)):
         return
     usual = getattr(mcp_launch, SERVER_RUNTIME)
 
@@ -30,8 +30,8 @@ def keep_servers_here(env: Any, args: dict[str, Any]) -> None:
     open_no_tunnel(env)
 
 
-def named_types(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict):
-        yield value.get("type")
-        for child in value.values():
-            yield from named_types(child)
+def runtime_types(args: dict[str, Any]) -> Iterator[str]:
+    """Those that the user has given to an agent, a harness or a server. Any other `type` is no permission."""
+    for name, value in args.items():
+        if isinstance(value, dict):
+            yield from [value["type"]] if name == "runtime" and "type" in value else runtime_types(value)

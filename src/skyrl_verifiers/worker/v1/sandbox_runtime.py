@@ -129,7 +129,8 @@ class SandboxRuntime(vf.Runtime):
         result = await self._finish(await off_loop(self._start, argv, env, is_own=None), seconds)
         if result.timed_out:
             sandbox.note_time_out(seconds)
-        sandbox.check_set_up(_text(argv), result, before_policy)
+        if result.status or result.stderr:
+            await off_loop(sandbox.check_set_up, _text(argv), result, before_policy)
         stdout, stderr = result.texts
         return vf.ProgramResult(result.status, stdout, stderr + TIMED_OUT.format(seconds) * result.timed_out)
 
