@@ -31,9 +31,9 @@ def redirect_children(gateway: str) -> None:
         # An address that was set for this child may be how a harness reaches the policy.
         if all(given.get(name) in (None, os.environ.get(name)) for name in ADDRESS_VARIABLES):
             env = {**given, **dict.fromkeys(ADDRESS_VARIABLES, server.url)}
-        start(process, *args, env=env, **options)  # type: ignore[misc]
+        start(process, *args, env=env, **options)  # type: ignore[call-overload]
 
-    subprocess.Popen.__init__ = starting  # type: ignore[method-assign]
+    subprocess.Popen.__init__ = starting  # type: ignore[method-assign, assignment]
 
 
 class ChildServer(ThreadingHTTPServer):
