@@ -1,6 +1,7 @@
 """The settings and inputs of a run that is resumed, which must still be the same run."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from skyrl_verifiers.commands.inputs.models import with_absolute_paths
@@ -18,7 +19,6 @@ from skyrl_verifiers.worker.keys import with_keys_exported
 FIXED_ON_RESUME = (
     "run_dir",
     "env.",
-    "judge.model",
     "warm_start.",
     "scratch.",
     "curriculum.buffer_size",
@@ -61,6 +61,7 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
         if option not in ("auto", in_effect.get(group), in_effect.get(f"{group}.name")):
             raise UserError(f"A resumed run cannot switch to {group}={option}. Set single keys, or start a new run.")
     after = with_absolute_paths(before.updated(values).checked())
+    _require_same_judge(before.values, after.values)
     for key in values:
         fixed = key.startswith(FIXED_ON_RESUME) or (
             before.values.get("backend") == "gpu" and FIXED_ON_GPUS.fullmatch(key)
@@ -69,6 +70,22 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
         if (fixed or pinned) and after.values.get(key) != before.values.get(key):
             raise UserError(f"{key} cannot change when a run is resumed. Leave it out, or start a new run.")
     return after
+
+
+def _require_same_judge(before: Mapping[str, Any], after: Mapping[str, Any]) -> None:
+    """The judge's model is a part of the reward. Its address is not, if the model is named."""
+    (model, url), (new_model, new_url) = (
+        (one.get("judge.model"), one.get("judge.base_url")) for one in (before, after)
+    )
+    if url and not model and new_url:
+        if new_url != url and not new_model:
+            raise UserError(
+                "The run's judge was whichever model judge.base_url served, and another server may have another. To "
+                "move it, also give that model's name in judge.model."
+            )
+    elif new_model != model or (not model and new_url != url):
+        key = "judge.model" if new_model != model else "judge.base_url"
+        raise UserError(f"{key} cannot change when a run is resumed. Leave it out, or start a new run.")
 
 
 def resumed_run_inputs(settings: Settings, start: dict[str, Any], reporter: Reporter) -> RunInputs:
