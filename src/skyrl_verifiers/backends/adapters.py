@@ -5,6 +5,10 @@ from typing import Any
 import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 
+ADAPTER_CONFIG = "adapter_config.json"
+# In an exported adapter's folder: the model that it applies to, if a run made that.
+BASE_FOLDER = "base"
+
 
 def merged(adapted: Any) -> Any:
     """The plain model that computes what the PEFT model `adapted` does. That one is used up."""

@@ -12,6 +12,7 @@ from typing import IO
 from loguru import logger
 
 from skyrl_verifiers.backends.base import Backend, backend_for
+from skyrl_verifiers.commands.inputs.models import format_of, save_chat_files
 from skyrl_verifiers.commands.inputs.resume import resumed_run_inputs
 from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.config.resolve import as_yaml
@@ -21,13 +22,19 @@ from skyrl_verifiers.files import write_text
 from skyrl_verifiers.log_filter import redacting
 from skyrl_verifiers.report.live import LiveReport
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.chat.saving import prepare_for_saving
 from skyrl_verifiers.rollout.sandbox_check import check_sandboxes
+from skyrl_verifiers.runs.best import keep_only, leaders
 from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.held_out import HELD_OUT, evaluations_in
 from skyrl_verifiers.runs.inputs import RunInputs
-from skyrl_verifiers.runs.summary import HELD_OUT, Summary, summarise
+from skyrl_verifiers.runs.summary import Summary, summarise
+from skyrl_verifiers.trainer.best_keeper import BestKeeper
 from skyrl_verifiers.trainer.context import RunContext
 from skyrl_verifiers.trainer.loggers import Loggers
+
+CHECKPOINTS_KEPT = "trainer.max_ckpts_to_keep"
 
 
 def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
@@ -140,6 +147,7 @@ class _Training:
         await self._backend.release_engines()
         with self._reporter.progress("Saving the model"):
             self._save_model()
+            self._drop_spare_weights()
 
     def _begin(self) -> None:
         """Everything has started. Only now does the folder change."""
@@ -149,6 +157,10 @@ class _Training:
             trainer.checkpointer.folders.claim(inputs.run_id)
             trainer.checkpointer.folders.delete_unfinished()
         run.rewind(self._start.step or -1)
+        self._best = BestKeeper(run, self._start.step, self._backend.save_trained)
+        self._loggers.listeners.append(self._best.step_logged)
+        trainer.checkpointer.before_update = self._keep_best
+        prepare_for_saving(format_of(inputs.tokenizer, cfg), cfg.rollout.append_only)  # SkyRL saves the tokenizer too.
         write_text(run.config, inputs.settings.heading() + as_yaml(cfg))
         run.write_start(inputs.record())
         self._summarise("running")
@@ -173,12 +185,27 @@ class _Training:
             self._run.write_metrics([*earlier, last | await trainer.eval()])
         self._reporter.note("The run has taken all its steps. To train on, raise trainer.max_training_steps.")
 
+    def _keep_best(self) -> None:
+        if self._inputs.cfg.trainer.ckpt_interval > 0:
+            self._best.keep(self._trainer.checkpointer.trained.step, self._trainer.checkpointer.committed.step)
+
     def _save_model(self) -> None:
-        unfinished = self._run.path / ".model"
-        shutil.rmtree(unfinished, ignore_errors=True)
-        self._backend.export_policy(unfinished)
-        shutil.rmtree(self._run.model, ignore_errors=True)
-        unfinished.rename(self._run.model)
+        run = self._run
+        shutil.rmtree(run.unfinished, ignore_errors=True)
+        self._backend.export_policy(run.unfinished)
+        save_chat_files(self._inputs.tokenizer, self._inputs.cfg, run, run.unfinished)
+        shutil.rmtree(run.model, ignore_errors=True)
+        run.unfinished.rename(run.model)
+
+    def _drop_spare_weights(self) -> None:
+        """A finished run needs its model, its best weights and the rest of its last checkpoint."""
+        run, checkpointer = self._run, self._trainer.checkpointer
+        last = checkpointer.trained.step
+        keep_only(run, {leader.step for leader in leaders(run, evaluations_in(run.read_metrics()))[-1:]} - {last})
+        if checkpointer.committed.step == last:
+            if CHECKPOINTS_KEPT not in self._inputs.settings.chosen:
+                checkpointer.folders.keep_last(1)
+            self._backend.share_weights(checkpointer.folders.folder(last), run.model)
 
     def _stop(self, status: str) -> str:
         """Save what can be saved, and say how to go on. Whatever happens, the checkpoint before still stands."""
@@ -187,6 +214,9 @@ class _Training:
             with self._reporter.progress("Stopping"):
                 asyncio.run(self._backend.release_engines())
                 trainer.save_last_step()
+                # Only a resumed run reads a GPU run's checkpoint. Before its first step it may not have loaded one.
+                if self._inputs.cfg.backend == "gpu" and trainer.checkpointer.trained.step > self._start.step:
+                    self._keep_best()
         except KeyboardInterrupt:
             pass  # The user will not wait.
         except Exception as error:  # A scheduler's signal may have ended Ray's workers too.

@@ -17,8 +17,9 @@ from skyrl_verifiers.report.curves import Curves
 from skyrl_verifiers.report.sampling import Sample, chosen_files, file_share, sample_file, sample_pairs
 from skyrl_verifiers.report.settings import OWN_FOLDER, ShownSettings, shown
 from skyrl_verifiers.report.sizes import Record, label, number, size, within
+from skyrl_verifiers.runs.best import best_step
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.runs.held_out import HeldOut, read_held_out
+from skyrl_verifiers.runs.held_out import HeldOut, evaluations_in, read_held_out
 from skyrl_verifiers.runs.rollouts import RolloutFile, list_rollouts
 
 # Shares of a run's room. The little that is left is for its status, totals and warnings.
@@ -63,7 +64,7 @@ class RunReader:
         if len(kept) < len(found):
             self._warnings.append(f"There is room for the results of only {len(kept)} environments and agents.")
         trained = curves.scopes("train") or list({one["environment"] for one in episodes if one["phase"] == "train"})
-        overlap = _overlap_of(self._run)
+        overlap = overlap_of(self._run)
         self._warnings[:0] = filter(None, [overlap.about_repeats()])
         return {
             "status": status,
@@ -72,6 +73,7 @@ class RunReader:
             "totals": {key: number(curves.total(f"rollout/num_{key}")) for key in ("episodes", "failed")},
             "timings": dict(islice(curves.timings().items(), 40)),
             "answers": kept,
+            "best": self._best(),
             "overlap": overlap.about_prompts(),
             "curves": series,
             # Keys with no environment in them are this environment's, if it is the only one.
@@ -92,6 +94,13 @@ class RunReader:
         if status in ("finished", "interrupted", "failed"):
             return status
         return "running" if in_use else "dead" if status == "running" else "unknown"
+
+    def _best(self) -> str | None:
+        try:
+            best = best_step(self._run, evaluations_in(self._run.read_metrics()))
+        except UNREADABLE:  # The curves and the episodes name the file.
+            return None
+        return best.note if best else None
 
     def _model(self) -> str:
         path = self.settings.values.get("trainer.policy.model.path", "")
@@ -167,7 +176,7 @@ def _about_pairs(pairs: Sample | None) -> str:
     return f"{len(pairs.episodes):,} of the {pairs.total:,} pairs are here, drawn at random. The result uses them all."
 
 
-def _overlap_of(run: RunFolder) -> Overlap:
+def overlap_of(run: RunFolder) -> Overlap:
     """Nothing is known of a run that has no such record."""
     try:
         return Overlap(**run.read_start()["overlap"])

@@ -56,8 +56,12 @@ class Checkpoints:
         return Progress(**read_record(self.folder(whole[-1]) / MARKER, FORMAT_VERSION)) if whole else None
 
     def commit(self, progress: Progress, keep: int) -> None:
-        """Mark a checkpoint whole, then delete all but the last `keep`. A negative number keeps them all."""
+        """Mark a checkpoint whole, and only then delete earlier ones."""
         write_record(self.folder(progress.step) / MARKER, FORMAT_VERSION, asdict(progress))
+        self.keep_last(keep)
+
+    def keep_last(self, keep: int) -> None:
+        """A negative number keeps them all."""
         for step in self._whole_steps()[:-keep] if keep > 0 else []:
             (self.folder(step) / MARKER).unlink()
             shutil.rmtree(self.folder(step))

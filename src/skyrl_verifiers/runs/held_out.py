@@ -3,13 +3,24 @@
 import json
 import math
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from skyrl_verifiers.runs.rollouts import RolloutFile, task_of
 
+HELD_OUT = "eval/all/avg_score"
 TaskKey = tuple[str, str, str]
 """The environment, the task and the agent."""
+
+
+@dataclass(frozen=True)
+class HeldOutReward:
+    step: int
+    reward: float
+    episodes: int
+    failed: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +53,16 @@ class HeldOut:
 
     def successes(self, source: str, agent: str) -> dict[str, list[float]]:
         return {key[1]: one.successes for key, one in self.tasks.items() if key[::2] == (source, agent)}
+
+
+def evaluations_in(metrics: Iterable[Mapping[str, Any]]) -> list[HeldOutReward]:
+    return [
+        HeldOutReward(
+            row["step"], row[HELD_OUT], row["eval/all/rollout/num_episodes"], row["eval/all/rollout/num_failed"]
+        )
+        for row in metrics
+        if row.get(HELD_OUT) is not None
+    ]
 
 
 def read_held_out(file: RolloutFile) -> HeldOut:

@@ -5,20 +5,13 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from skyrl_verifiers.runs.best import BestStep, best_step
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.held_out import HeldOutReward, evaluations_in
 from skyrl_verifiers.runs.rollouts import read_rollouts, task_of
 
-HELD_OUT = "eval/all/avg_score"
 GAP = "policy/minibatch_rollout_logprobs_abs_diff"
 NUM_EXAMPLES = 3
-
-
-@dataclass(frozen=True)
-class HeldOutReward:
-    step: int
-    reward: float
-    episodes: int
-    failed: int
 
 
 @dataclass(frozen=True)
@@ -45,17 +38,12 @@ class Summary:
     failed: int
     model: str | None
     examples: list[BeforeAndAfter]
+    best: BestStep | None = None
 
 
 def summarise(run: RunFolder, status: str) -> Summary:
     rows = run.read_metrics()
-    evaluations = [
-        HeldOutReward(
-            row["step"], row[HELD_OUT], row["eval/all/rollout/num_episodes"], row["eval/all/rollout/num_failed"]
-        )
-        for row in rows
-        if HELD_OUT in row
-    ]
+    evaluations = evaluations_in(rows)
     before = next((evaluation for evaluation in evaluations if evaluation.step == 0), None)
     after = next((evaluation for evaluation in reversed(evaluations) if evaluation.step > 0), None)
     return Summary(
@@ -67,6 +55,7 @@ def summarise(run: RunFolder, status: str) -> Summary:
         failed=sum(row.get("rollout/num_failed", 0) for row in rows),
         model=str(run.model) if status == "finished" else None,
         examples=_examples(run, before.step, after.step) if before and after else [],
+        best=best_step(run, evaluations),
     )
 
 

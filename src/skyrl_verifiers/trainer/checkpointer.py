@@ -26,6 +26,8 @@ class Checkpointer:
         """The last step that is in the metrics."""
         self.committed = start
         """The last step that has a whole checkpoint."""
+        self.before_update: Callable[[], None] = lambda: None
+        """The trainer calls it while the weights are still those of `trained`."""
         self._written = start.step
         self._unwritable = False
         self._updates_when_trained = 0

@@ -122,6 +122,11 @@ class Network(torch.nn.Module):
         model = merged(copy.deepcopy(self.model)) if isinstance(self.model, PeftModel) else self.model
         model.save_pretrained(folder)
 
+    def save_trained(self, folder: Path) -> None:
+        """Save the adapter alone, or the model if there is none."""
+        options = {"save_embedding_layers": False} if isinstance(self.model, PeftModel) else {}
+        self.model.save_pretrained(folder, **options)
+
     @torch.no_grad()
     def _trees_are_exact(self) -> bool:
         """Some architectures ignore a custom mask or positions. Find out, rather than train on wrong logprobs."""

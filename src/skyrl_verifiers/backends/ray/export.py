@@ -29,20 +29,21 @@ def set_adapter_aside(folder: Path, cfg: RunConfig) -> Path:
     assert cfg.run_dir is not None
     adapter = adapter_folder(Path(cfg.trainer.export_path), Path(cfg.run_dir))
     shutil.rmtree(adapter, ignore_errors=True)
+    adapter.parent.mkdir(parents=True, exist_ok=True)
     shutil.move(folder, adapter)
     (adapter / MADE_BY).write_text(cfg.run_dir)
     return adapter
 
 
-def save_merged(policy: PolicyConfig, adapter: Path, folder: Path) -> None:
-    # SkyRL's workers have already run any code that comes with the model.
-    config = AutoConfig.from_pretrained(policy.model.path, trust_remote_code=True, **policy.model_config_kwargs)
+def save_merged(policy: PolicyConfig, adapter: Path, folder: Path, trust: bool = True) -> None:
+    """During a run, SkyRL's workers have already run any code that comes with the model."""
+    config = AutoConfig.from_pretrained(policy.model.path, trust_remote_code=trust, **policy.model_config_kwargs)
     # The class that the workers chose, since the names of the adapter's weights follow from it.
     kind = (
         AutoModelForImageTextToText if has_vision(config) and not policy.language_model_only else AutoModelForCausalLM
     )
     # In float32, since a small update would vanish when it is added to bfloat16 weights.
-    base = kind.from_pretrained(policy.model.path, config=config, dtype="float32", trust_remote_code=True)
+    base = kind.from_pretrained(policy.model.path, config=config, dtype="float32", trust_remote_code=trust)
     adapted: Any = get_peft_model(base, PeftConfig.from_pretrained(str(adapter)))
     weights = load_file(adapter / "adapter_model.safetensors")
     # PEFT itself only warns, and the merged model is then the untrained one.

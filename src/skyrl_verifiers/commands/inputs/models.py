@@ -1,5 +1,7 @@
-"""Check that the models of a run exist and bring no code unasked, before any weights are fetched."""
+"""A run's models before any weights are fetched: that they exist, bring no code unasked, and how they are prompted."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
@@ -10,14 +12,19 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.files import absolute
+from skyrl_verifiers.files import absolute, read_text, write_text
 from skyrl_verifiers.rollout.chat.format import ChatFormat
 from skyrl_verifiers.rollout.chat.model_files import model_file, model_json
+from skyrl_verifiers.rollout.chat.saving import prepare_for_saving
+from skyrl_verifiers.rollout.chat.wrapping import unwrapped
 from skyrl_verifiers.rollout.generator import configured_format, custom_chat_template
+from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.opening import shared_opening
 
 MODEL_KEYS = tuple(f"trainer.{role}.model.path" for role in ("policy", "critic", "ref"))
 TEMPLATE_KEY = "generator.chat_template.name_or_path"
 ADAPTER_KEY = "trainer.policy.model.lora.init_adapter_path"
+APPEND_ONLY = "rollout.append_only"
 TRUST = "generator.inference_engine.engine_init_kwargs.trust_remote_code=true"
 # With trust_remote_code, transformers runs what the auto_map of any of these names, and the last file itself.
 MAY_NAME_CODE = (
@@ -37,6 +44,14 @@ def with_absolute_paths(settings: Settings) -> Settings:
     named = {key: path for key, path in given.items() if path and path != SCRATCH}
     found = {key: str(absolute(path)) for key, path in named.items() if absolute(path).exists()}
     return settings.updated(found, chosen=False)
+
+
+def with_trained_history(settings: Settings) -> Settings:
+    """A model that was trained on a rewritten history goes on with one, unless the user says otherwise."""
+    file = absolute(settings.values.get(MODEL_KEYS[0]) or "") / "chat_template.jinja"
+    if APPEND_ONLY in settings.values or not file.is_file() or unwrapped(read_text(file))[1].append_only is not False:
+        return settings
+    return settings.updated({APPEND_ONLY: False}, chosen=False)
 
 
 def load_tokenizer(cfg: RunConfig) -> PreTrainedTokenizerBase:
@@ -69,6 +84,19 @@ def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> PreTrai
 
 def format_of(tokenizer: PreTrainedTokenizerBase, cfg: RunConfig) -> ChatFormat:
     return configured_format(tokenizer, cfg.generator, cfg.rollout)
+
+
+def save_chat_files(tokenizer: PreTrainedTokenizerBase, cfg: RunConfig, run: RunFolder, folder: Path) -> None:
+    """Put beside the weights what makes other programs prompt them, and end their replies, as the run did."""
+    chat, name = format_of(tokenizer, cfg), "generation_config.json"
+    prepare_for_saving(chat, cfg.rollout.append_only, shared_opening(run).examples)
+    tokenizer.save_pretrained(folder)
+    config = model_json(str(folder), name) or model_json(tokenizer.name_or_path, name) or {}
+    config.pop("_from_model_config", None)
+    more = (cfg.generator.sampling_params.additional_kwargs or {}).get("stop_token_ids") or ()
+    # Some programs take only the first, so that is the tokenizer's own.
+    ends = sorted({*chat.stop_ids, *more}, key=lambda end: (end != tokenizer.eos_token_id, end))
+    write_text(folder / name, json.dumps(config | {"eos_token_id": ends}, indent=2) + "\n")
 
 
 def _file_with_code(path: str, config: PreTrainedConfig) -> str | None:

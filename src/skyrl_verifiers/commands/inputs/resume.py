@@ -3,12 +3,13 @@
 import re
 from typing import Any
 
-from skyrl_verifiers.commands.inputs.models import with_absolute_paths
+from skyrl_verifiers.commands.inputs.models import TEMPLATE_KEY, with_absolute_paths
 from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
 from skyrl_verifiers.config.derive import BATCH, derive
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import RENDERER, Settings, parse_overrides
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import absolute
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
@@ -50,6 +51,15 @@ def stored_settings(run: RunFolder, start: dict[str, Any]) -> Settings:
     values = {key: moved(value) for key, value in start["settings"].items()}
     values |= with_keys_exported({key: value for key, value in values.items() if key.startswith("env.")})
     return Settings(values, frozenset(start["chosen"]), frozenset(start.get("written", ())))
+
+
+def with_saved_template(stored: Settings, run: RunFolder) -> Settings:
+    """If the file of the run's chat template has gone, its models were still saved with the text."""
+    template, name = stored.values.get(TEMPLATE_KEY), "chat_template.jinja"
+    if not template or stored.values.get("generator.chat_template.source") != "file" or absolute(template).exists():
+        return stored
+    saved = next((file for file in (run.model / name, *run.best.glob(f"*/{name}")) if file.is_file()), None)
+    return stored.updated({TEMPLATE_KEY: str(saved)}, chosen=False) if saved else stored
 
 
 def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str], notes: list[str]) -> Settings:

@@ -21,6 +21,7 @@ function showAnswer(section) {
   add(section, SEVERAL ? null : facts(RUNS[0]), el("h1", DATA.headline));
   if (rows.length === 1) add(section, el("p.sentence", rows[0].answer.sentence), tiles(rows[0].answer));
   else add(section, results(rows));
+  add(section, RUNS.map((run) => run.best && el("p.note", SEVERAL && `${run.name}: `, run.best)));
   add(section, RUNS.map((run) => run.overlap && el("p.note", SEVERAL && `${run.name}: `, run.overlap)));
   const warnings = RUNS.flatMap((run) =>
     [STATUSES[run.status][1], ...run.warnings].filter(Boolean).map((text) => el("li", SEVERAL && `${run.name}: `, text)),

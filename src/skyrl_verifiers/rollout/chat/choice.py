@@ -18,6 +18,8 @@ THOUGHT = f"{MARK}thought"
 
 
 def syntax_name(template: Template, wanted: str) -> str:
+    if wanted == AUTO:
+        wanted = template.use.renderer or AUTO
     if wanted != AUTO and wanted not in SYNTAXES:
         raise UserError(
             f"There is no rollout.renderer '{wanted}'.{did_you_mean(wanted, SYNTAXES)} "

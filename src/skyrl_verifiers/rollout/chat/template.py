@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.arranging import INSTRUCTING, Step, arrangements
 from skyrl_verifiers.rollout.chat.tool_calls import Tools
+from skyrl_verifiers.rollout.chat.wrapping import unwrapped
 from skyrl_verifiers.types import Message
 
 # Text that stands for a message, to see where the template puts it.
@@ -43,10 +44,15 @@ def call_of(word: str, number: int = 0) -> Message:
 
 class Template:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, custom: str | None, arguments: dict[str, Any]) -> None:
-        self._tokenizer, self._custom, self.arguments = tokenizer, custom, arguments
-        source = custom or tokenizer.chat_template
-        self.source: str = "\n".join(source.values()) if isinstance(source, dict) else source
-        self._steps = lru_cache(4096)(self._find_steps)
+        self._tokenizer, self._custom = tokenizer, custom
+        given = custom or tokenizer.chat_template
+        sources = [unwrapped(source) for source in (given.values() if isinstance(given, dict) else [given])]
+        self.source = "\n".join(source for source, _ in sources)
+        self.use = sources[0][1]
+        """How the model was trained, if we saved its template."""
+        self.arguments = self.use.arguments | arguments
+        self._sources: dict[bool, str] = {}
+        self.steps = lru_cache(4096)(self._find_steps)
         opening = self._after_question([], None, prompt=True)
         replied = self._after_question([{"role": "assistant", "content": REPLIED}], None, prompt=False)
         lead, found, self.closing = replied.partition(REPLIED)
@@ -54,8 +60,8 @@ class Template:
             raise UnfitChat("The chat template leaves the assistant's messages out.")
         # SkyRL's own templates write no generation prompt, and the policy would have to write its header itself.
         ignores_prompt = opening == self._after_question([], None, prompt=False) and lead.startswith(opening)
-        self._missing = THOUGHT_MARKUP.split(lead.removeprefix(opening))[0].rstrip(" ") if ignores_prompt else ""
-        self.opening = opening + self._missing
+        self.missing = THOUGHT_MARKUP.split(lead.removeprefix(opening))[0].rstrip(" ") if ignores_prompt else ""
+        self.opening = opening + self.missing
         """What a prompt ends with, after the user's text."""
         self.header = os.path.commonprefix([THOUGHT_MARKUP.split(self.opening)[0], lead])  # noqa: RUF071 - No paths.
         """The part of `opening` that comes before the reply. The rest begins the reply, as with a think tag."""
@@ -68,13 +74,28 @@ class Template:
         In a prompt, one of the `headers` follows them all.
         """
         shape = tuple((m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ()))) for m in messages)
-        for step in self._steps(shape, bool(tools), prompt, shown_from, headers):
+        for step in self.steps(shape, bool(tools), prompt, shown_from, headers):
             messages = step(messages)
-        return self._apply(messages, tools, prompt) + (self._missing if prompt else "")
+        return self._apply(messages, tools, prompt) + (self.missing if prompt else "")
 
     def written(self, reply: Message, tools: Tools) -> str:
         """The reply as the template writes it, from the header on."""
         return self._after_question([reply], tools, prompt=False).removeprefix(self.header)
+
+    def lead_in_history(self) -> str:
+        """Like `lead`, for an earlier reply. Many templates give only the last one think tags."""
+        later = [{"role": "assistant", "content": REPLIED}, {"role": "user", "content": PREFILLED}]
+        try:
+            lead = self._after_question(later, None, prompt=True).partition(REPLIED)[0]
+        except UnfitChat:
+            return self.lead
+        return lead.removeprefix(self.header) if lead.startswith(self.header) else ""
+
+    def source_for(self, tools: Tools) -> str:
+        """A model may have a second template for chats with tools."""
+        if (has_tools := tools is not None) not in self._sources:
+            self._sources[has_tools] = unwrapped(self._tokenizer.get_chat_template(self._custom, tools))[0]
+        return self._sources[has_tools]
 
     def shows_tools(self) -> bool:
         """Whether the template lists tools and writes calls."""
@@ -107,7 +128,7 @@ class Template:
             return render(
                 messages,
                 tools=tools,
-                chat_template=self._custom,
+                chat_template=self.source_for(tools),
                 add_generation_prompt=prompt,
                 tokenize=False,
                 **self.arguments,
@@ -127,7 +148,7 @@ class Template:
             except UnfitChat as error:
                 causes.append(str(error))
                 continue
-            end = NUMBERED.split(text)[-1] + self._missing
+            end = NUMBERED.split(text)[-1] + self.missing
             if not needed <= set(NUMBERED.findall(text)):
                 causes.append("The chat template leaves a message out.")
             elif prompt and headers and not any(header in end for header in headers):
