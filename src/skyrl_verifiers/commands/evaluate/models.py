@@ -115,8 +115,6 @@ def weights_of_run(run: RunFolder, cfg: RunConfig, checkpoint: str, notes: list[
 
 
 def _checkpoint(folder: Path, base: str) -> Weights:
-    if ((adapter := folder / "policy" / "lora_adapter") / ADAPTER_CONFIG).is_file():  # SkyRL's, beside its shards.
-        return Weights("adapter", str(adapter), base)
     if not (folder / "policy" / STATE_FILE).is_file():
         raise UserError(
             f"{folder} is cut into shards for GPUs, and only `skyvf train --resume` reads it. Finish the run, or take "
