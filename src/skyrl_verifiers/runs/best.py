@@ -29,7 +29,7 @@ def best_step(run: RunFolder, evaluations: list[HeldOutReward]) -> BestStep | No
         return None
     best, among = found[-1], count(len(evaluations), "evaluation")
     if best == evaluations[-1]:
-        note = f"The last evaluation, at step {best.step:,}, is the best of {among}."
+        note = f"Of {among}, none beats the last, at step {best.step:,}."
     elif best.step == 0:
         note = f"The model before training is the best of {among}."
     else:
