@@ -90,6 +90,7 @@ def _write_adapter(weights: Weights, cfg: RunConfig, folder: Path, output: Path)
         load_weights(weights, _on_cpu(cfg)).save_trained(folder)
     else:
         _copy(weights.path, folder)
+        (folder / "config.json").unlink(missing_ok=True)  # SkyRL adds it, and it marks a folder as a whole model.
     base = str(weights.base)
     if Path(base).is_absolute() and not Path(base).is_dir():
         raise UserError(f"The adapter applies to {base}, which is gone. Restore it, or leave --adapter out.")
