@@ -125,7 +125,7 @@ def test_the_asynchronous_trainer_trains_an_adapter_and_resumes(cluster, scenari
     assert [row["step"] for row in rows] == list(range(13))
     assert all("timing/step" in row and row["rollout/num_episodes"] == 12 for row in rows[1:])
     assert max(row["async/staleness_max"] for row in rows[1:]) >= 1
-    assert sorted(path.name for path in run.glob("checkpoints/global_step_*")) == ["global_step_10", "global_step_12"]
+    assert sorted(path.name for path in run.glob("checkpoints/global_step_*")) == ["global_step_12"]
     # 24 tasks make epochs of six steps, so the run resumed in the middle of the second.
     trained = episodes(run)
     assert len(trained) == 12 * 12

@@ -46,6 +46,13 @@ class Backend:
     def export_policy(self, folder: Path) -> None:
         self.trainer.dispatch.save_hf_model("policy", str(folder), self.trainer.tokenizer)
 
+    def save_trained(self, folder: Path) -> None:
+        """Save the policy's adapter alone, or its weights if it has none."""
+        self.trainer.dispatch.save_hf_model("policy", str(folder), self.trainer.tokenizer)
+
+    def share_weights(self, checkpoint: Path, model: Path) -> None:
+        """The two hold the same step. A backend that can stores its weights only once."""
+
     def generator(
         self,
         engine: InferenceEngineInterface,

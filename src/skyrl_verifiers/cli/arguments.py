@@ -44,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.usage = "%(prog)s ENV_ID [--model NAME_OR_DIR] [--base-url URL] [options] [key=value ...]"
     _add_settings(evaluate)
     evaluate.add_argument("--model", metavar="NAME_OR_DIR", help="a model's name or folder, a run folder or an adapter")
+    _add_checkpoint(evaluate)
     evaluate.add_argument("--base-url", metavar="URL", help="an OpenAI-compatible server, such as http://host:8000/v1")
     evaluate.add_argument("--api-key-var", metavar="NAME", help="the variable that holds that server's key")
     evaluate.add_argument("--tasks", metavar="N", type=int, help="validation tasks to play (default: all)")
@@ -54,6 +55,20 @@ def build_parser() -> argparse.ArgumentParser:
     report = _command(commands, "report", "report:report", "write a page about one run, or about several side by side")
     report.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run folder, finished or not")
     report.add_argument("--output", metavar="FILE", help="where to write the page")
+
+    export = _command(commands, "export", "use:export", "write a run's model to a folder that other programs load")
+    export.add_argument("run_dir", metavar="RUN_DIR", help="a run folder")
+    export.add_argument("--output", metavar="DIR", required=True, help="a new or empty folder")
+    _add_checkpoint(export)
+    export.add_argument("--adapter", action="store_true", help="write the LoRA adapter, and not merged weights")
+
+    chat = _command(commands, "chat", "use:chat", "talk to a run's model, or to an export")
+    chat.add_argument("run_dir", metavar="RUN_DIR", help="a run folder or an export")
+    chat.add_argument("message", nargs="?", metavar="MESSAGE", help="one message (default: standard input)")
+    _add_checkpoint(chat)
+    chat.add_argument("--system", metavar="TEXT", help="the system prompt (default: the one that the tasks shared)")
+    chat.add_argument("--temperature", metavar="T", type=float, help="0 is greedy (default: as in the evaluations)")
+    chat.add_argument("--max-tokens", metavar="N", type=int, default=1024, help="the longest reply (default: 1024)")
 
     gpu = _command(commands, "gpu", None, "set up the GPU runtime, or test it")
     actions = gpu.add_subparsers(required=True, metavar="ACTION")
@@ -74,6 +89,10 @@ def _command(group: argparse._SubParsersAction, name: str, function: str | None,
     parser = group.add_parser(name, help=text, description=text, allow_abbrev=False)
     parser.set_defaults(function=function)
     return parser
+
+
+def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--checkpoint", choices=("last", "best"), help="which of a run's weights (default: last)")
 
 
 def add_install_flags(parser: argparse.ArgumentParser) -> None:
@@ -120,6 +139,8 @@ def _add_settings(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiv
 def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
     """Overrides may stand before, between and after the flags, which argparse alone does not allow."""
     args, rest = parser.parse_known_args(argv)
+    if getattr(args, "message", "") is None and rest and not rest[0].startswith("--"):  # So may a chat's message.
+        args.message = rest.pop(0)
     if rest and (not hasattr(args, "words") or any(word.startswith("-") for word in rest)):
         hint = ". Overrides are written key=value, without dashes" if hasattr(args, "words") else ""
         parser.error(f"unrecognized arguments: {' '.join(rest)}{hint}")

@@ -32,7 +32,7 @@ def evaluate(args: Namespace, terminal: Terminal) -> None:
         from skyrl_verifiers.commands.evaluate.request import Words, local_request, served_request
         from skyrl_verifiers.config.resolve import resolve
 
-        words = Words(env_id, args.config_name, args.config, overrides, model, args.samples)
+        words = Words(env_id, args.config_name, args.config, overrides, model, args.samples, args.checkpoint)
         request = (served_request if address else local_request)(words, notes)
         cfg = resolve(request.settings)
     if not address:

@@ -33,8 +33,8 @@ def report(args: Namespace, terminal: Terminal) -> None:
     for run in data["runs"]:
         for sentence in named_sentences(run["answers"], run["name"] if len(runs) > 1 else ""):
             terminal.result(sentence)
-        if run.get("overlap"):
-            terminal.result(f"{run['name']}: {run['overlap']}" if len(runs) > 1 else run["overlap"])
+        for note in filter(None, (run["best"], run["overlap"])):
+            terminal.result(f"{run['name']}: {note}" if len(runs) > 1 else note)
         for warning in run["warnings"]:
             terminal.warn(f"{run['name']}: {warning}")
     terminal.result(f"Report: {output}")

@@ -90,6 +90,8 @@ def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None
     terminal.result(f"Model: {summary.model}")
     if run.report.is_file():
         terminal.result(f"Report: {run.report}")
+    if summary.best:
+        terminal.result(summary.best.note)
     before, after = summary.before, summary.after
     if after is None:
         terminal.result("There is no held-out reward, as this run had no validation tasks or did not evaluate.")

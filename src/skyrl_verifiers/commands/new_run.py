@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 
 from skyrl_verifiers.commands.inputs.data_files import with_data_paths
-from skyrl_verifiers.commands.inputs.models import with_absolute_paths
+from skyrl_verifiers.commands.inputs.models import with_absolute_paths, with_trained_history
 from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
 from skyrl_verifiers.commands.warm_start.stage import warm_started, with_scratch_model
 from skyrl_verifiers.config.resolve import resolve
@@ -23,7 +23,7 @@ def new_run_inputs(
     reporter: Reporter,
     before_warm_start: Callable[[RunInputs], None] = lambda _: None,
 ) -> RunInputs:
-    settings = with_absolute_paths(settings).updated({"run_dir": str(run.path)}, chosen=False)
+    settings = with_trained_history(with_absolute_paths(settings)).updated({"run_dir": str(run.path)}, chosen=False)
     cfg = resolve(settings)
     if cfg.env.id:
         Store().resolve(cfg.env.id)  # A mistyped name need not wait for a download.

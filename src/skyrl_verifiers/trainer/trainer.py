@@ -251,6 +251,7 @@ class VerifiersTrainer(HookedTrainer):
     # 4. Update the models.
 
     def train_critic_and_policy(self, data: TrainingInputBatch) -> dict[str, float]:
+        self.checkpointer.before_update()
         self.all_metrics["trainer/skipped_update"] = int(not self._batch.rows)
         status = super().train_critic_and_policy(data) if self._batch.rows else {}
         if self._batch.rows and self.cfg.algo.name != NONE:

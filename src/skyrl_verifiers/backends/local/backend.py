@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -16,6 +17,8 @@ from skyrl_verifiers.backends.local.network import (
     has_bfloat16,
     load_language_model,
 )
+from skyrl_verifiers.backends.local.state import share_weights
+from skyrl_verifiers.backends.ray.export import set_adapter_aside
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.pool import WorkerPlacement
@@ -70,3 +73,16 @@ class LocalBackend(Backend):
         trainer = self.trainer
         trainer.dispatch = LocalDispatch(trainer.cfg.trainer, self._policy, self._engine, trainer.total_training_steps)
         trainer.ref_model = trainer.dispatch.networks.get("ref") and True  # SkyRL only asks whether there is one.
+
+    def save_trained(self, folder: Path) -> None:
+        self._policy.save_trained(folder)
+        self.trainer.tokenizer.save_pretrained(folder)
+
+    def export_policy(self, folder: Path) -> None:
+        if self.run.inputs.cfg.trainer.policy.model.lora.rank > 0:
+            self.save_trained(folder)
+            set_adapter_aside(folder, self.run.inputs.cfg)
+        super().export_policy(folder)
+
+    def share_weights(self, checkpoint: Path, model: Path) -> None:
+        share_weights(checkpoint / "policy", model)

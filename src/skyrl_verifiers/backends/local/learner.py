@@ -16,10 +16,10 @@ from transformers import get_scheduler
 
 from skyrl_verifiers.backends.local.batches import passes, score_responses
 from skyrl_verifiers.backends.local.network import Network, TokenValues
+from skyrl_verifiers.backends.local.state import FORMAT_VERSION, STATE_FILE, read_state
 from skyrl_verifiers.backends.micro_batches import MicroBatches
 from skyrl_verifiers.errors import UserError
 
-STATE_FILE, FORMAT_VERSION = "state.pt", 1
 # Losses that give a row no gradient if its advantages are zero, as in a group whose rewards are equal.
 PROPORTIONAL_LOSSES = ("regular", "dual_clip", "sapo", "gspo", "cispo", "rollout_is", "importance_sampling")
 
@@ -89,13 +89,7 @@ class Learner:
 
     def load(self, folder: Path) -> None:
         """The optimiser's settings come from the config, not the file, so that a resumed run can change them."""
-        path = folder / STATE_FILE
-        try:
-            state = torch.load(path, map_location="cpu")
-        except Exception as error:
-            raise UserError(f"The checkpoint {path} cannot be read. Restore it, or delete {folder.parent}.") from error
-        if state["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a later release of skyrl-verifiers. Upgrade to read it.")
+        path, state = folder / STATE_FILE, read_state(folder)
         shapes = {name: weight.shape for name, weight in self._trained.items()}
         if {name: weight.shape for name, weight in state["weights"].items()} != shapes:
             raise UserError(

@@ -3,10 +3,10 @@
 import json
 from dataclasses import dataclass
 
-from skyrl_verifiers.commands.evaluate.models import Weights, latest_weights, run_holding, weights_named
+from skyrl_verifiers.commands.evaluate.models import Weights, run_holding, weights_named, weights_of_run
 from skyrl_verifiers.commands.inputs.data_files import TRAIN_DATA, VAL_DATA
-from skyrl_verifiers.commands.inputs.models import TEMPLATE_KEY, with_absolute_paths
-from skyrl_verifiers.commands.inputs.resume import stored_settings
+from skyrl_verifiers.commands.inputs.models import with_absolute_paths, with_trained_history
+from skyrl_verifiers.commands.inputs.resume import stored_settings, with_saved_template
 from skyrl_verifiers.config.keys import Values
 from skyrl_verifiers.config.layers import parse_overrides
 from skyrl_verifiers.config.resolve import resolve
@@ -31,6 +31,7 @@ class Words:
     overrides: list[str]
     model: str | None
     samples: int | None
+    checkpoint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Request:
 
 
 def served_request(words: Words, notes: list[str]) -> Request:
+    if words.checkpoint:
+        raise UserError("A server plays the weights that it has loaded. Leave --checkpoint out.")
     # A game's recipe for a tiny new model would leave a server's model no room to reply.
     settings = _composed(words, [f"{POLICY}=served"], notes)
     if CONCURRENCY not in settings.chosen:
@@ -54,10 +57,12 @@ def served_request(words: Words, notes: list[str]) -> Request:
 
 
 def local_request(words: Words, notes: list[str]) -> Request:
+    if words.checkpoint and not (words.model and (absolute(words.model) / "run.json").is_file()):
+        raise UserError("--checkpoint chooses among a run's weights. Give --model a run folder, or leave it out.")
     if words.model and (run := run_holding(words.model)):
         return _of_run(words, words.model, run, notes)
     named = [f"{POLICY}={json.dumps(words.model, ensure_ascii=False)}"] if words.model else []
-    settings = _composed(words, named, notes)
+    settings = with_trained_history(_composed(words, named, notes))
     configured = resolve(settings).trainer.policy.model.path
     model = words.model or configured
     if model == SCRATCH:
@@ -73,10 +78,7 @@ def local_request(words: Words, notes: list[str]) -> Request:
 def _of_run(words: Words, model: str, run: RunFolder, notes: list[str]) -> Request:
     start = run.read_start()
     stored, (groups, values) = stored_settings(run, start), parse_overrides(words.overrides, notes)
-    if (template := stored.values.get(TEMPLATE_KEY)) and not absolute(template).exists() and run.model.is_dir():
-        saved = run.model / "chat_template.jinja"  # The file has gone, but the model was saved with its text.
-        if stored.values.get("generator.chat_template.source") == "file" and saved.is_file():
-            stored = stored.updated({TEMPLATE_KEY: str(saved)}, chosen=False)
+    stored = with_saved_template(stored, run)
     env_id = words.env_id or values.get("env.id")
     only = _among(env_id, start["environments"]) if env_id else None
     own_tasks = False
@@ -93,7 +95,8 @@ def _of_run(words: Words, model: str, run: RunFolder, notes: list[str]) -> Reque
     settings = with_absolute_paths(settings.checked())
     cfg = resolve(settings)
     if absolute(model) == run.path:
-        weights = latest_weights(run, resolve(stored.updated({POLICY: cfg.trainer.policy.model.path})))
+        own = resolve(stored.updated({POLICY: cfg.trainer.policy.model.path}))
+        weights = weights_of_run(run, own, words.checkpoint or "last", notes)
     else:
         weights = weights_named(model, cfg.trainer.policy.model.path)
     return Request(_with_samples(settings, words.samples, notes), weights, run, own_tasks, only)

@@ -65,6 +65,14 @@ class ChatFormat:
         self._headers = tuple(filter(None, (template.header[header_start:].strip(), syntax.resumes_after)))
         self._has_developer = template.has_developer_role()
 
+    @property
+    def template(self) -> Template:
+        return self._template
+
+    @property
+    def headers(self) -> tuple[str, ...]:
+        return self._headers
+
     @cached_property
     def plain(self) -> PlainText:
         return PlainText(self.tokenizer, self._control)
