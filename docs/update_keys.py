@@ -1,20 +1,23 @@
-"""Write what follows from the config's dataclasses: the tables in configuration.md, and the keys that shells complete.
+"""Write what follows from the config's dataclasses: the tables in configuration.md, and the list of keys and types.
 
 uv run python docs/update_keys.py
 """
 
 import ast
+import dataclasses
 import inspect
 import json
 import re
 import types
 import typing
+from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from skyrl_verifiers.config import key_list
 from skyrl_verifiers.config.groups import RECIPE, group_options
-from skyrl_verifiers.config.keys import key_types
+from skyrl_verifiers.config.key_list import key_types
 from skyrl_verifiers.config.placement import reading
 from skyrl_verifiers.config.presets import presets
 from skyrl_verifiers.config.schema import RunConfig
@@ -24,17 +27,46 @@ PAGE = ROOT / "docs/configuration.md"
 KEY_LIST = ROOT / "src/skyrl_verifiers/config/keys.txt"
 TABLE = re.compile(r"(<!-- keys: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 TYPE_NAMES = {str: "text", int: "integer", float: "number", bool: "boolean", list: "list", dict: "map"}
+# Keys that take more than SkyRL's annotations say.
+WIDER_TYPES: dict[str, Any] = {
+    "trainer.logger": str | list[str],
+    "trainer.algorithm.value_clip": float | None,
+    **{
+        f"trainer.{role}.model.lora.{name}": str | list[str] | None
+        for role in ("policy", "critic", "ref")
+        for name in ("target_modules", "exclude_modules")
+    },
+}
+
+
+def leaves(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, annotation in typing.get_type_hints(section).items():
+        inner = next(
+            (kind for kind in (annotation, *typing.get_args(annotation)) if dataclasses.is_dataclass(kind)), None
+        )
+        if inner:
+            yield from leaves(inner, f"{prefix}{name}.")
+        else:
+            yield prefix + name, annotation
+
+
+def schema_types() -> dict[str, Any]:
+    return dict(leaves(RunConfig)) | WIDER_TYPES
+
+
+def listing() -> str:
+    return "".join(f"{key}: {key_list.type_name(annotation)}\n" for key, annotation in schema_types().items())
 
 
 def descriptions(section: type = RunConfig, prefix: str = "") -> dict[str, str]:
     """The docstring under each of our keys, or nothing. SkyRL's keys are inherited, and so not in the source."""
     (definition,) = ast.parse(inspect.getsource(section)).body
-    found = {}
+    found, known = {}, schema_types()
     for statement, following in pairwise([*definition.body, None]):
         if not isinstance(statement, ast.AnnAssign):
             continue
         key = prefix + statement.target.id
-        if key in key_types():
+        if key in known:
             found[key] = " ".join(following.value.value.split()) if isinstance(following, ast.Expr) else ""
         else:
             found |= descriptions(typing.get_type_hints(section)[statement.target.id], f"{key}.")
@@ -83,10 +115,11 @@ def generated() -> dict[Path, str]:
 
     return {
         PAGE: TABLE.sub(table, PAGE.read_text(encoding="utf-8")),
-        KEY_LIST: "".join(f"{key}\n" for key in sorted(key_types())),
+        KEY_LIST: listing(),
     }
 
 
 if __name__ == "__main__":
+    KEY_LIST.write_text(listing(), encoding="utf-8")  # First, since the presets are read by it.
     for path, text in generated().items():
         path.write_text(text, encoding="utf-8")

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from skyrl_verifiers.config.foreign import ROOTS, is_foreign
+from skyrl_verifiers.config.key_list import key_types, type_name
 from skyrl_verifiers.config.renamed import DROPPED, RENAMED, note_about
-from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import WrongSetting
 
 Values = dict[str, Any]
@@ -22,44 +22,18 @@ ALIASES = {
     "generator.mask_truncated_completions": "generator.apply_overlong_filtering",
 }
 
-# Keys that take more than SkyRL's annotations say.
-WIDER_TYPES: dict[str, Any] = {
-    "trainer.logger": str | list[str],
-    "trainer.algorithm.value_clip": float | None,
-    **{
-        f"trainer.{role}.model.lora.{name}": str | list[str] | None
-        for role in ("policy", "critic", "ref")
-        for name in ("target_modules", "exclude_modules")
-    },
-}
-
-
-@cache
-def key_types() -> dict[str, Any]:
-    """Every key that holds a value."""
-    return {**dict(_leaves(RunConfig, "")), **WIDER_TYPES}
-
 
 @cache
 def default_values() -> Values:
     """SkyRL's defaults and ours, before any preset. A section that is absent by default has none."""
+    from skyrl_verifiers.config.schema import RunConfig  # It loads SkyRL, for which a mistyped key must not wait.
+
     return flatten(dataclasses.asdict(RunConfig()))
 
 
 @cache
 def sections() -> frozenset[str]:
     return frozenset(key.rsplit(".", cut)[0] for key in key_types() for cut in range(1, key.count(".") + 1))
-
-
-def _leaves(section: Any, prefix: str) -> typing.Iterator[tuple[str, Any]]:
-    for name, annotation in typing.get_type_hints(section).items():
-        inner = next(
-            (kind for kind in (annotation, *typing.get_args(annotation)) if dataclasses.is_dataclass(kind)), None
-        )
-        if inner:
-            yield from _leaves(inner, f"{prefix}{name}.")
-        else:
-            yield prefix + name, annotation
 
 
 def flatten(tree: dict[Any, Any], prefix: str = "", notes: list[str] | None = None) -> Values:
@@ -128,23 +102,19 @@ def nearest_key(key: str) -> str:
 def typed(key: str, value: Any) -> Any:
     """`value` as the key's type. A quoted number is a number, None is null, and one item is a list of one."""
     annotation = key_types()[key]
-    kinds = {annotation, *typing.get_args(annotation)}
+    kinds, advice = {annotation, *typing.get_args(annotation)}, f"Give it a value of type {type_name(annotation)}."
     if value == "None" and type(None) in kinds:
         return None
     if isinstance(value, bool) and bool not in kinds:  # Pydantic would take `true` for 1.
-        raise WrongSetting(key, f"{key} cannot be {str(value).lower()}. Give it a value of type {_name(annotation)}.")
+        raise WrongSetting(key, f"{key} cannot be {str(value).lower()}. {advice}")
     for candidate in (value, [value]) if isinstance(value, str) else (value,):
         try:
             return _adapter(key).validate_python(candidate)
         except ValidationError:
             continue
-    raise WrongSetting(key, f"{key} cannot be {value!r}. Give it a value of type {_name(annotation)}.")
+    raise WrongSetting(key, f"{key} cannot be {value!r}. {advice}")
 
 
 @cache
 def _adapter(key: str) -> TypeAdapter[Any]:
     return TypeAdapter(key_types()[key], config=ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False))
-
-
-def _name(annotation: Any) -> str:
-    return annotation.__name__ if isinstance(annotation, type) else str(annotation).replace("typing.", "")

@@ -1,11 +1,15 @@
 """Keys of SkyRL's earlier releases, as its Verifiers scripts spelt them."""
 
-from dataclasses import fields
-
-from skyrl.train.config import GeneratorConfig, InferenceEngineConfig
+from skyrl_verifiers.config.key_list import listed_keys
 
 ENGINE = "generator.inference_engine"
-_MOVED = {field.name for field in fields(InferenceEngineConfig)} - {field.name for field in fields(GeneratorConfig)}
+
+
+def _names_in(section: str) -> set[str]:
+    return {key.removeprefix(f"{section}.").partition(".")[0] for key in listed_keys() if key.startswith(f"{section}.")}
+
+
+_MOVED = _names_in(ENGINE) - _names_in("generator")
 
 RENAMED = {
     **{f"generator.{name}": f"{ENGINE}.{name}" for name in _MOVED},
