@@ -20,7 +20,10 @@ ByAgent = dict[str, list[Trajectory]]
 
 @dataclass(frozen=True)
 class Spread:
+    """The raw rewards of one task's samples."""
+
     std: float
+    """The sample standard deviation."""
     max: float
     mean: float
 

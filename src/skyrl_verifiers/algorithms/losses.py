@@ -23,9 +23,12 @@ class Tokens:
     """A batch as [rows, tokens], with zeros wherever the mask is off."""
 
     log_probs: Tensor
+    """Under the weights that are being trained."""
     log_ratio: Tensor
+    """The change in log_probs since the old policy. It carries a gradient."""
     advantages: Tensor
     mask: Tensor
+    """True for the tokens that are trained."""
     positive: Tensor
     """[rows, 1]: whether the episode's raw score was above 0."""
 
@@ -166,6 +169,10 @@ def token_losses(variant: str, batch: Tokens, params: Mapping[str, Any]) -> tupl
         takes = ", ".join(parameters(variant)) or "none"
         raise ValueError(f"No loss has the parameter '{min(unknown)}'. Those of {variant} are: {takes}.")
     losses, parts = _function(variant)(batch, **{name: params[name] for name in parameters(variant) if name in params})
+    return masked_terms(batch, losses, parts)
+
+
+def masked_terms(batch: Tokens, losses: Tensor, parts: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, float]]:
     sums = {name: (part.detach() * batch.mask).sum().item() for name, part in {TOKENS: batch.mask, **parts}.items()}
     return losses * batch.mask, {name: float(total) for name, total in sums.items()}
 

@@ -1,4 +1,4 @@
-"""The six losses in the form that SkyRL's workers call.
+"""The six losses, and the user's own, in the form that SkyRL's workers call.
 
 SkyRL multiplies advantages by the reduction's weights beforehand, and then takes a plain sum. That would leave Kimi's
 regulariser unweighted, and TOPR needs the episode's score as well. A worker hands a loss nothing but its advantages, so
@@ -14,7 +14,8 @@ from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import apply_o
 from skyrl.train.config import AlgorithmConfig
 from torch import Tensor
 
-from skyrl_verifiers.algorithms.losses import Tokens, metrics_from_sums, token_losses
+from skyrl_verifiers.algorithms.losses import Tokens, masked_terms, metrics_from_sums, token_losses
+from skyrl_verifiers.algorithms.own import OwnLoss
 
 # SkyRL adds up a metric over micro-batches and ranks only if its name ends in "_loss".
 SUMMED = "_summed_like_loss"
@@ -35,6 +36,8 @@ class WorkerLoss:
     variant: str
     params: dict[str, Any]
     against_sampler: bool = False
+    own: OwnLoss | None = None
+    """SkyRL pickles this whole record, so the function reaches a node that does not have its file."""
 
     def __call__(
         self,
@@ -53,7 +56,9 @@ class WorkerLoss:
         assert anchor is not None
         plain, weights, positive = advantages.unbind(-1)
         batch = Tokens.of(log_probs.float(), anchor, plain, loss_mask, positive[:, 0])
-        losses, sums = token_losses(self.variant, batch, self.params)
+        losses, sums = (
+            masked_terms(batch, *self.own(batch)) if self.own else token_losses(self.variant, batch, self.params)
+        )
         losses, mask, corrections = apply_off_policy_correction(
             losses, old_log_probs, rollout_logprobs, loss_mask, config.off_policy_correction
         )

@@ -70,7 +70,8 @@ class ConfigFile:
         try:
             yield
         except WrongSetting as error:
-            line = self._lines.get(f"{error.key}.name", self._lines.get(error.key))
+            spellings = f"{error.key}.name", error.key, error.key.removesuffix(".name")
+            line = next((self._lines[key] for key in spellings if key in self._lines), None)
             if line is None or error.key in overridden:
                 raise
             raise self._error(line, str(error)) from error

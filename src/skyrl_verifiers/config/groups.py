@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from skyrl_verifiers.config.functions import FUNCTION_KEYS, is_own, locate
 from skyrl_verifiers.config.registry import REGISTERED
 from skyrl_verifiers.errors import require_choice
 from skyrl_verifiers.machine import nvidia_gpus
@@ -23,6 +24,8 @@ def group_options() -> dict[str, list[str]]:
 
 
 def option_named(group: str, given: object) -> str:
+    if f"{group}.name" in FUNCTION_KEYS and is_own(given):
+        return str(locate(f"{group}.name", str(given)))
     option = str(given).lower().removesuffix(".yaml").replace("-", "_")
     if (group, option) == ("backend", AUTO):
         return "gpu" if nvidia_gpus() else "local"

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from skyrl_verifiers.config.foreign import translate
+from skyrl_verifiers.config.functions import ADVANTAGE_KEY, is_own, locate
 from skyrl_verifiers.config.groups import SECTION_GROUPS, group_options, option_named
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay
 from skyrl_verifiers.config.yaml_text import value_of
@@ -61,4 +62,6 @@ def in_our_keys(written: Layer, below: Values, notes: list[str] | None) -> Layer
         values.pop(key, None)
         for option in given:
             groups[group] = values[key] = option
+    if is_own(values.get(ADVANTAGE_KEY)):
+        values[ADVANTAGE_KEY] = str(locate(ADVANTAGE_KEY, values[ADVANTAGE_KEY]))
     return Layer(groups, values)

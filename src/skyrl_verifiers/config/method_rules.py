@@ -5,6 +5,7 @@ import sys
 from collections.abc import Container, Iterator
 
 from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.functions import ADVANTAGE_KEY, FILTER_KEY, LOSS_KEY, is_own
 from skyrl_verifiers.config.keys import default_values
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE, RANDOM
 from skyrl_verifiers.config.registry import CURRICULA, LOSSES
@@ -41,6 +42,11 @@ BOUNDS_READ_BY = {
     f"{A}.clip_ratio_c": ("ppo", ("dual_clip",)),
     **{f"{A}.cispo.cispo_eps_clip_{side}": ("cispo", ("cispo",)) for side in SIDES},
 }
+ARGUMENTS = {LOSS_KEY: "algo.args", ADVANTAGE_KEY: "advantage.args", FILTER_KEY: "filter.args"}
+
+
+def compares_samples(estimator: str) -> bool:
+    return estimator in GROUP_ESTIMATORS or is_own(estimator)
 
 
 def check(cfg: RunConfig) -> None:
@@ -53,7 +59,7 @@ def warnings_about(cfg: RunConfig, chosen: Container[str]) -> list[str]:
     """`chosen` has the keys that the user set."""
     algorithm, found = cfg.trainer.algorithm, []
     updates = mini_batches(cfg, cfg.trainer.policy_mini_batch_size) * cfg.trainer.update_epochs_per_batch
-    if cfg.algo.name != NONE and updates == 1 and not cfg.trainer.fully_async.enabled:
+    if cfg.algo.name in LOSSES and updates == 1 and not cfg.trainer.fully_async.enabled:
         found.append(
             f"With one update a batch, algo={cfg.algo.name} gives the same gradient as any other algo, up to its "
             "weights. Raise trainer.update_epochs_per_batch, or lower trainer.policy_mini_batch_size."
@@ -68,8 +74,12 @@ def warnings_about(cfg: RunConfig, chosen: Container[str]) -> list[str]:
     value, default = placement.reading(cfg), default_values()
     for key, readers in READ_BY.items():
         group = key.partition(".")[0]
-        if value(f"{group}.name") not in readers and value(key) != default[key]:
+        read = value(f"{group}.name") in readers or (key == "algo.anchor" and is_own(cfg.algo.name))
+        if not read and value(key) != default[key]:
             found.append(f"{key} does nothing with {group}={value(f'{group}.name')}. It is for {group}={readers[0]}.")
+    for key, arguments in ARGUMENTS.items():
+        if value(arguments) and not is_own(value(key)):
+            found.append(f"{arguments} does nothing with {key}={value(key)}. It is for a function of your own.")
     for key, (ours, skyrls) in BOUNDS_READ_BY.items():
         read = cfg.algo.name == ours or algorithm.policy_loss_type in skyrls
         if key in chosen and value(key) != default[key] and not read:

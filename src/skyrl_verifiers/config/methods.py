@@ -4,8 +4,10 @@ SkyRL finds nested sections through real type objects, so this module must not p
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
+from skyrl_verifiers.config.functions import is_own
 from skyrl_verifiers.errors import UserError, require_choice
 
 NONE = "none"
@@ -19,7 +21,8 @@ class AlgoOptions:
     """PPO's and CISPO's bounds are SkyRL's own keys."""
 
     name: str = NONE
-    """The loss: `none`, `vanilla`, `ppo`, `tis`, `topr`, `cispo` or `kimi15`. `algo=NAME` is the same."""
+    """The loss: `none`, `vanilla`, `ppo`, `tis`, `topr`, `cispo`, `kimi15`, or your own as `file.py:function`.
+    `algo=NAME` is the same."""
     anchor: str = "old"
     """Ratios are against the trainer's logprobs before the update (`old`), or the sampler's (`rollout`)."""
     dual_clip_loss: bool = False
@@ -36,6 +39,8 @@ class AlgoOptions:
     """For `cispo`: drop the tokens that PPO would clip."""
     kimi15_tau: float = 0.1
     """For `kimi15`: the strength of the penalty on the squared log-ratio."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for a loss of your own."""
 
     def __post_init__(self) -> None:
         require_choice("algo.anchor", self.anchor, ("old", "rollout"))
@@ -55,6 +60,8 @@ class AdvantageOptions:
     """Of episodes' rewards: `identity`, `mean`, `mean_std`, or `asym_clip`, which is `mean_std` cut to -1 to 3."""
     grouping: str = "task"
     """Among which episodes to normalise: `task`, `environment` or `batch`. The first two keep agents apart."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for an advantage of your own."""
 
     def __post_init__(self) -> None:
         require_choice("advantage.normalization", self.normalization, ("identity", "mean", "mean_std", "asym_clip"))
@@ -68,7 +75,7 @@ class AdvantageOptions:
 @dataclass(frozen=True)
 class FilterOptions:
     name: str = NONE
-    """The filter: `none`, `std`, `std_rev` or `top_p`. `filter=NAME` is the same."""
+    """The filter: `none`, `std`, `std_rev`, `top_p`, or your own as `file.py:function`. `filter=NAME` is the same."""
     ratio: float = 1.0
     """For `std` and `std_rev`: the share of the groups to keep."""
     top_p: float = 0.9
@@ -77,6 +84,8 @@ class FilterOptions:
     """For `top_p`: add up the deviations themselves (`linear`), or their `softmax`."""
     include_zero: bool = True
     """Whether a group of equal rewards may be kept."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """Keyword arguments for a filter of your own."""
 
     def __post_init__(self) -> None:
         require_choice("filter.mode", self.mode, ("linear", "softmax"))
@@ -87,7 +96,7 @@ class FilterOptions:
     @property
     def active(self) -> bool:
         share = self.top_p if self.name == "top_p" else self.ratio
-        return self.name != NONE and (share < 1 or not self.include_zero)
+        return is_own(self.name) or (self.name != NONE and (share < 1 or not self.include_zero))
 
     def most_kept(self, groups: int) -> int:
         """Rounded first, since 0.29 * 100 is just under 29."""

@@ -13,7 +13,8 @@ from skyrl.train.generators.utils import slice_generator_output
 
 from skyrl_verifiers.algorithms.advantages import TOKEN_ESTIMATORS, token_rewards
 from skyrl_verifiers.algorithms.groups import kept_groups, spread_metrics, spreads
-from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
+from skyrl_verifiers.algorithms.own import OwnFilter
+from skyrl_verifiers.config.method_rules import compares_samples
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.rollout.output import FAILED
 from skyrl_verifiers.types import Episode
@@ -38,16 +39,19 @@ class Batch:
     metrics: dict[str, float]
 
 
-def build_batch(episodes: list[Episode], output: GeneratorOutput, uids: list[str], cfg: RunConfig) -> Batch:
+def build_batch(
+    episodes: list[Episode], output: GeneratorOutput, uids: list[str], cfg: RunConfig, own: OwnFilter | None = None
+) -> Batch:
     """`output` has the rows of `episodes`, less any that dynamic sampling dropped. `uids` names each row's group."""
     estimator = cfg.trainer.algorithm.advantage_estimator
-    compared = estimator in GROUP_ESTIMATORS or cfg.advantage.normalises_by_task or cfg.filter.active
+    compared = compares_samples(estimator) or cfg.advantage.normalises_by_task or cfg.filter.active
     rows = candidates = trainable_rows(output, uids, compared and cfg.generator.n_samples_per_prompt > 1)
     groups = spreads(episodes)
     metrics = spread_metrics("rollout/in_group_", groups.values())
     if cfg.filter.active and candidates:
-        deviations = {uids[row]: groups[uids[row]].std for row in candidates}
-        kept = kept_groups(deviations, cfg.filter, cfg.trainer.train_batch_size)
+        offered = {uids[row]: groups[uids[row]] for row in candidates}
+        deviations = {uid: spread.std for uid, spread in offered.items()}
+        kept = own(offered) if own else kept_groups(deviations, cfg.filter, cfg.trainer.train_batch_size)
         rows = [row for row in candidates if uids[row] in kept]
         metrics |= spread_metrics("rollout/chosen_in_group_", (groups[uid] for uid in kept))
         metrics["filter/num_kept"] = len(kept)

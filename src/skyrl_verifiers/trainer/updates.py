@@ -7,10 +7,11 @@ from dataclasses import asdict
 import torch
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.backends.skyrl_train.utils.off_policy_correction_utils import off_policy_correction_enabled
-from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry
+from skyrl.backends.skyrl_train.utils.ppo_utils import AdvantageEstimatorRegistry, PolicyLossRegistry
 
 from skyrl_verifiers.algorithms.advantages import over_sampled_tokens
 from skyrl_verifiers.algorithms.losses import parameters
+from skyrl_verifiers.algorithms.own import OwnLoss, OwnMethods
 from skyrl_verifiers.algorithms.worker_loss import WorkerLoss, with_channels
 from skyrl_verifiers.config.method_rules import mini_batches
 from skyrl_verifiers.config.methods import NONE
@@ -23,8 +24,10 @@ Scaling = Callable[[TrainingInputBatch], TrainingInputBatch]
 """Multiplies a batch's advantages by the weights of the loss's reduction."""
 
 
-def configured_loss(cfg: RunConfig) -> WorkerLoss:
-    algorithm = cfg.trainer.algorithm
+def configured_loss(cfg: RunConfig, own: OwnLoss | None = None) -> WorkerLoss:
+    algorithm, against_sampler = cfg.trainer.algorithm, cfg.algo.anchor == "rollout"
+    if own:
+        return WorkerLoss(cfg.algo.name, {}, against_sampler, own)
     params = asdict(cfg.algo) | {
         "use_pg_clip_range": True,
         "pg_clip_low": algorithm.eps_clip_low,
@@ -33,15 +36,22 @@ def configured_loss(cfg: RunConfig) -> WorkerLoss:
         "cispo_epsilon_low": algorithm.cispo.cispo_eps_clip_low,
         "cispo_epsilon_high": algorithm.cispo.cispo_eps_clip_high,
     }
-    own = {name: params[name] for name in parameters(cfg.algo.name) if name in params}
-    return WorkerLoss(cfg.algo.name, own, against_sampler=cfg.algo.anchor == "rollout")
+    taken = {name: params[name] for name in parameters(cfg.algo.name) if name in params}
+    return WorkerLoss(cfg.algo.name, taken, against_sampler)
 
 
-def register_loss(cfg: RunConfig) -> None:
-    name = cfg.trainer.algorithm.policy_loss_type
-    if name in PolicyLossRegistry.list_available():  # From an earlier run, with that run's parameters.
-        PolicyLossRegistry.unregister(name)
-    PolicyLossRegistry.register(name, configured_loss(cfg))
+def register_methods(cfg: RunConfig, own: OwnMethods) -> None:
+    """Give SkyRL the loss and the advantage that it does not have."""
+    algorithm = cfg.trainer.algorithm
+    loss = configured_loss(cfg, own.loss) if cfg.algo.name != NONE else None
+    for registry, name, function in (
+        (PolicyLossRegistry, algorithm.policy_loss_type, loss),
+        (AdvantageEstimatorRegistry, algorithm.advantage_estimator, own.advantage and own.advantage.estimate),
+    ):
+        if function:
+            if name in registry.list_available():  # From an earlier run, with that run's parameters.
+                registry.unregister(name)
+            registry.register(name, function)
 
 
 def scheduled_steps(cfg: RunConfig, steps: int) -> int:
