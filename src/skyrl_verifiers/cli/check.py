@@ -1,14 +1,17 @@
 """`skyvf check`."""
 
 from argparse import Namespace
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards, row
-from skyrl_verifiers.cli.settings import loading_skyrl, show_only, silenced, split_words
+from skyrl_verifiers.cli.settings import loading_skyrl, require_environments, show_only, silenced, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
-from skyrl_verifiers.errors import RunError, count, require_positive
+from skyrl_verifiers.config.functions import own_functions
+from skyrl_verifiers.config.settings import compose_settings
+from skyrl_verifiers.errors import CheckFailed, count, require_positive
 
 if TYPE_CHECKING:
     from skyrl_verifiers.commands.check.audit import Standing
@@ -23,12 +26,16 @@ STYLES = {"error": "bold red", "warning": "bold yellow"}
 def check(args: Namespace, terminal: Terminal) -> None:
     env_id, overrides = split_words(args.words)
     require_positive("--", tasks=args.tasks)
-    with loading_skyrl(terminal) as notes:
+    notes: list[str] = []
+    settings = compose_settings(env_id, args.config_name, args.config, [], overrides, notes)
+    own_functions(settings.values)
+    require_environments(settings)
+    with loading_skyrl(terminal):
         from skyrl_verifiers.commands.check.check import FORMAT_VERSION, run_check
+        from skyrl_verifiers.commands.results import CheckReport
         from skyrl_verifiers.config.resolve import resolve
-        from skyrl_verifiers.config.settings import compose_settings
+        from skyrl_verifiers.trainer.own_code import load_own
 
-        settings = compose_settings(env_id, args.config_name, args.config, [], overrides, notes)
         cfg = resolve(settings)
     show_only(cfg.system.CUDA_VISIBLE_DEVICES, args.again)
     if cfg.backend == "gpu":
@@ -36,14 +43,18 @@ def check(args: Namespace, terminal: Terminal) -> None:
     for note in dict.fromkeys(notes):
         terminal.note(note)
     with silenced(terminal):
+        load_own(cfg)
         outcome = run_check(settings, args.tasks, terminal)
+    scores, signal = (outcome.overall.scores, outcome.overall.groups_with_signal) if outcome.overall else (None, None)
+    report = CheckReport(not outcome.errors, outcome.findings, scores, signal, outcome.record())
+    terminal.outcome["result"] = asdict(report)
     if args.json:
         print_json(FORMAT_VERSION, outcome.record())
     else:
         _print(outcome, terminal)
     if outcome.errors:
         codes = ", ".join(dict.fromkeys(finding.code for finding in outcome.errors))
-        raise RunError(f"Training would fail, or would not teach the task ({codes}).")
+        raise CheckFailed(f"Training would fail, or would not teach the task ({codes}).")
 
 
 def _print(outcome: "CheckResult", terminal: Terminal) -> None:

@@ -1,17 +1,20 @@
 """`skyvf eval`."""
 
 from argparse import Namespace
+from contextlib import suppress
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from skyrl_verifiers.cli.figures import print_failures, print_json, print_lengths, print_rewards
-from skyrl_verifiers.cli.settings import loading_skyrl, show_only, silenced, split_words
+from skyrl_verifiers.cli.settings import loading_skyrl, require_environments, show_only, silenced, split_words
 from skyrl_verifiers.cli.terminal import Terminal
-from skyrl_verifiers.errors import RunError, UserError, count, require_positive
+from skyrl_verifiers.config.settings import stacked_settings
+from skyrl_verifiers.errors import RunError, UserError, WrongSetting, count, require_positive
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.rollout.server_client import address_of
 
 if TYPE_CHECKING:
-    from skyrl_verifiers.commands.evaluate.evaluate import Result
+    from skyrl_verifiers.commands.results import EvalResult
 
 # With more of the episodes cut off, the score says as much about the limit as about the model.
 OFTEN = 0.25
@@ -27,7 +30,11 @@ def evaluate(args: Namespace, terminal: Terminal) -> None:
     address = None if args.base_url is None else address_of(args.base_url, args.api_key_var)
     if env_id and not (model or address) and (absolute(env_id) / "run.json").is_file():
         env_id, model = None, env_id
-    with loading_skyrl(terminal) as notes:
+    # A value may refer to a run's own settings, which lie under these. So a wrong one is named later.
+    with stacked_settings(env_id, args.config_name, args.config, [], overrides) as named, suppress(WrongSetting):
+        require_environments(named.checked())
+    notes: list[str] = []
+    with loading_skyrl(terminal):
         from skyrl_verifiers.commands.evaluate.evaluate import FORMAT_VERSION, Evaluation
         from skyrl_verifiers.commands.evaluate.request import Words, local_request, served_request
         from skyrl_verifiers.config.resolve import resolve
@@ -46,6 +53,7 @@ def evaluate(args: Namespace, terminal: Terminal) -> None:
         result = (
             evaluation.of_server(address, model, args.output_dir) if address else evaluation.of_weights(args.output_dir)
         )
+    terminal.outcome["result"] = asdict(result)
     if args.json:
         print_json(FORMAT_VERSION, result.record())
     else:
@@ -66,7 +74,7 @@ def evaluate(args: Namespace, terminal: Terminal) -> None:
         terminal.warn(f"{scores.failed} of {scores.episodes} episodes failed, and are left out of the scores.")
 
 
-def _print(result: "Result", terminal: Terminal) -> None:
+def _print(result: "EvalResult", terminal: Terminal) -> None:
     model, sampling = result.model, result.sampling
     where = f" at {model['base_url']}" if model["base_url"] else f" on {model['base']}" if model["base"] else ""
     terminal.result(f"\nModel: {model['name']}{where}")

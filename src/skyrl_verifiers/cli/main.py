@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from pkgutil import resolve_name
 from types import FrameType
@@ -26,8 +27,12 @@ def main(argv: list[str] | None = None) -> int:
     args = parse(parser, argv)
     # How the GPU runtime's Python runs the same command.
     args.again = ["skyrl_verifiers.cli.main", *(sys.argv[1:] if argv is None else argv)]
+    return run_command(lambda terminal: dispatch(args, terminal))
+
+
+def dispatch(args: Namespace, terminal: "Terminal") -> None:
     # Imported only now, so that `--help` is quick and only the commands that need torch load it.
-    return run_command(lambda terminal: resolve_name(f"skyrl_verifiers.cli.{args.function}")(args, terminal))
+    resolve_name(f"skyrl_verifiers.cli.{args.function}")(args, terminal)
 
 
 def run_command(command: Callable[["Terminal"], None]) -> int:

@@ -12,6 +12,10 @@ from loguru import logger
 
 from skyrl_verifiers import machine
 from skyrl_verifiers.cli.terminal import Terminal
+from skyrl_verifiers.config.mix import MIX, VALIDATION, members
+from skyrl_verifiers.config.settings import Settings
+from skyrl_verifiers.environments.install import require_installable
+from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 
 OVERRIDE = re.compile(r"\s*\+{0,2}[\w.-]*\s*=")
@@ -31,14 +35,20 @@ def split_words(words: list[str]) -> tuple[str | None, list[str]]:
     return (names[0] if names else None), [word for word in words if OVERRIDE.match(word)]
 
 
+def require_environments(settings: Settings) -> None:
+    """So that a mistyped id does not wait for SkyRL."""
+    listed = [member.id for key in (MIX, VALIDATION) for member in members(key, settings.values.get(key, []))]
+    for env_id in dict.fromkeys(filter(None, [settings.values.get("env.id"), *listed])):
+        require_installable(Store(), env_id)
+
+
 @contextmanager
-def loading_skyrl(terminal: Terminal) -> Iterator[list[str]]:
-    """For the block that imports SkyRL and resolves a config. It yields a list for notes about the config."""
+def loading_skyrl(terminal: Terminal) -> Iterator[None]:
+    """For the block that imports SkyRL and resolves a config."""
     for name, value in PROCESS_DEFAULTS.items():
         os.environ.setdefault(name, value)
-    notes: list[str] = []
     with silenced(terminal), terminal.progress("Loading SkyRL"):
-        yield notes
+        yield
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, SpinnerColumn, Task, TextColumn, TimeElapsedColumn
@@ -51,6 +51,8 @@ class Terminal(Reporter):
             disable=not self.err.is_terminal,
         )
         self._announced: set[str] = set()
+        self.outcome: dict[str, Any] = {}
+        """For the Python API, in JSON's types: the command's `result`, and the `run_dir` of a run."""
 
     def note(self, text: str) -> None:
         self.err.print(plain(text))

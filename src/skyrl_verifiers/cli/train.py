@@ -1,41 +1,56 @@
 """`skyvf train`."""
 
+import os
 import sys
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
 
+import yaml
 from rich.text import Text
 
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray import machine_checks, runtime
 from skyrl_verifiers.cli.figures import excerpt
-from skyrl_verifiers.cli.settings import loading_skyrl, show_only, split_words
+from skyrl_verifiers.cli.settings import loading_skyrl, require_environments, show_only, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
+from skyrl_verifiers.config.functions import SEARCH_PATH, FunctionName, own_functions
+from skyrl_verifiers.config.settings import compose_settings, stacked_settings
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import absolute
-from skyrl_verifiers.report.answer import named_sentences, run_answers
 from skyrl_verifiers.runs.folder import RunFolder
-from skyrl_verifiers.runs.summary import Summary
+
+if TYPE_CHECKING:
+    from skyrl_verifiers.runs.summary import Summary
 
 ABOUT = {"local": " (SkyRL's trainer on one device, without Ray)", "gpu": " (SkyRL's workers and vLLM, on Ray)"}
 
 
-def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> Summary | None:
+def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> "Summary | None":
     """`defaults` are overrides that a config file and the command line both outrank. A dry run has no summary."""
     env_id, overrides = split_words(args.words)
     if args.resume and env_id:
         raise UserError(f"A resumed run keeps its environment. Leave '{env_id}' out.")
-    with loading_skyrl(terminal) as notes:
+    notes: list[str] = []
+    if args.resume:
+        run = RunFolder(absolute(args.resume))
+        start = run.read_start()
+        with stacked_settings(None, None, None, [], overrides):
+            pass  # Only the names can be judged yet, as the run's own settings lie under these.
+    else:
+        settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides, notes)
+        if not args.dry_run:
+            own_functions(settings.values)
+            require_environments(settings)
+    with loading_skyrl(terminal):
         from skyrl_verifiers.commands import train as launch
         from skyrl_verifiers.commands.inputs.resume import resumed_settings
         from skyrl_verifiers.config.resolve import as_yaml, require_comparison, resolve, unused_keys, warnings_about
-        from skyrl_verifiers.config.settings import compose_settings
+        from skyrl_verifiers.report.answer import named_sentences, run_answers
 
         if args.resume:
-            run = RunFolder(absolute(args.resume))
-            settings = resumed_settings(run, run.read_start(), overrides, notes)
-        else:
-            settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides, notes)
+            settings = resumed_settings(run, start, overrides, notes)
         cfg = resolve(settings)
     if not args.resume:
         require_comparison(cfg)
@@ -43,6 +58,7 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         show_only(cfg.system.CUDA_VISIBLE_DEVICES, args.again)
     if cfg.backend == "gpu" and not args.dry_run:
         bfloat16 = cfg.trainer.bf16 or cfg.generator.inference_engine.model_dtype == "bfloat16"
+        _pass_folders_on(own_functions(settings.values).values())
         _enter_gpu_runtime(cfg.trainer.strategy, bfloat16, args.again, terminal)
     terminal.note(f"Backend: {cfg.backend}{ABOUT.get(cfg.backend, '')}.")
     for note in dict.fromkeys(notes):
@@ -54,14 +70,29 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     for warning in warnings_about(cfg, settings.chosen):
         terminal.warn(warning)
     if args.dry_run:
-        sys.stdout.write(settings.heading() + as_yaml(cfg))
+        sys.stdout.write(settings.heading() + (text := as_yaml(cfg)))
+        terminal.outcome["result"] = {"config": yaml.safe_load(text)}
         return None
     assert cfg.run_dir is not None
     go = launch.resume_run if args.resume else launch.start_run
     run = RunFolder(absolute(cfg.run_dir))
+    terminal.outcome["run_dir"] = str(run.path)
     summary = go(settings, run, terminal)
-    _print_summary(run, summary, terminal)
+    answers = run_answers(run, summary)
+    terminal.outcome["result"] = asdict(summary) | {
+        "run_dir": str(run.path),
+        "report": str(run.report) if run.report.is_file() else None,
+        "verdicts": [answer["verdict"] for answer in answers],
+        "metrics": run.read_metrics(),
+    }
+    _print_summary(run, summary, named_sentences(answers), terminal)
     return summary
+
+
+def _pass_folders_on(functions: Iterable[FunctionName]) -> None:
+    """The GPU runtime's Python reads the same words, but does not have the modules that are installed in this one."""
+    if folders := [str(name.folder) for name in functions if not name.is_file]:
+        os.environ[SEARCH_PATH] = os.pathsep.join(folders)
 
 
 def _enter_gpu_runtime(strategy: str, bfloat16: bool, again: list[str], terminal: Terminal) -> None:
@@ -76,7 +107,7 @@ def _enter_gpu_runtime(strategy: str, bfloat16: bool, again: list[str], terminal
     runtime.enter(strategy, again, terminal)
 
 
-def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None:
+def _print_summary(run: RunFolder, summary: "Summary", sentences: Iterable[str], terminal: Terminal) -> None:
     terminal.result("")
     for example in summary.examples:
         terminal.result(excerpt(example.prompt), "bold")
@@ -94,7 +125,7 @@ def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None
     if after is None:
         terminal.result("There is no held-out reward, as this run had no validation tasks or did not evaluate.")
         return
-    for sentence in named_sentences(run_answers(run, summary)):
+    for sentence in sentences:
         terminal.result(sentence)
     start = f"{before.reward:.3f} before, " if before else ""
     failed = f", of which {after.failed} failed" if after.failed else ""

@@ -1,7 +1,8 @@
 """Stack the layers of a config: base < groups < recipe < the user's file < the command line."""
 
 import textwrap
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -119,6 +120,20 @@ def compose_settings(
 
     `notes` gains a sentence for each key that was translated.
     """
+    with stacked_settings(env_id, recipe, file, defaults, overrides, notes) as settings:
+        return settings.checked()
+
+
+@contextmanager
+def stacked_settings(
+    env_id: str | None,
+    recipe: str | None,
+    file: str | None,
+    defaults: list[str],
+    overrides: list[str],
+    notes: list[str] | None = None,
+) -> Iterator[Settings]:
+    """Their keys and groups are right, but their values are not checked. An error in the block gets its file's line."""
     source, written, from_file = ConfigFile(absolute(file)) if file else None, Layer({}, {}), Layer({}, {})
     if source:
         with source.naming_lines():
@@ -130,7 +145,7 @@ def compose_settings(
     if recipe:
         above.groups[RECIPE] = recipe
     with source.naming_lines({*above.groups, *above.values}) if source else nullcontext():
-        return _stack(below, from_file, above, source.set_by_user() if source else frozenset())
+        yield _stack(below, from_file, above, source.set_by_user() if source else frozenset())
 
 
 def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[str]) -> Settings:
@@ -148,4 +163,4 @@ def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[
         values = without_swapped_presets(values, groups) | {key: values[key] for key in set_by_user & values.keys()}
     settings = Settings(presets(groups), frozenset()).updated(below.values).updated(values)
     settings = replace(settings, among_saved=settings.written | (set_by_user & values.keys()))
-    return settings.updated(above.values).checked()
+    return settings.updated(above.values)

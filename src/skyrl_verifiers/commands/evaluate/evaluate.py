@@ -6,16 +6,16 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 from skyrl_verifiers.backends.local.backend import load_engine
 from skyrl_verifiers.commands.evaluate.models import load_tokenizer_of, load_weights, refuse_initial_adapter
 from skyrl_verifiers.commands.evaluate.request import Request
 from skyrl_verifiers.commands.evaluate.tasks import validation_items
 from skyrl_verifiers.commands.inputs.models import format_of
+from skyrl_verifiers.commands.results import EvalResult
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.schema import RunConfig
@@ -28,7 +28,7 @@ from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.policy import Policy
 from skyrl_verifiers.rollout.runner import Runner, episode_requests
 from skyrl_verifiers.rollout.sandbox_check import check_sandboxes
-from skyrl_verifiers.rollout.scores import Scores, by_source, score, source_name
+from skyrl_verifiers.rollout.scores import by_source, score, source_name
 from skyrl_verifiers.rollout.server import ServerPolicy, request_settings
 from skyrl_verifiers.rollout.server_client import Address, connected
 from skyrl_verifiers.runs.rollouts import write_rollouts
@@ -37,27 +37,12 @@ from skyrl_verifiers.types import Episode
 FORMAT_VERSION, RESULT_FILE, LOG_FILE = 1, "result.json", "environment.log"
 
 
-@dataclass(frozen=True)
-class Result:
-    model: dict[str, str | None]
-    sampling: dict[str, Any]
-    played: list[dict[str, str]]
-    """The id and the arguments of each environment."""
-    scores: Scores
-    environments: dict[str, Scores]
-    output_dir: str
-
-    def record(self) -> dict[str, Any]:
-        fields = asdict(self)
-        return {**fields.pop("scores"), **fields}
-
-
 class Evaluation:
     def __init__(self, request: Request, tasks: int | None, reporter: Reporter) -> None:
         self._request, self._tasks, self._reporter = request, tasks, reporter
         self._cfg = resolve(request.settings)
 
-    def of_weights(self, output_dir: str | None) -> Result:
+    def of_weights(self, output_dir: str | None) -> EvalResult:
         request, cfg, reporter = self._request, self._cfg, self._reporter
         weights = request.weights
         assert weights is not None
@@ -79,10 +64,10 @@ class Evaluation:
             model = {"kind": weights.kind, "name": weights.path, "base": weights.base, "run": run}
             return _saved(model, cfg, episodes, folder)
 
-    def of_server(self, address: Address, given: str | None, output_dir: str | None) -> Result:
+    def of_server(self, address: Address, given: str | None, output_dir: str | None) -> EvalResult:
         cfg, reporter = self._cfg, self._reporter
 
-        async def play(folder: Path) -> Result:
+        async def play(folder: Path) -> EvalResult:
             if cfg.generator.chat_template.name_or_path:
                 reporter.warn("generator.chat_template is not used, since the server applies its own.")
             async with connected(address) as server:
@@ -124,11 +109,11 @@ class Evaluation:
             yield folder
 
 
-def _saved(model: dict[str, str | None], cfg: RunConfig, episodes: list[Episode], folder: Path) -> Result:
+def _saved(model: dict[str, str | None], cfg: RunConfig, episodes: list[Episode], folder: Path) -> EvalResult:
     threshold, generator = cfg.curriculum.success_threshold, cfg.generator
     sampling = {"samples": generator.eval_n_samples_per_prompt, **asdict(generator.eval_sampling_params)}
     played = dict.fromkeys((episode.task.environment, episode.task.env_args) for episode in episodes)
-    result = Result(
+    result = EvalResult(
         model=dict.fromkeys(("kind", "name", "base", "run", "base_url")) | model,
         sampling={name: sampling[name] for name in ("samples", "temperature", "top_p", "max_generate_length", "stop")},
         played=[{"id": env_id, "env_args": args} for env_id, args in played],
