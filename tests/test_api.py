@@ -8,8 +8,10 @@ import json
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
+import time
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -144,18 +146,22 @@ def test_a_notebook_trains_interrupts_resumes_evaluates_and_checks(scenarios, ti
     loop.close()
 
 
-@pytest.mark.slow
-def test_a_run_saves_and_stops_when_its_caller_is_killed(scenarios, tiny_model, home):
-    words = ["scenarios", "run_dir=run", *quick(tiny_model), "trainer.max_training_steps=1000"]
-    command = [sys.executable, "-c", "import sys, skyrl_verifiers; skyrl_verifiers.train(*sys.argv[1:])", *words]
-    variables = {**os.environ, "TMPDIR": str(home)}
-    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as caller:
-        assert any("1/1000" in line for line in caller.stdout)
-        (trainer,) = psutil.Process(caller.pid).children()
-        caller.kill()
-    for _ in range(120):
-        if running([trainer]):
-            psutil.wait_procs([trainer], timeout=1)
-    assert not running([trainer])
-    assert json.loads((home / "run/summary.json").read_text())["status"] == "interrupted"
-    assert (home / f"run/checkpoints/global_step_{metrics(home / 'run')[-1]['step']}/progress.json").exists()
+def test_a_command_is_interrupted_when_its_caller_is_killed(home, empty_store):
+    """This one waits for a Hub that never answers."""
+    command = [sys.executable, "-c", "import skyrl_verifiers; skyrl_verifiers.train('ann/slow')"]
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        hub.settimeout(120)
+        variables = {
+            **os.environ,
+            "TMPDIR": str(home),
+            "PRIME_API_BASE_URL": f"http://127.0.0.1:{hub.getsockname()[1]}",
+        }
+        with subprocess.Popen(command, env=variables) as caller, hub.accept()[0]:
+            started = psutil.Process(caller.pid).children()
+            caller.kill()
+            caller.wait()
+            deadline = time.monotonic() + 50
+            while running(started) and time.monotonic() < deadline:
+                time.sleep(0.1)
+    assert (len(started), running(started)) == (1, [])
+    assert [json.loads(file.read_text()) for file in home.glob("skyvf-api-*/outcome.json")] == [{"stopped": ""}]
