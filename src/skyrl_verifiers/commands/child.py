@@ -42,7 +42,7 @@ def run_in_child(words: list[str]) -> Any:
     if "result" in handed:
         return handed["result"]
     if status == 2:  # From the parser of the flags.
-        raise UserError(printed.rpartition("error: ")[2])
+        raise UserError(printed.partition("error: ")[2])
     how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
     raise RunError(f"`skyvf {words[0]}` {how}. Its last words were:\n{printed[-LAST_WORDS:]}")
 
