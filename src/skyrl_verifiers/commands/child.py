@@ -32,7 +32,7 @@ def run_in_child(words: list[str]) -> Any:
         handed = json.loads(outcome.read_text(encoding="utf-8")) if outcome.exists() else {}
         printed = (folder / "stderr").read_text(encoding="utf-8", errors="replace").strip()
     if interrupted or "stopped" in handed:
-        run_dir = handed.get("run_dir")
+        run_dir = handed.get("run_dir", "")
         begun = run_dir and Path(run_dir, "run.json").exists()
         raise Stopped(handed.get("stopped", ""), Path(run_dir) if begun else None)
     if "refused" in handed:

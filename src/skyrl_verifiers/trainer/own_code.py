@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 from unittest.mock import patch
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 
 from skyrl_verifiers.algorithms.own import OwnAdvantage, OwnFilter, OwnFunction, OwnLoss, OwnMethods, blaming
 from skyrl_verifiers.config import placement
