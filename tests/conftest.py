@@ -14,6 +14,7 @@ settings.load_profile("seeded")
 
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["PRIME_API_BASE_URL"] = "no-hub"  # No address, so that a test without a Hub of its own asks none.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # So that backend=auto means local on every machine.
 for name in ("ENV_ID", "DATA_DIR", "NUM_GPUS", "LOGGER", "RAY_ADDRESS", "SKYVF_RUNTIME"):
     os.environ.pop(name, None)

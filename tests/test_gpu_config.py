@@ -6,7 +6,7 @@ import pytest
 import ray
 import yaml
 from support.gpus import FLASH_ATTN_STAND_IN, fake_nvidia_smi
-from support.packages import assert_refused, contents
+from support.packages import assert_refused, contents, write_package
 
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray.cluster import Node, check_claims
@@ -149,8 +149,8 @@ def test_the_pypi_runtime_trains_unpacked(monkeypatch):
         ("", "rehearse here with backend=local"),
     ],
 )
-def test_what_cannot_work_is_refused_before_anything_is_set_up(skyvf, home, overrides, phrase):
-    assert_refused(skyvf("train", "some-env", "backend=gpu", *overrides.split()), phrase)
+def test_what_cannot_work_is_refused_before_anything_is_set_up(skyvf, home, tmp_path, overrides, phrase):
+    assert_refused(skyvf("train", write_package(tmp_path / "some-env"), "backend=gpu", *overrides.split()), phrase)
     assert not any(home.iterdir())
 
 

@@ -116,7 +116,7 @@ def test_on_a_gpu_the_script_sets_the_runtime_up_and_goes_on_in_it(fake_uv, empt
 
     monkeypatch.setattr(os, "execv", execv)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    for name, value in {"PATH": fake_nvidia_smi(tmp_path / "bin", 4), "NUM_GPUS": "4", "ENV_ID": "will/wordle"}.items():
+    for name, value in {"PATH": fake_nvidia_smi(tmp_path / "bin", 4), "NUM_GPUS": "4", "ENV_ID": "wordle"}.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(Replaced) as replaced:
         scripts.run(["trainer.run_name=two words"])
@@ -163,7 +163,7 @@ def cuda_library(folder, version):
     return str(folder)
 
 
-@pytest.mark.parametrize("command", ["gpu setup", "train some-env"])
+@pytest.mark.parametrize("command", ["gpu setup", "train reverse-words"])
 @pytest.mark.parametrize(
     ("host", "compiler", "phrase"),
     [
@@ -186,7 +186,7 @@ def test_an_unfit_machine_is_refused_before_anything_is_installed(
 
 def test_a_card_without_bfloat16_is_sent_to_the_local_backend(gpu_host, skyvf, tmp_path):
     gpu_host(capability="7.5")
-    assert_refused(skyvf("train", "some-env"), "Use backend=local")
+    assert_refused(skyvf("train", "reverse-words"), "Use backend=local")
     assert not (tmp_path / "calls").exists()
 
 

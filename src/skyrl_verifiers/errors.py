@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
 
 class UserError(ValueError):
@@ -29,8 +30,21 @@ class StorageError(RunError):
     """The run's own files could not be written."""
 
 
+class CheckFailed(RunError):
+    """`skyvf check` has done its work, and found an error."""
+
+
 class Interrupted(Exception):
     """The user stopped a run. The message says how to resume it."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A call of the Python API was interrupted. As a KeyboardInterrupt, it also ends a loop over many runs."""
+
+    def __init__(self, message: str, run_dir: Path | None = None) -> None:
+        super().__init__(message)
+        self.run_dir = run_dir
+        """The run to resume, if one had begun."""
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

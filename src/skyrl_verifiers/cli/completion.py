@@ -10,13 +10,12 @@ import argcomplete
 from argcomplete.completers import DirectoriesCompleter, FilesCompleter
 from argcomplete.finders import action_is_greedy
 
-from skyrl_verifiers.config.groups import AUTO, CONF, RECIPE, group_options
+from skyrl_verifiers.config.groups import AUTO, RECIPE, group_options
+from skyrl_verifiers.config.key_list import listed_keys
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.names import bundled_folders
 
-# The schema imports torch, so docs/update_keys.py writes its keys down.
-KEY_LIST = CONF.with_name("keys.txt")
 FOLDER_KEYS = ("_dir", "path")
 FOLDER_METAVARS = ("DIR", "RUN_DIR", "NAME_OR_DIR")
 
@@ -82,7 +81,7 @@ def _environments(prefix: str) -> list[str]:
 
 def _keys(prefix: str) -> list[str]:
     """A section at a time, since there are hundreds."""
-    keys = [f"{key}=" for key in (*group_options(), *KEY_LIST.read_text().split())]
+    keys = [f"{key}=" for key in (*group_options(), *listed_keys())]
     matching = [key for key in keys if key.startswith(prefix)]
     parts = {key[: key.find(".", len(prefix)) + 1] or key for key in matching}
     # A shell puts a space after a lone answer, unless it ends in '='. Given the section's keys, it stops at the dot.

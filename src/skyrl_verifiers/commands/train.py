@@ -15,7 +15,7 @@ from skyrl_verifiers.backends.base import Backend, backend_for
 from skyrl_verifiers.commands.inputs.models import format_of, save_chat_files
 from skyrl_verifiers.commands.inputs.resume import resumed_run_inputs
 from skyrl_verifiers.commands.new_run import new_run_inputs
-from skyrl_verifiers.config.resolve import as_yaml
+from skyrl_verifiers.config.resolve import as_yaml, resolve
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.errors import Interrupted, RunError, StorageError, UserError, count, describe
 from skyrl_verifiers.files import write_text
@@ -33,16 +33,18 @@ from skyrl_verifiers.runs.summary import Summary, summarise
 from skyrl_verifiers.trainer.best_keeper import BestKeeper
 from skyrl_verifiers.trainer.context import RunContext
 from skyrl_verifiers.trainer.loggers import Loggers
+from skyrl_verifiers.trainer.own_code import load_own, warn_if_changed
 
 CHECKPOINTS_KEPT = "trainer.max_ckpts_to_keep"
 
 
 def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.created(), _logging_to(run, reporter) as worker_log:
+        own = load_own(resolve(settings))
 
         def context(inputs: RunInputs) -> RunContext:
             Checkpoints(Path(inputs.cfg.trainer.ckpt_path)).check_owner(inputs.run_id)
-            return RunContext(inputs, run, Progress(), reporter, worker_log)
+            return RunContext(inputs, run, Progress(), reporter, worker_log, own)
 
         # A warm start can take hours, so whatever would refuse the run is asked first.
         inputs = new_run_inputs(settings, run, reporter, lambda cold: backend_for(context(cold)).check())
@@ -51,6 +53,8 @@ def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary
 
 def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.held(), _logging_to(run, reporter) as worker_log:
+        own = load_own(resolve(settings))
+        warn_if_changed(own, run.read_start().get("functions", {}), reporter)
         inputs = resumed_run_inputs(settings, run.read_start(), reporter)
         checkpoints = Checkpoints(Path(inputs.cfg.trainer.ckpt_path))
         checkpoints.check_owner(inputs.run_id)
@@ -62,7 +66,7 @@ def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summar
         reporter.note(
             f"Resuming after step {start.step}." if start.step else "There is no checkpoint, so starting over."
         )
-        return _train(RunContext(inputs, run, start, reporter, worker_log))
+        return _train(RunContext(inputs, run, start, reporter, worker_log, own))
 
 
 @contextmanager
@@ -162,7 +166,7 @@ class _Training:
         trainer.checkpointer.before_update = self._keep_best
         prepare_for_saving(format_of(inputs.tokenizer, cfg), cfg.rollout.append_only)  # SkyRL saves the tokenizer too.
         write_text(run.config, inputs.settings.heading() + as_yaml(cfg))
-        run.write_start(inputs.record())
+        run.write_start(inputs.record() | {"functions": self._backend.run.own.fingerprints})
         self._summarise("running")
         self._reporter.note(
             f"Training {cfg.trainer.policy.model.path} on {self._place}: "

@@ -12,7 +12,7 @@ from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.names import bundled_folders, normal_name
 
 # An option that has no file in `conf/` gets this one's values, under its own name.
-PLAIN_PRESET = {"algo": "vanilla", "curriculum": "random", "backend": "local"}
+PLAIN_PRESET = {"algo": "vanilla", "filter": "none", "curriculum": "random", "backend": "local"}
 
 
 def presets(groups: dict[str, str]) -> Values:

@@ -10,6 +10,7 @@ from skyrl.train.utils.utils import validate_cfg
 
 from skyrl_verifiers.config import gpu, local, method_rules, placement
 from skyrl_verifiers.config.derive import PROCESSED_LOGPROBS, derive
+from skyrl_verifiers.config.functions import is_own
 from skyrl_verifiers.config.keys import default_values, nest
 from skyrl_verifiers.config.methods import NONE
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
@@ -121,7 +122,7 @@ def logger_names(cfg: RunConfig) -> list[str]:
 def require_comparison(cfg: RunConfig) -> None:
     """Only training needs this of a config."""
     estimator = cfg.trainer.algorithm.advantage_estimator
-    if cfg.generator.n_samples_per_prompt == 1 and estimator in method_rules.GROUP_ESTIMATORS:
+    if cfg.generator.n_samples_per_prompt == 1 and method_rules.compares_samples(estimator):
         raise UserError(
             f"{estimator} compares the samples of a task, and generator.n_samples_per_prompt=1 gives it nothing to "
             "compare. Raise that, or set trainer.algorithm.advantage_estimator to gae or reinforce++, which work "
@@ -237,6 +238,9 @@ def _check_skyrl_rules(cfg: RunConfig) -> None:
     if cfg.algo.name != NONE:  # Ours is not in its registry until a run starts.
         trainer.algorithm = copy.copy(trainer.algorithm)
         trainer.algorithm.policy_loss_type = "regular"
+    if is_own(trainer.algorithm.advantage_estimator):
+        trainer.algorithm = copy.copy(trainer.algorithm)
+        trainer.algorithm.advantage_estimator = "grpo"
     view = copy.copy(cfg)
     view.trainer, view.generator = trainer, generator
     if cfg.backend != "gpu":

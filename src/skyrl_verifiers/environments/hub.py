@@ -87,6 +87,9 @@ class Hub:
                 return self._fetch(tracked, details, env_id, folder)
         return self._fetch(str(plain or tracked), details, env_id, folder)
 
+    def require(self, env_id: str) -> None:
+        self._details(env_id, env_id.partition("@")[2] or "latest")
+
     def _route(self, env_id: str, last: str) -> str:
         return f"{self._url}/api/v1/environmentshub/{env_id.partition('@')[0].lower()}/{last}"
 

@@ -62,6 +62,17 @@ def ensure_installed(store: Store, env_id: str, reporter: Reporter, args: Args =
     return install(store, environment.id, reporter, release, args)
 
 
+def require_installable(store: Store, env_id: str) -> None:
+    """Refuse an id that names nothing, and install nothing."""
+    source = store.resolve(env_id)
+    if store.get(source) is None:
+        _check_exists(source)
+        if source.kind == "hub":
+            from skyrl_verifiers.environments.hub import Hub
+
+            Hub().require(source.id)
+
+
 def find_installed(store: Store, env_id: str, reporter: Reporter, args: Args = None) -> Environment:
     """The environment that a dataset's row names. A file's word is not enough to install and run new code."""
     if env_id in bundled_folders():

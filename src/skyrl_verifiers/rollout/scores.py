@@ -1,15 +1,12 @@
 """Episodes summed up: with intervals for `check` and `eval`, and as the flat metrics that a run logs.
 
-Failed episodes are only counted.
+Failed episodes are only counted. The Python API returns these records, so SkyRL is imported only where it is called.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean, pstdev
-
-from skyrl.train.generators.utils import get_metrics_from_generator_output, get_rollout_metrics
-from skyrl.train.utils.trainer_utils import sanitize_data_source
 
 from skyrl_verifiers.estimates import Estimate, mean_of, pass_at_k, share_of
 from skyrl_verifiers.types import SUCCESS, Episode, FailureKind, JudgeCall, Trajectory
@@ -142,6 +139,8 @@ def rollout_metrics(episodes: list[Episode]) -> dict[str, float]:
         metrics |= {f"judge/{name}": value for name, value in vars(judge_use(calls)).items()}
     if not played:
         return metrics
+    from skyrl.train.generators.utils import get_rollout_metrics
+
     skyrl_metrics = get_rollout_metrics(
         [[token for row in trajectory.rows for token in row.response_ids] for trajectory in played],
         [trajectory.reward for trajectory in played],
@@ -164,6 +163,8 @@ def evaluation_metrics(episodes: list[Episode], samples: int) -> dict[str, float
 
 
 def metrics_by_source(phase: str, episodes: list[Episode], samples: int) -> dict[str, float]:
+    from skyrl.train.utils.trainer_utils import sanitize_data_source
+
     sources: dict[str, list[Episode]] = defaultdict(list)
     for episode in episodes:
         sources[sanitize_data_source(episode.data_source)].append(episode)
@@ -172,6 +173,8 @@ def metrics_by_source(phase: str, episodes: list[Episode], samples: int) -> dict
 
 
 def _under(prefix: str, episodes: list[Episode], samples: int) -> dict[str, float]:
+    from skyrl.train.generators.utils import get_metrics_from_generator_output
+
     metrics = rollout_metrics(episodes)
     if rewards := [trajectory.reward for trajectory in trajectories(episodes)]:
         uids = [episode.group for episode in episodes for _ in episode.trajectories]

@@ -1,11 +1,12 @@
 """What a trainer is given: its run, and a backend for its models."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Protocol
 
 from loguru import logger
 
+from skyrl_verifiers.algorithms.own import OwnMethods
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.checkpoints import Progress
 from skyrl_verifiers.runs.folder import RunFolder
@@ -21,6 +22,7 @@ class RunContext:
     start: Progress
     reporter: Reporter
     worker_log: IO[str]
+    own: OwnMethods = field(default_factory=OwnMethods)
 
     def resume_command(self) -> str:
         return f"{self.reporter.program} train --resume {shlex.quote(str(self.folder.path))}"

@@ -77,8 +77,7 @@ class VerifiersTrainer(HookedTrainer):
         self._chooser = TaskChooser(inputs, self._scout, run.reporter) if cfg.curriculum.name != RANDOM else None
         if self._chooser and start.curriculum:
             self._chooser.curriculum.restore(start.curriculum)
-        if cfg.algo.name != NONE:
-            updates.register_loss(cfg)
+        updates.register_methods(cfg, run.own)
         if start.step:
             self.resume_mode = ResumeMode.FROM_PATH
             cfg.trainer.resume_path = str(self.checkpointer.folders.folder(start.step))
@@ -199,7 +198,7 @@ class VerifiersTrainer(HookedTrainer):
         self.all_metrics |= rollout_metrics(episodes)
         if self._several_sources:
             self.all_metrics |= metrics_by_source("train", episodes, self.cfg.generator.n_samples_per_prompt)
-        self._batch = build_batch(episodes, generator_output, uids, self.cfg)
+        self._batch = build_batch(episodes, generator_output, uids, self.cfg, self._run.own.filter)
         self._budget.spend(episodes, self._batch.trainable)
         self.all_metrics |= self._batch.metrics
         if self._batch.trainable and not self._batch.rows:

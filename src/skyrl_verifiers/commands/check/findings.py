@@ -6,7 +6,7 @@ from dataclasses import replace
 from skyrl_verifiers.commands.check.audit import Audit
 from skyrl_verifiers.commands.check.budget import REPLY_KEY, budget_findings, room_raises_reward
 from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
-from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
+from skyrl_verifiers.config.method_rules import compares_samples
 from skyrl_verifiers.config.resolve import require_comparison
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, count
@@ -97,7 +97,7 @@ def _signal(evidence: Evidence, cfg: RunConfig, audit: Audit) -> Iterator[Findin
     except UserError as error:
         yield Finding(ERROR, "no_signal", str(error))
         return
-    compares = cfg.trainer.algorithm.advantage_estimator in GROUP_ESTIMATORS
+    compares = compares_samples(cfg.trainer.algorithm.advantage_estimator)
     if differing:
         high = share_of([[1.0]] * differing + [[0.0]] * (groups - differing)).high
         if differing / groups < LITTLE_SIGNAL and high is not None:

@@ -7,6 +7,7 @@ from typing import Any
 from skyrl_verifiers.commands.inputs.models import TEMPLATE_KEY, with_absolute_paths
 from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
 from skyrl_verifiers.config.derive import BATCH, derive
+from skyrl_verifiers.config.functions import is_own
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import RENDERER, Settings, parse_overrides
 from skyrl_verifiers.errors import UserError
@@ -68,6 +69,8 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
     groups, values = parse_overrides(overrides, notes)
     in_effect = derive(before)
     for group, option in groups.items():
+        if is_own(option) and is_own(in_effect.get(f"{group}.name")):  # Its file may have moved.
+            continue
         if option not in ("auto", in_effect.get(group), in_effect.get(f"{group}.name")):
             raise UserError(f"A resumed run cannot switch to {group}={option}. Set single keys, or start a new run.")
     after = with_absolute_paths(before.updated(values).checked())
