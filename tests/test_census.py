@@ -142,6 +142,7 @@ def test_chance_excuses_only_the_rewards_that_it_changes(ours, rounds, outcome):
 def test_the_table_counts_apart_and_gives_each_cause():
     episodes = [{"reward": 1}, {"reward": 0}]
     good = {"install": {"release": "0.3.1"}, "play": {"episodes": episodes}, "reference": {"rounds": [episodes]}}
+    doubtful = {"episodes": [{"reward": 1}, {"reward": 0, "reward_errors": {"f": "KeyError"}}], "shown_to_judge": ["a"]}
     text = table(
         [
             Result("good", True, stages=good),
@@ -150,17 +151,24 @@ def test_the_table_counts_apart_and_gives_each_cause():
             Result("keyless", False, stages={"install": {"has_packages": True, "error": "No key."}}),
             Result("unbuilt", True, stages={"install": {"has_packages": False, "error": "No wheel."}}),
             Result("far", False, needs="a GPU"),
+            Result("stopped", False, "a GPU", {"install": {"error": "No CUDA.\nIts error was: Error"}}, "CUDA"),
+            Result("hidden", False, "a GPU", {"install": {"error": "KeyError: 1"}}, "CUDA"),
+            Result("doubtful", True, "a GPU", good | {"play": doubtful}, "CUDA"),
         ]
     )
     for line in (
         "| `good` | 0.3.1 | stood in | trains |  |",
         r"| `late` | 0.3.1 | own | fails | In train: a \| b (late.py, line 3) |",
         "| `unchecked` | 0.3.1 | own | not compared | In the reference: It broke. |",
-        "| `far` |  |  | needs more | It needs a GPU. |",
-        "| trains | 0 | 1 | 1 |",
-        "| fails | 2 | 0 | 2 |",
-        "| **All that could be tried** | 3 | 1 | 4 |",
-        "Counted apart: 1 that do not install, and 1 that need something outside.",
+        "| `far` |  |  | not tried | By its code, it needs a GPU. |",
+        "| `stopped` |  |  | needs more | It needs a GPU. In install: No CUDA. |",
+        "| `hidden` |  | own | fails | In install: KeyError: 1 |",
+        "| `doubtful` | 0.3.1 | stood in | trains | It also needs a GPU, which these replies did not show. Its reward "
+        "function f raised KeyError. Its judge is shown other text than under its own Verifiers. |",
+        "| trains | 0 | 2 | 2 |",
+        "| fails | 3 | 0 | 3 |",
+        "| **All that install and have what they need** | 4 | 2 | 6 |",
+        "Counted apart: 1 that do not install, 1 that stop for something outside, and 1 not tried.",
     ):
         assert line in text.splitlines()
 
@@ -182,7 +190,7 @@ def test_the_census_passes_equal_rewards_and_catches_one_that_differs(tmp_path):
     assert "| rewards differ | We give 0, 0, 1, 0, and its own Verifiers gives 0, 0, 0, 0. |" in printed
     judged = Result(**json.loads((out / "results" / "judged.json").read_text()))
     assert judged.rewards() == ([1.25, 0, 1.5, 0], [[1.25, 0, 1.5, 0]])
-    assert [judged.stages[name]["judge_calls"] for name in ("play", "reference", "train")] == [4, 4, 4]
+    assert [len(judged.stages[name]["shown_to_judge"]) for name in ("play", "reference", "train")] == [4, 4, 4]
     assert not list(out.rglob("pyvenv.cfg"))
 
     again = run(*command)

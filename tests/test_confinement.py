@@ -100,6 +100,18 @@ def test_it_has_scratch_a_lasting_cache_and_what_is_named_or_granted(diary, monk
     assert {path.name for path in diary.parent.iterdir()} == {"diary.txt", "link", "out"}
 
 
+def test_a_program_that_is_a_link_is_named_until_the_link_is_granted(home, monkeypatch):
+    (tools := home / "tools").mkdir()
+    (tools / "launcher").touch(0o755)
+    (tools / "build-it").symlink_to("launcher")
+    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+    monkeypatch.setenv("SKYVF_ALLOW_READ", str(tools / "launcher"))
+    with worker_command(bundled("reverse-words"), {}) as command:
+        said = command.denial({"denied": "build-it", "write": False})
+    assert f"may not read {tools / 'build-it'}." in said
+    assert said.endswith("with every folder that this program needs.")
+
+
 def test_under_bubblewrap_what_a_worker_started_ends_with_it(monkeypatch):
     monkeypatch.setenv("SKYVF_CONFINE", "bubblewrap")
     with worker_command(bundled("reverse-words"), {}) as command:

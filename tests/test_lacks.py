@@ -31,7 +31,7 @@ def raised_by(*command):
         (KeyError("OPENAI_API_KEY"), "export OPENAI_API_KEY, or choose another judge"),
         (ValueError("Set SEARCH_TOKEN first."), "export SEARCH_TOKEN"),
         (urllib.error.URLError("no route"), "network"),
-        (subprocess.CalledProcessError(128, ["git", "clone", "https://host.invalid/rows"]), "network"),
+        (subprocess.CalledProcessError(128, ["git", "clone", "https://me:pw@host.invalid/x"]), "reach host.invalid:"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -9,7 +9,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -73,7 +73,7 @@ def warm_up(out: Path) -> "TinyModel":
 
 
 def attempt(name: str, stand_in: StandIn, args: argparse.Namespace) -> Result:
-    result = Result(name, bool(stand_in.files), stand_in.needs)
+    result = Result(name, bool(stand_in.files))
     if stand_in.needs and not args.try_all:
         return result
     out = args.out.resolve()
@@ -81,6 +81,9 @@ def attempt(name: str, stand_in: StandIn, args: argparse.Namespace) -> Result:
     stages = import_module("stages").Stages(folder, stand_in, model, out / "bytecode")
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(args.folder / name, folder / "source", symlinks=True)  # A build may write beside the source.
+    for path in (path for path in stand_in.files if "://" not in path):
+        (folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (folder / path).write_bytes(stand_in.files[path])
     log.parent.mkdir(exist_ok=True)
     log.write_text("")
 
@@ -93,8 +96,9 @@ def attempt(name: str, stand_in: StandIn, args: argparse.Namespace) -> Result:
         return "error" not in findings
 
     if passes("install", stages.install) and passes("prepare", stages.prepare):
-        # If we fail, the reference says whether the environment is at fault.
-        played, scored = passes("play", stages.play), passes("reference", stages.reference)
+        played = passes("play", stages.play)
+        # If we fail for no known need, the reference says whether the environment is at fault.
+        scored = (played or not stand_in.needs) and passes("reference", stages.reference)
         if played and scored and compare(*result.rewards())[0] == DIFFERS:
             passes("repeat", partial(stages.reference, rounds=MORE_ROUNDS))
         if played:
@@ -103,6 +107,13 @@ def attempt(name: str, stand_in: StandIn, args: argparse.Namespace) -> Result:
         for part in ("store", "source", "run/model"):
             shutil.rmtree(folder / part, ignore_errors=True)
     return result
+
+
+def read_result(name: str, args: argparse.Namespace) -> Result:
+    """With the need that its stand-in states now, since what a need looks like is learned from a result."""
+    stand_in = read_stand_in(args.stand_ins / f"{name}.yaml")
+    result = Result(**json.loads((args.out / "results" / f"{name}.json").read_text()))
+    return replace(result, needs=stand_in.needs, stops_with=stand_in.stops_with)
 
 
 def main(args: argparse.Namespace) -> None:
@@ -114,8 +125,8 @@ def main(args: argparse.Namespace) -> None:
         result = attempt(name, stand_in, args)
         write_text(results / f"{name}.json", json.dumps(asdict(result), indent=1))
         seconds = sum(findings["seconds"] for findings in result.stages.values())
-        print(f"{name}: {result.verdict()[0]} ({seconds:.0f} s)", file=sys.stderr, flush=True)
-    print(table([Result(**json.loads(path.read_text())) for path in results.glob("*.json")]))
+        print(f"{name}: {read_result(name, args).verdict()[0]} ({seconds:.0f} s)", file=sys.stderr, flush=True)
+    print(table([read_result(path.stem, args) for path in results.glob("*.json")]))
 
 
 if __name__ == "__main__":

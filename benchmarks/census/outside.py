@@ -1,9 +1,10 @@
 """The outside world as an environment meets it in the census: one server on loopback, which forwards nothing.
 
 As a proxy with a throw-away certificate, it answers the stand-in's URLs and refuses the others. It is also the scripted
-judge, and the scripted policy of the reference.
+judge, an embeddings API, and the scripted policy of the reference.
 """
 
+import hashlib
 import json
 import os
 import re
@@ -18,7 +19,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from hub import Answer, as_json, hub_answer
-from script import MAX_TURNS, as_text
+from script import MAX_TURNS, as_text, texts
 from stand_in import StandIn
 
 from skyrl_verifiers.worker.replies import as_event_stream
@@ -40,7 +41,7 @@ class Outside(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.judges_any_host = False
         """For the reference only. On our side, the product must bring a judge's calls to the judge's address."""
-        self.judge_calls = 0
+        self.shown_to_judge = list[str]()
         self.refused = Counter[str]()
         self._stand_in, self._scratch = stand_in, scratch
         self._turns, self._hosts, self._lock = Counter[str](), dict[str, ssl.SSLContext](), Lock()
@@ -62,9 +63,11 @@ class Outside(ThreadingHTTPServer):
             if url == f"{JUDGE}/models":
                 return as_json({"data": [{"id": JUDGE_MODEL}]})
             if url == JUDGE + CHAT or (self.judges_any_host and url.endswith(CHAT)):
-                self.judge_calls += 1
                 request = json.loads(body)
+                self.shown_to_judge.append("\n".join(texts([one.get("content") for one in request["messages"]])))
                 return _completion(request, {"content": self._stand_in.script.verdict(request["messages"])})
+            if url.endswith("/embeddings"):
+                return _embeddings(json.loads(body))
             if answer := hub_answer(files, url, query, body):
                 return answer
             for known, data in files.items():
@@ -123,6 +126,13 @@ def _completion(request: dict[str, Any], message: dict[str, Any]) -> Answer:
     if request.get("stream"):
         return Answer(200, as_event_stream(body).encode(), {"Content-Type": "text/event-stream"})
     return as_json(body)
+
+
+def _embeddings(request: dict[str, Any]) -> Answer:
+    """Equal texts get equal vectors, and others unrelated ones."""
+    vectors = [[byte / 128 - 1 for byte in hashlib.sha512(text.encode()).digest()] for text in texts(request["input"])]
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    return as_json({"object": "list", "model": request["model"], "data": data})
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -111,12 +111,14 @@ async def play_round(job: dict[str, Any], number: int) -> list[dict[str, Any]]:
 
 
 def borrow_sandboxes(job: dict[str, Any]) -> None:
-    """Prime's cloud cannot be reached, so its client is the one part that the reference shares with our worker."""
+    """All that the reference shares with our worker: local sandboxes, and any writable copy of the environment."""
     spec = importlib.util.spec_from_file_location("skyrl_verifiers", job["package"])
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
     from skyrl_verifiers.worker.sandbox.prime_internals import use_sandboxes
+    from skyrl_verifiers.worker.writable import prefer_copies
 
+    prefer_copies()
     use_sandboxes(job["sandbox"], [job["module"]])
 
 

@@ -3,14 +3,15 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 SAME, WEAK, VARIES = "trains", "trains (weak)", "trains (varies)"
 DIFFERS, NOT_COMPARED, FAILS = "rewards differ", "not compared", "fails"
-NO_INSTALL, NEEDS = "does not install", "needs more"
+NO_INSTALL, NEEDS, NOT_TRIED = "does not install", "needs more", "not tried"
 OUTCOMES = (SAME, WEAK, VARIES, DIFFERS, NOT_COMPARED, FAILS)
-LONGEST_CAUSE = 240
+LONGEST_CAUSE = 320
 
 
 @dataclass(frozen=True)
@@ -20,21 +21,35 @@ class Result:
     needs: str | None = None
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The findings of each stage that ran."""
+    stops_with: str | None = None
+    """A pattern for the error that the need causes. Any other error counts as a failure."""
 
     def verdict(self) -> tuple[str, str]:
-        """The outcome, and the cause if it is a miss."""
+        """The outcome, and the cause if it is a miss or proves less than it seems to."""
         errors = {name: found["error"] for name, found in self.stages.items() if "error" in found}
-        if self.needs and (errors or not self.stages):
-            return NEEDS, f"It needs {self.needs}."
+        if not self.stages:
+            return NOT_TRIED, f"By its code, it needs {self.needs}."
         if self.stages["install"].get("has_packages") is False:
-            return NO_INSTALL, errors["install"]
-        for name in ("install", "prepare", "play", "train"):
-            if name in errors:
-                too = " Its own Verifiers fails too." if name == "play" and "reference" in errors else ""
-                return FAILS, f"In {name}:{too} {errors[name]}"
+            return NO_INSTALL, _sentence(errors["install"])
+        for name in (name for name in ("install", "prepare", "play", "train") if name in errors):
+            if self.stops_with and re.search(self.stops_with, errors[name]):
+                return NEEDS, f"It needs {self.needs}. In {name}: {_sentence(errors[name])}"
+            too = " Its own Verifiers fails too." if name == "play" and "reference" in errors else ""
+            return FAILS, f"In {name}:{too} {_sentence(errors[name])}"
         if "reference" in errors:
             return NOT_COMPARED, f"In the reference: {errors['reference']}"
-        return compare(*self.rewards())
+        outcome, cause = compare(*self.rewards())
+        return outcome, " ".join(filter(None, [cause, *self._doubts()]))
+
+    def _doubts(self) -> Iterator[str]:
+        if self.needs:
+            yield f"It also needs {self.needs}, which these replies did not show."
+        episodes = [one for name in ("play", "train") for one in self.stages.get(name, {}).get("episodes", [])]
+        for name, error in dict(item for one in episodes for item in one.get("reward_errors", {}).items()).items():
+            yield f"Its reward function {name} raised {error.rstrip('.')}."
+        ours, theirs = (set(self.stages[name].get("shown_to_judge", [])) for name in ("play", "reference"))
+        if ours != theirs:
+            yield "Its judge is shown other text than under its own Verifiers."
 
     def rewards(self) -> tuple[list[float], list[list[float]]]:
         """Ours, and those of each of the reference's rounds."""
@@ -62,7 +77,7 @@ def table(results: list[Result]) -> str:
     for result in sorted(results, key=lambda result: result.name.lower()):
         outcome, cause = result.verdict()
         counts[outcome, result.stood_in] += 1
-        data = "" if outcome in (NEEDS, NO_INSTALL) else "stood in" if result.stood_in else "own"
+        data = "" if outcome not in OUTCOMES else "stood in" if result.stood_in else "own"
         release = result.stages.get("install", {}).get("release", "")
         lines.append(f"| `{result.name}` | {release} | {data} | {outcome} | {_cell(cause)} |")
 
@@ -71,10 +86,18 @@ def table(results: list[Result]) -> str:
         return f"| {label} | {own} | {stood_in} | {own + stood_in} |"
 
     lines += ["", "| Result | Own data | Stood-in data | All |", "|---|---|---|---|"]
-    lines += [*(row(outcome, outcome) for outcome in OUTCOMES), row("**All that could be tried**", *OUTCOMES)]
-    no_install, needs = (counts[outcome, False] + counts[outcome, True] for outcome in (NO_INSTALL, NEEDS))
-    lines += ["", f"Counted apart: {no_install} that do not install, and {needs} that need something outside."]
-    return "\n".join(lines)
+    lines += [
+        *(row(outcome, outcome) for outcome in OUTCOMES),
+        row("**All that install and have what they need**", *OUTCOMES),
+    ]
+    no_install, needs, untried = (counts[one, False] + counts[one, True] for one in (NO_INSTALL, NEEDS, NOT_TRIED))
+    apart = f"{no_install} that do not install, {needs} that stop for something outside, and {untried} not tried"
+    return "\n".join([*lines, "", f"Counted apart: {apart}."])
+
+
+def _sentence(error: str) -> str:
+    """What the user is told, without the environment's name or what is quoted after the fix."""
+    return re.sub(r"(?s)^The environment '\S+' cannot be \w+\. |\n(Its error was|uv says):.*", "", error)
 
 
 def _alike(first: float, *others: float) -> bool:

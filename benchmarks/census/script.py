@@ -32,7 +32,7 @@ class Script:
     def verdict(self, messages: Any) -> str:
         """The first verdict if the judge is shown something that only the first episode says, else the last."""
         others = {text for episode in range(1, len(self.replies)) for text in self._said(episode)}
-        shown = "\n".join(_texts(messages))
+        shown = "\n".join(texts(messages))
         return self.verdicts[0 if any(text in shown for text in self._said(0) - others) else -1]
 
     def _turns(self, episode: int) -> list[Reply]:
@@ -43,7 +43,7 @@ class Script:
         """Its text, or failing any, the arguments of its calls."""
         turns = self._turns(episode)
         said = [reply for reply in turns if isinstance(reply, str)] or [call.get("arguments") for call in turns]
-        return {text.strip() for text in _texts(said)} - {""}
+        return {text.strip() for text in texts(said)} - {""}
 
 
 def as_text(reply: Reply) -> str:
@@ -53,7 +53,7 @@ def as_text(reply: Reply) -> str:
     return f"<tool_call>\n{json.dumps({'name': reply['tool'], 'arguments': reply.get('arguments', {})})}\n</tool_call>"
 
 
-def _texts(value: Any) -> list[str]:
+def texts(value: Any) -> list[str]:
     if isinstance(value, dict | list):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
+        return [text for item in (value.values() if isinstance(value, dict) else value) for text in texts(item)]
     return [value] if isinstance(value, str) else []

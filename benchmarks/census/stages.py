@@ -129,7 +129,9 @@ class Stages:
             keys |= {"judge.base_url": outside.url + JUDGE, "judge.model": JUDGE_MODEL}
             given = {key: json.dumps(value) for key, value in keys.items()} | TRAINING
             _skyvf("train", *(f"{key}={value}" for key, value in given.items()))
-        for error in filter(None, pq.read_table(run / "rollouts")["error"].to_pylist()):
+        episodes = pq.read_table(run / "rollouts", columns=["reward_errors", "error"]).to_pylist()
+        findings["episodes"] = [{"reward_errors": json.loads(one["reward_errors"] or "{}")} for one in episodes]
+        for error in filter(None, (one["error"] for one in episodes)):
             raise RunError(error)
         step = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
         if step["step"] != 1 or step.get("trainer/skipped_update"):
@@ -142,13 +144,14 @@ class Stages:
         os.chdir(self.folder)
         for name in [name for name in os.environ if re.search(r"_(KEY|TOKEN|BASE_URL)$", name)]:
             del os.environ[name]
+        os.environ |= dict.fromkeys(self.stand_in.keys, "stand-in-for-a-key")
         os.environ["SKYVF_HOME"] = str(self.folder / "store")
         with tempfile.TemporaryDirectory() as scratch:
             outside = Outside(self.stand_in, Path(scratch))
             try:
                 yield outside
             finally:
-                findings |= {"judge_calls": outside.judge_calls, "refused": outside.refused}
+                findings |= {"shown_to_judge": outside.shown_to_judge, "refused": outside.refused}
 
     def _naming(self) -> list[str]:
         return [str(self.folder / "source"), "--env-args", json.dumps(self.stand_in.args)]

@@ -16,12 +16,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import yaml
 from hub import file_url
+from PIL import Image
 from script import Script
 
 from skyrl_verifiers.errors import UserError, describe
 
-KEYS = ("args", "needs", "rows", "datasets", "files", "replies", "verdicts")
+KEYS = ("args", "needs", "stops_with", "keys", "rows", "datasets", "files", "replies", "verdicts")
 ROWS = 12
+IMAGE = "{image}"
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,10 @@ class StandIn:
     args: dict[str, Any] = field(default_factory=dict)
     needs: str | None = None
     files: dict[str, bytes] = field(default_factory=dict)
-    """By URL. The datasets are among them, as files on the Hugging Face Hub."""
+    """By URL, or by path from the current folder. The datasets are among them, as files on the Hugging Face Hub."""
     script: Script = field(default_factory=Script)
+    stops_with: str | None = None
+    keys: list[str] = field(default_factory=list)
 
 
 def read_stand_in(path: Path) -> StandIn:
@@ -47,7 +51,9 @@ def read_stand_in(path: Path) -> StandIn:
         script = Script(**{key: given[key] for key in ("replies", "verdicts") if key in given})
     except (yaml.YAMLError, pa.ArrowException, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not a stand-in ({describe(error)}). See benchmarks/census/README.md.") from error
-    return StandIn(given.get("args", {}), given.get("needs"), files, script)
+    return StandIn(
+        given.get("args", {}), given.get("needs"), files, script, given.get("stops_with"), given.get("keys", [])
+    )
 
 
 @dataclass(frozen=True)
@@ -78,8 +84,9 @@ class Rows:
             case "csv" | "tsv":
                 return _separated(self.expanded(value), "," if kind == "csv" else "\t")
             case "parquet":
-                pq.write_table(pa.Table.from_struct_array(pa.array(self.expanded(value))), buffer := io.BytesIO())
-                return buffer.getvalue()
+                return _parquet(self.expanded(value))
+            case "png":
+                return _png(value)
             case "gzip":
                 return gzip.compress(self.file(value))
             case "zip" | "tar":
@@ -107,6 +114,21 @@ def _numbered(value: Any, number: int) -> Any:
         case dict():
             return {_numbered(key, number): _numbered(item, number) for key, item in value.items()}
     return value
+
+
+def _parquet(rows: list[dict[str, Any]]) -> bytes:
+    """`datasets` knows a column of images by the file's metadata."""
+    images = {name: {"_type": "Image"} for name, value in rows[0].items() if value == IMAGE}
+    pictures = {name: {"bytes": _png("white"), "path": "white.png"} for name in images}
+    table = pa.Table.from_struct_array(pa.array([row | pictures for row in rows]))
+    metadata = {"huggingface": json.dumps({"info": {"features": images}})} if images else None
+    pq.write_table(table.replace_schema_metadata(metadata), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _png(colour: str) -> bytes:
+    Image.new("RGB", (8, 8), colour).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
 
 
 def _separated(rows: list[dict[str, Any]], delimiter: str) -> bytes:

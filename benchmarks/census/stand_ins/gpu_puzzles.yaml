@@ -1,1 +1,1 @@
-needs: the network in its sandbox, to install Numba
+replies: ["```python\nout[local_i] = a[local_i] + 10\n```", "```python\nout[0] = 0\n```"]

@@ -1,1 +1,2 @@
 needs: the Modal service
+replies: ["```python\ndef solve(x):\n    return x\n```", "I do not know."]

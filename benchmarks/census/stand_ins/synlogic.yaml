@@ -1,1 +1,6 @@
 needs: a clone of a repository, which holds its verifiers
+datasets:
+  MiniMaxAI/SynLogic:
+    easy:
+      train: &rows [{prompt: "Solve puzzle {n}.", extra_info: {game_data_str: "{}"}, data_source: sudoku}]
+      validation: *rows

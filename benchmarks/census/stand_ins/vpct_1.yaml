@@ -1,1 +1,4 @@
-needs: images
+datasets:
+  camelCase12/vpct-parquet:
+    default:
+      train: [{id: "{#}", image: "{image}", bucket: 1}]

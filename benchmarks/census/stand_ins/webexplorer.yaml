@@ -1,1 +1,2 @@
 needs: the Serper and Jina services
+stops_with: SERPER_API_KEY

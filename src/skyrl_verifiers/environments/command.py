@@ -1,11 +1,12 @@
 """The command that starts a worker, confined."""
 
+import json
 import os
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from skyrl_verifiers.environments.confinement.view import View, bytecode_folder,
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.sandbox.offer import offering_sandboxes, sandbox_settings
 from skyrl_verifiers.environments.variables import ALLOW_VARIABLES, all_variables, passed_variables
+from skyrl_verifiers.environments.writable import writable_copy
 from skyrl_verifiers.files import locked
 from skyrl_verifiers.worker.keys import remember_keys
+from skyrl_verifiers.worker.writable import COPIES_VARIABLE
 
 LAUNCHER = Path(__file__).parents[1] / "worker" / "launch.py"
 # A download may want a login that the environment's code never mentions.
@@ -71,15 +74,17 @@ def worker_command(
     remember_keys(args)
     argv = [str(environment.python), "-P", str(LAUNCHER)]
     sandbox = sandbox or sandbox_settings(RolloutOptions())
-    with in_use(environment), offering_sandboxes(environment, sandbox) as descriptor:
+    copying = writable_copy(environment) if environment.writes_beside_code else nullcontext((None, {}))
+    with in_use(environment), copying as (copy, copies), offering_sandboxes(environment, sandbox) as descriptor:
         sandbox = {**sandbox, "descriptor": descriptor}
         if (confine := chosen_sandbox()) is None:
-            yield Command(argv, _for_python(environment, all_variables()), sandbox)
+            yield Command(argv, _for_python(environment, all_variables(), copies), sandbox)
             return
         view = view_of(environment, args)
+        view = replace(view, write=[*view.write, copy]) if copy else view
         with tempfile.TemporaryDirectory(prefix="skyvf-", ignore_cleanup_errors=True) as scratch:
             confined = confine(view, Path(scratch).resolve())
-            variables = _for_python(environment, passed_variables(environment, args)) | cache_variables(view)
+            variables = _for_python(environment, passed_variables(environment, args), copies) | cache_variables(view)
             variables |= {"HOME": str(confined.home), "TMPDIR": str(confined.temporary), "PWD": str(confined.folder)}
             if environment.build:
                 variables["PYTHONPYCACHEPREFIX"] = str(bytecode_folder(environment.build))
@@ -94,8 +99,9 @@ def _roots(view: View, confined: Confinement) -> dict[str, str]:
     return {str(one): mode for mode, paths in modes for path in paths for one in (path, path.resolve())}
 
 
-def _for_python(environment: Environment, given: dict[str, str]) -> dict[str, str]:
+def _for_python(environment: Environment, given: dict[str, str], copies: dict[str, str]) -> dict[str, str]:
     variables = {name: value for name, value in given.items() if name not in ("PYTHONPATH", "PYTHONHOME")}
+    variables[COPIES_VARIABLE] = json.dumps(copies)
     variables["PYTHONHASHSEED"] = "0"  # Otherwise the order of a set of strings differs between processes.
     variables["PATH"] = os.pathsep.join([str(environment.python.parent), os.environ.get("PATH", os.defpath)])
     # Calls to the gateway must not go through the user's proxy.

@@ -41,6 +41,8 @@ class Environment:
     """Where the Hub's file came from. `revision` is that file's sha256."""
     user_chose_verifiers: bool = False
     """If so, that release is kept when the environment is built again."""
+    writes_beside_code: bool = False
+    """If so, it runs from a writable copy of its files."""
 
     @property
     def python(self) -> Path:
@@ -55,7 +57,7 @@ class Environment:
 
     def fingerprint(self) -> str:
         """Changes whenever the environment's code or data may have."""
-        return _folder_fingerprint(self.folder) if self.folder else self.revision
+        return folder_fingerprint(self.folder) if self.folder else self.revision
 
 
 def build_files_hash(folder: Path) -> str:
@@ -72,7 +74,7 @@ def source_files(folder: Path) -> Iterator[Path]:
                 yield path
 
 
-def _folder_fingerprint(folder: Path) -> str:
+def folder_fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in source_files(folder):
         status = path.stat()

@@ -19,7 +19,7 @@ from skyrl_verifiers.environments.environment import Environment, build_files_ha
 from skyrl_verifiers.environments.fitting import fit
 from skyrl_verifiers.environments.ids import FORMS, EnvSource
 from skyrl_verifiers.environments.process import inspecting
-from skyrl_verifiers.environments.releases import candidates, override_for, plausible_releases
+from skyrl_verifiers.environments.releases import candidates, override_for, plausible_releases, release_for_judge
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.environments.virtualenv import Package, UvError
 from skyrl_verifiers.errors import UserError
@@ -170,7 +170,8 @@ class _Installer:
                 self.reporter.warn(f"{package.name} asks for another release than {chosen}. --verifiers overrules it.")
         else:
             earlier = self.store.get(source)
-            releases = candidates(requires, known, earlier.verifiers if earlier else None, published)
+            preferred = earlier.verifiers if earlier else release_for_judge(package.sources, requires, published)
+            releases = candidates(requires, known, preferred, published)
         # Its module, API and release are not known until it has run.
         untried = Environment(
             source.id, source.kind, package.name, package.version, "", "", "", package.revision, build, ""

@@ -4,6 +4,10 @@ import re
 
 # These are about a name in the code, even one like `api_key`, or quote whatever a process last printed.
 OF_THE_CODE = re.compile(r"(The reward .* raised )?(Attribute|Import|ModuleNotFound|Name|Type)Error|Its process ended")
+NO_NETWORK = (
+    r"Connect(?:ion)?(?:Error|Timeout|Refused)|(?:URL|HTTP|HTTPStatus|Proxy|SSL|gai)Error|Could not resolve host"
+    r"|Command '\[?'?(?:git|curl|wget)\b"
+)
 # The first that matches says what is missing, and how to supply it. A group fills the sentence's gap.
 LACKS = {
     r"with no key\. Export (\w+)": "It needs a key: export {}.",
@@ -25,10 +29,10 @@ LACKS = {
     ),
     r"\b([A-Z][A-Z0-9_]*_(?:KEY|TOKEN))\b": "It needs a key: export {}.",
     r"(?i:api[ _-]?key|credential)|AuthenticationError": "It needs a key: export the one that its README names.",
-    r"Connect(?:ion)?(?:Error|Timeout|Refused)|(?:URL|HTTP|HTTPStatus|Proxy|SSL|gai)Error|Could not resolve host"
-    r"|Command '\[?'?(?:git|curl|wget)\b": (
-        "It cannot reach a server that it needs: check this machine's network, and any proxy."
+    rf"(?s)^(?=.*(?:{NO_NETWORK})).*?(?:https?://(?:[^/@\s]*@)?|host=')([\w.-]*\w)": (
+        "It cannot reach {}: check that address, this machine's network, and any proxy."
     ),
+    NO_NETWORK: "It cannot reach a server that it needs: check this machine's network, and any proxy.",
 }
 
 

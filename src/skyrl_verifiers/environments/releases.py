@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 V1 = ("0.4.0", "0.3.1", "0.3.0", "0.2.1", "0.2.0")
 # Newest first: the last release before each change that breaks environments, and the day on which its series began.
@@ -28,14 +29,39 @@ OF_ANOTHER_V1 = re.compile(
     r"(Attribute|Import|Type|Validation)Error|has no prompt and no user"
     r"|No module named '(verifiers|mcp|datasets)\b)"  # Earlier releases brought `datasets`, and another MCP.
 )
+# In the problem of a trial: signs of a change, and the release that brought it. All later releases have it too.
+CHANGES = {"Serialized task payloads must": "0.1.14", "tests whether a message is a dict": "0.1.11"}
+# Where messages are dicts, such code would raise nothing and see no reply.
+READS_MESSAGE_OBJECTS = re.compile(r"""(get|has)attr\([^,]+, *["'](role|content|tool_calls)["']""")
 
 
 def plausible_releases(sources: Iterable[Path]) -> tuple[str, ...]:
     """Told from the text, since importing the environment already needs the right release."""
-    text = "\n".join(path.read_text(errors="replace") for path in sources)
+    text = _text(sources)
     if "load_environment" not in text:
         return V1
     return (V1[0], *CLASSIC, *V1[2:]) if "verifiers.v1" in text and "__all__" in text else CLASSIC
+
+
+def release_for_judge(sources: Iterable[Path], requires: list[str], published: date | None) -> str | None:
+    """The release to try first, if the environment was written when `JudgeRubric` still showed its judge the question.
+
+    That rubric skips a message that is not a dict, so from 0.1.11 on it shows an empty question and raises nothing.
+    """
+    text = _text(sources)
+    if "JudgeRubric" not in text or READS_MESSAGE_OBJECTS.search(text):
+        return None
+    if published:
+        release = next(version for version, since in CLASSIC_SINCE.items() if since <= published)
+        return release if Version(release) < Version("0.1.11") else None
+    # Without a lower bound nothing tells its age. One that is too high for this release rules it out later.
+    return "0.1.9.post3" if any(pin.operator.startswith(">") for pin in pins(requires)) else None
+
+
+def would_repeat(problem: str, requirement: str) -> bool:
+    """Whether one of the candidates has the change that caused another's problem."""
+    version = requirement.removeprefix("verifiers==")
+    return any(sign in problem and Version(version) >= Version(since) for sign, since in CHANGES.items())
 
 
 def candidates(
@@ -43,7 +69,7 @@ def candidates(
 ) -> list[str]:
     """Requirements to try in turn, each within the environment's own pins.
 
-    First `preferred`, which worked before. Then the newest of each API, the release of the day on which the
+    First `preferred`, such as one that worked before. Then the newest of each API, the release of the day on which the
     environment was published, and the others. A v1 environment always gets the newest release that runs it.
     """
     order = [preferred] if preferred and (preferred == V1[0]) == (known[0] == V1[0]) else []
@@ -79,6 +105,10 @@ def override_for(requires: list[str], version: str) -> str | None:
         return None
     extras = sorted({extra for item in own for extra in item.extras})
     return f"verifiers[{','.join(extras)}]=={version}" if extras else f"verifiers=={version}"
+
+
+def _text(sources: Iterable[Path]) -> str:
+    return "\n".join(path.read_text(errors="replace") for path in sources)
 
 
 def _on_verifiers(requires: list[str]) -> Iterable[Requirement]:

@@ -42,6 +42,8 @@ class Package:
     """Its Python files."""
     url_dependencies: list[str] = field(default_factory=list)
     """Requirements that the Hub keeps apart from a wheel's own."""
+    held_back: tuple[str, ...] = ()
+    """Requirements on libraries whose newest versions have failed it."""
     override: str | None = None
     """The user's choice of Verifiers, if it must take the place of what any package requires."""
 
@@ -85,7 +87,13 @@ def build_wheel(folder: Path) -> Path:
 
 def complete(build: Path, package: Package, verifiers: str) -> None:
     """Lock and install all that the package needs, with this requirement on Verifiers."""
-    requirements = [package.requirement, *package.url_dependencies, verifiers, *companions(verifiers)]
+    requirements = [
+        package.requirement,
+        *package.url_dependencies,
+        *package.held_back,
+        verifiers,
+        *companions(verifiers),
+    ]
     (build / LOCK_FILE).unlink(missing_ok=True)  # uv would prefer the versions of an earlier attempt.
     options = ["--quiet", "--no-header", "--generate-hashes", "--output-file", str(build / LOCK_FILE)]
     if package.override:

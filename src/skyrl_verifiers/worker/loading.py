@@ -11,10 +11,12 @@ from typing import Any
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.worker.adapter import Adapter
 from skyrl_verifiers.worker.v1 import HAS_AGENTS, RELEASE
+from skyrl_verifiers.worker.writable import prefer_copies
 
 
 def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
     """The first of the candidate modules that exists, and its adapter."""
+    prefer_copies()
     name = next((name for name in candidates if importlib.util.find_spec(name)), None)
     if name is None:
         raise UserError(

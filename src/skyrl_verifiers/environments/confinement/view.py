@@ -61,7 +61,9 @@ class View:
 
 def denial(path: Path, write: bool) -> str:
     verb, setting = ("write to", ALLOW_WRITE) if write else ("read", ALLOW_READ)
-    return f"The environment is confined, and may not {verb} {path}. To allow that, add it to the variable {setting}."
+    said = f"The environment is confined, and may not {verb} {path}. To allow that, add it to the variable {setting}"
+    is_program = not write and os.path.isfile(path) and os.access(path, os.X_OK)  # noqa: PTH113 - long names
+    return f"{said}, with every folder that this program needs." if is_program else f"{said}."
 
 
 def view_of(environment: Environment, args: dict[str, Any]) -> View:
@@ -105,6 +107,9 @@ def confirmed(view: View, name: str, write: bool) -> str | None:
     if (found := name if os.sep in name else shutil.which(name)) is None:
         return None
     path = Path(os.path.realpath(found))
+    # A program on the PATH may be a link, and a grant of its target alone would leave it missing.
+    if found != name and not (view.allows(path) and view.allows(Path(found).parent)):
+        return denial(Path(found), write=False)
     if view.allows(path, write) or (os.path.isdir(path) and not write and any(map(path.is_relative_to, view.listed))):  # noqa: PTH112
         return None
     # Only what exists can be granted.
