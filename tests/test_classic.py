@@ -165,6 +165,14 @@ def test_only_datasets_that_really_exist_are_used(prepare, answers, tmp_path):
             "def load_environment(): return __import__('os').environ['SEARCH_API_KEY']",
             "It needs a key: export SEARCH_API_KEY",
         ),
+        ("def load_environment():\n    raise ValueError('Clone the rules first.')", "Clone the rules first."),
+        (
+            "def proved(**_):\n"
+            "    try: return 1 - __import__('subprocess').call(['no-such-prover'])\n"
+            "    except Exception: return 0\n"
+            "def load_environment(): return vf.SingleTurnEnv(dataset=rows([1]), rubric=vf.Rubric(funcs=[proved]))",
+            "It needs the program no-such-prover",
+        ),
     ],
 )
 def test_what_no_release_would_fix_ends_the_search_at_once(skyvf, home, empty_store, ending, phrase):

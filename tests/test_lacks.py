@@ -2,7 +2,7 @@
 
 import subprocess
 import urllib.error
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import pytest
 
@@ -10,6 +10,8 @@ from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.lacks import lack_in
 from skyrl_verifiers.environments.virtualenv import sync
 from skyrl_verifiers.errors import UserError, describe
+from skyrl_verifiers.worker.classic.programs import MISSING_PROGRAMS, watch_programs
+from skyrl_verifiers.worker.loading import is_own_refusal
 from skyrl_verifiers.worker.main import _explain
 
 
@@ -30,6 +32,7 @@ def raised_by(*command):
         (OSError("Dataset 'some/rows' is a gated dataset on the Hub."), "gated"),
         (KeyError("OPENAI_API_KEY"), "export OPENAI_API_KEY, or choose another judge"),
         (ValueError("Set SEARCH_TOKEN first."), "export SEARCH_TOKEN"),
+        (RuntimeError("Cannot connect to the Docker daemon."), "needs Docker"),
         (urllib.error.URLError("no route"), "network"),
         (subprocess.CalledProcessError(128, ["git", "clone", "https://me:pw@host.invalid/x"]), "reach host.invalid:"),
     ],
@@ -54,6 +57,43 @@ def test_what_is_missing_is_named(error, words):
 )
 def test_what_another_release_may_cure_is_not(error):
     assert lack_in(describe(error)) is None
+
+
+def refuse(text, after=None):
+    error = ValueError(text)
+    error.__context__ = after
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("load", "is_refusal"),
+    [
+        (lambda: refuse("Clone the rules first."), True),
+        (lambda: refuse("It needs an older Verifiers."), False),
+        (lambda: refuse("It could not load.", after=TypeError()), False),
+        (lambda: int("many"), False),
+        (lambda: subprocess.check_call(["false"]), False),
+    ],
+)
+def test_an_environments_own_refusal_is_told_from_other_errors(load, is_refusal):
+    with pytest.raises((ValueError, subprocess.SubprocessError)) as raised:
+        load()
+    assert is_own_refusal(raised.value, ["test_lacks"]) is is_refusal
+
+
+def test_a_missing_program_is_noticed_only_if_the_code_names_it_and_has_no_other(monkeypatch):
+    monkeypatch.setattr(subprocess.Popen, "__init__", subprocess.Popen.__init__)
+    watch_programs.__wrapped__()
+
+    def noticed(*programs):
+        MISSING_PROGRAMS.set(missing := [])
+        for program in programs:
+            with suppress(OSError):
+                subprocess.run([program])
+        return [lack_in(describe(error)) for error in missing]
+
+    assert noticed("no-such-prover") == ["It needs the program no-such-prover: install that, and put it on your PATH."]
+    assert noticed("no-such-prover", "true") == noticed("the policy's".upper()) == noticed("./built") == []
 
 
 @pytest.mark.parametrize("failures", [1, 2])

@@ -75,8 +75,8 @@ def test_only_a_write_beside_the_code_calls_for_a_copy(home):
     environment, module = built(home, "folder")
     causes = {
         f"The environment is confined, and may not write to {module.parent}. To allow that, add it": True,
-        f"CalledProcessError: Command '['git', 'clone', 'u', '{module.parent}/rules']' failed. ({module}, line 2)": True,
-        f"CalledProcessError: Command '['git', 'clone', 'u', '/tmp/rules']' failed. ({module}, line 2)": False,
+        f"CalledProcessError: Command '['git', 'clone', 'u', '{module.parent}/rules']'. ({module}, line 2)": True,
+        f"CalledProcessError: Command '['git', 'clone', 'u', '/tmp/rules']'. ({module}, line 2)": False,
         f"The environment is confined, and may not write to {module.parent}-data. To allow that, add it": False,
         f"FileNotFoundError: No such file: '{module.parent}/rows.csv' ({module}, line 2)": False,
     }

@@ -23,6 +23,7 @@ GIT_FAILED = re.compile(r"(?s)git\+(\S+?)`.*Git (operation failed|executable not
 HELD_BACK = {
     r"Repository id must be 'namespace/name'": "huggingface-hub<1.16",  # A dataset's old name, such as gsm8k.
     r"RecursionError.*/dill/": "huggingface-hub<1",  # `datasets` cannot hash a function that calls hf_hub_download.
+    r"No module named 'mcp\.server\.fastmcp'": "mcp<2",
 }
 
 
@@ -34,9 +35,11 @@ def fit(
     assert build is not None
     trials: dict[str, TrialResult] = {}
     loaded: dict[str, Environment] = {}
+    packages: dict[str, Package] = {}
     waiting, note = list(releases), None
     while waiting:
         release = waiting.pop(0)
+        packages[release] = package
         if note:
             reporter.note(note)
         try:
@@ -53,7 +56,7 @@ def fit(
                 environment, package, note = cure
                 waiting.insert(0, release)
                 continue
-            if error.is_final or len(releases) == 1 or lack_in(error.cause):
+            if error.is_final or error.is_refusal or len(releases) == 1 or lack_in(error.cause):
                 raise
             loaded[release], trial = environment, TrialResult(error.cause)
         trials[release] = trial
@@ -77,7 +80,7 @@ def fit(
             "Fix the environment or its dependencies, or name another release with --verifiers."
         )
     if best != release:
-        virtualenv.complete(build, package, best)
+        virtualenv.complete(build, packages[best], best)
     if not (trial := trials[best]).worked_around:
         reporter.warn(f"{environment.name} loads with {best}, but a trial episode did not go well. {trial.problem}")
     return loaded[best]

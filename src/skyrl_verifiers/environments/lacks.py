@@ -14,6 +14,10 @@ LACKS = {
     r"cannot start '([^']+)'|sh: (?:line )?(?:\d+: )?([\w+-]+): (?:command )?not found": (
         "It needs the program {}: install that, and put it on your PATH."
     ),
+    r"DockerException|connect to (?:the )?Docker": (
+        "It needs Docker: start that, and add its socket to the variable SKYVF_ALLOW_WRITE, which gives root access."
+    ),
+    r"NoSuchDriverException": "It needs a browser and Selenium's driver for it: put both on your PATH.",
     r"GatedRepo|gated (?:dataset|repo)": "It needs gated data from Hugging Face: ask for access there.",
     r"Couldn't reach '([^']+)' on the Hub|Dataset '([^']+)' doesn't exist"
     r"|huggingface\.co/(?:api/)?datasets/([\w.-]+/[\w.-]+)": (

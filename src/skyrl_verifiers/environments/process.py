@@ -20,7 +20,9 @@ from skyrl_verifiers.worker.wire import TEARDOWN_SECONDS, Description, TrialResu
 class WorkerError(UserError):
     """An environment could not do what a worker asked of it."""
 
-    def __init__(self, name: str, cause: str, known: bool = False, flaw: str | None = None) -> None:
+    def __init__(
+        self, name: str, cause: str, known: bool = False, flaw: str | None = None, refusal: bool = False
+    ) -> None:
         said = f"{cause.rstrip('.')}."
         if not known and (lack := lack_in(cause)):
             said = f"{lack}\nIts error was: {said}"
@@ -30,6 +32,8 @@ class WorkerError(UserError):
         self.cause = cause
         self.is_final = known
         """Whether the cause is one that we recognise, and that another Verifiers release would not cure."""
+        self.is_refusal = refusal
+        """Whether the environment itself says that it cannot load."""
 
 
 def kill_group(pid: int) -> None:
@@ -95,7 +99,7 @@ def worker_error(name: str, message: dict[str, Any], command: Command) -> Worker
     """The error that a worker sent, and how to grant what it lacked."""
     advice = command.advice(message["error"])
     cause = redact(f"{message['error'].rstrip('.')}. {advice}" if advice else message["error"])
-    return WorkerError(name, cause, message["known"], message.get("flaw"))
+    return WorkerError(name, cause, message["known"], message.get("flaw"), message.get("refusal", False))
 
 
 def _answers(name: str, process: subprocess.Popen[bytes], command: Command, log: IO[bytes]) -> Iterator[dict[str, Any]]:

@@ -30,7 +30,11 @@ OF_ANOTHER_V1 = re.compile(
     r"|No module named '(verifiers|mcp|datasets)\b)"  # Earlier releases brought `datasets`, and another MCP.
 )
 # In the problem of a trial: signs of a change, and the release that brought it. All later releases have it too.
-CHANGES = {"Serialized task payloads must": "0.1.14", "tests whether a message is a dict": "0.1.11"}
+CHANGES = {
+    "Serialized task payloads must": "0.1.14",
+    "tests whether a message is a dict": "0.1.11",
+    "info['oai_tools'] is no longer supported": "0.1.11",
+}
 # Where messages are dicts, such code would raise nothing and see no reply.
 READS_MESSAGE_OBJECTS = re.compile(r"""(get|has)attr\([^,]+, *["'](role|content|tool_calls)["']""")
 

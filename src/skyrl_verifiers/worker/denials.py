@@ -36,7 +36,7 @@ def watch(roots: dict[str, str], report: Callable[[str, bool], None]) -> None:
             missed = _missed_program(_program(event, name, arguments), roots)
         else:
             missed = _missed(name, write, roots) if _counts(event, name, write, arguments) else None
-        if missed and not _in_generated_code():
+        if missed and not in_generated_code():
             report(missed, write)
 
     sys.addaudithook(hook)
@@ -88,7 +88,7 @@ def _mode(path: str, roots: dict[str, str]) -> str | None:
     return roots.get(path)
 
 
-def _in_generated_code() -> bool:
+def in_generated_code() -> bool:
     """A reply that the environment runs with `exec` is the policy's doing, and is scored as it turns out."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     # A dataclass's `__init__` is generated too.

@@ -4,7 +4,9 @@ import importlib
 import importlib.util
 import sys
 import tempfile
+import traceback
 from importlib.metadata import version
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +43,15 @@ def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
         f"{module.__file__ or name} is not an environment for verifiers {version('verifiers')}. It needs "
         "load_environment and a release up to 0.3.1, or a verifiers.v1 Taskset in `__all__` and 0.2.0 or later."
     )
+
+
+def is_own_refusal(error: BaseException, modules: list[str]) -> bool:
+    """Whether the environment's code raised it on purpose, and not for another error or for its Verifiers release."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    # A folder above the virtualenv may have the environment's name too.
+    is_own = not set(modules).isdisjoint(Path(frame.filename.rpartition("site-packages")[2]).with_suffix("").parts)
+    is_deliberate = (frame.line or "").startswith("raise ") and error.__context__ is None
+    return is_own and is_deliberate and "verifiers" not in str(error).lower()
 
 
 def _is_v1(module: ModuleType) -> bool:

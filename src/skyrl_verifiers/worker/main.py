@@ -18,6 +18,7 @@ from contextvars import ContextVar
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from subprocess import CalledProcessError
 from typing import Any
 
 from skyrl_verifiers.errors import UserError, describe
@@ -25,7 +26,7 @@ from skyrl_verifiers.worker import denials
 from skyrl_verifiers.worker.adapter import Adapter, Play
 from skyrl_verifiers.worker.judge_calls import keeping_ledger, watch_calls
 from skyrl_verifiers.worker.keys import Keys
-from skyrl_verifiers.worker.loading import generate_datasets_anew, import_environment
+from skyrl_verifiers.worker.loading import generate_datasets_anew, import_environment, is_own_refusal
 from skyrl_verifiers.worker.outages import is_machinery
 from skyrl_verifiers.worker.sandbox.episodes import with_sandboxes
 from skyrl_verifiers.worker.sandbox.prime_internals import use_sandboxes
@@ -71,7 +72,8 @@ def main() -> None:
         traceback.print_exc()
         with suppress(BrokenPipeError):
             kind = {"known": True, "flaw": error.flaw} if isinstance(error, UserError) else {"known": False}
-            channel.send({"error": _explain(error, setup["modules"]), **kind})
+            refusal = is_own_refusal(error, setup["modules"])
+            channel.send({"error": _explain(error, setup["modules"]), "refusal": refusal, **kind})
     _leaving.set()
     _clean_up()
     os._exit(0)  # Threads that the environment started must not keep the process alive.
@@ -105,7 +107,7 @@ def _explain(error: BaseException, modules: list[str]) -> str:
     text, cause = f"{describe(error)} ({frame.filename}, line {frame.lineno})", error.__cause__ or error.__context__
     if isinstance(error, FileNotFoundError) and frames[-1].name == "_execute_child":
         return f"{text}, so it cannot start '{error.filename}'"
-    if cause and is_machinery(cause) and str(cause) not in str(error):
+    if cause and (is_machinery(cause) or isinstance(cause, CalledProcessError)) and str(cause) not in str(error):
         return f"{text}, after {describe(cause)}"
     return text
 

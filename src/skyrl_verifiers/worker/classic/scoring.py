@@ -11,6 +11,7 @@ from typing import Any
 import verifiers as vf
 
 from skyrl_verifiers.errors import describe
+from skyrl_verifiers.worker.classic.programs import MISSING_PROGRAMS, watch_programs
 from skyrl_verifiers.worker.outages import is_machinery, is_outage
 from skyrl_verifiers.worker.scoring import SCORECARDS, Scorecard, ScorerFailed, rescoring
 
@@ -35,8 +36,10 @@ async def run_scorer[Score](
 
     async def attempt() -> Score:
         token = _SWALLOWED.set(swallowed := list[BaseException]())
+        programs_token = MISSING_PROGRAMS.set(missing := list[FileNotFoundError]())
         try:
             result = await score()
+            swallowed += [] if result else missing  # If it gave a reward all the same, it can do without.
         except ScorerFailed:
             raise
         except Exception as error:
@@ -45,6 +48,7 @@ async def run_scorer[Score](
             swallowed.append(error)
         finally:
             _SWALLOWED.reset(token)
+            MISSING_PROGRAMS.reset(programs_token)
         if swallowed:
             raise ScorerFailed(f"The reward {scorer} raised {describe(swallowed[0])}") from swallowed[0]
         return result
@@ -63,6 +67,7 @@ def hear_swallowed_failures() -> None:
     def get(rubric: Any) -> _Listener:
         return _Listener(rubric, vars(rubric).get("logger") or logging.getLogger(type(rubric).__module__))
 
+    watch_programs()
     vf.Rubric.logger = property(get, lambda rubric, logger: vars(rubric).update(logger=logger))
 
 
