@@ -5,12 +5,14 @@ from datetime import date
 import pytest
 
 from skyrl_verifiers.environments import fitting, virtualenv
+from skyrl_verifiers.environments.confinement.view import View, cache_variables
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.process import WorkerError
 from skyrl_verifiers.environments.releases import CLASSIC, candidates, release_for_judge
 from skyrl_verifiers.environments.virtualenv import Package, UvError
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.worker.tasks import text_of
 from skyrl_verifiers.worker.trial import TESTS_FOR_DICTS
 from skyrl_verifiers.worker.wire import TrialResult
 
@@ -58,6 +60,19 @@ def test_a_library_that_broke_it_is_held_back_once(search):
     assert search(OLD_NAME, PLAIN_TASK, TrialResult()) == ["0.3.1", f"0.3.1{held}", f"0.1.11{held}"]
     with pytest.raises(WorkerError, match="namespace/name"):
         search(OLD_NAME, OLD_NAME, requires=["verifiers==0.3.1"])
+
+
+def test_each_version_of_datasets_has_its_own_cache_unless_one_is_in_the_usual_place(tmp_path):
+    (tmp_path / "venv/lib/python3.12/site-packages/datasets-4.6.1.dist-info").mkdir(parents=True)
+    view = View([], [], tmp_path, False, [])
+    assert cache_variables(view, tmp_path)["HF_DATASETS_CACHE"] == str(tmp_path / "huggingface/datasets-4.6.1")
+    (tmp_path / "huggingface/datasets").mkdir(parents=True)
+    assert "HF_DATASETS_CACHE" not in cache_variables(view, tmp_path)
+
+
+def test_an_image_that_is_kept_as_json_text_is_refused_as_an_image():
+    with pytest.raises(UserError, match="hold images"):
+        text_of(['{"type": "text", "text": "Look."}', '{"type": "image_url"}'])
 
 
 def test_a_git_dependency_that_cannot_be_fetched_ends_the_search(search):

@@ -84,7 +84,9 @@ def worker_command(
         view = replace(view, write=[*view.write, copy]) if copy else view
         with tempfile.TemporaryDirectory(prefix="skyvf-", ignore_cleanup_errors=True) as scratch:
             confined = confine(view, Path(scratch).resolve())
-            variables = _for_python(environment, passed_variables(environment, args), copies) | cache_variables(view)
+            variables = _for_python(environment, passed_variables(environment, args), copies) | cache_variables(
+                view, environment.build
+            )
             variables |= {"HOME": str(confined.home), "TMPDIR": str(confined.temporary), "PWD": str(confined.folder)}
             if environment.build:
                 variables["PYTHONPYCACHEPREFIX"] = str(bytecode_folder(environment.build))

@@ -18,7 +18,7 @@ from skyrl_verifiers.worker.wire import TrialResult
 
 # How uv words a download that failed for the network, and not for what was asked.
 UNREACHABLE = re.compile("Request failed after|error sending request|network timeout")
-GIT_FAILED = re.compile(r"(?s)git\+(\S+?)`.*Git (operation failed|executable not found)")
+GIT_FAILED = re.compile(r"(?s) @ (?:git\+)?(\S+?)`.*Git (operation failed|executable not found)")
 # In an environment's error: signs of a change in a library, and the requirement that keeps the library from before it.
 HELD_BACK = {
     r"Repository id must be 'namespace/name'": "huggingface-hub<1.16",  # A dataset's old name, such as gsm8k.

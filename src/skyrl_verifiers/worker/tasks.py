@@ -100,7 +100,8 @@ def text_of(content: Any) -> str:
     """A message's content, which may be a list of parts: dicts in classic Verifiers, and models in v1."""
     if not isinstance(content, list):
         return content or ""
-    parts = [dict(part) for part in content]
+    # `datasets` may leave parts of different shapes as JSON text.
+    parts = [json.loads(part) if isinstance(part, str) else dict(part) for part in content]
     if any(part.get("type") != "text" for part in parts):
         raise UserError(
             "Its prompts hold images, and only text can be trained on. Choose a text environment.", NOT_EXPORTED

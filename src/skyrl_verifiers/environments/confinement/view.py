@@ -94,12 +94,18 @@ def bytecode_folder(build: Path) -> Path:
     return _made(build / "bytecode")
 
 
-def cache_variables(view: View) -> dict[str, str]:
+def cache_variables(view: View, build: Path | None) -> dict[str, str]:
     """The user's Hugging Face cache holds their token and their models, so it is used only if they grant it."""
     default = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")
     given = {"HF_HOME": str(default)} | {name: os.environ[name] for name in HF_CACHES if name in os.environ}
     shared = {name: path for name, path in given.items() if view.allows(Path(path), write=True)}
-    return {"XDG_CACHE_HOME": str(view.cache), "HF_HOME": str(view.cache / "huggingface"), **shared}
+    own = {"XDG_CACHE_HOME": view.cache, "HF_HOME": (home := view.cache / "huggingface")}
+    # An older `datasets` cannot read what a newer one cached, and that would count against a release. A cache that is
+    # already in the usual place stays in use, as it may be all that a machine without internet has.
+    installed = next(build.glob("venv/lib/*/site-packages/datasets-*.dist-info"), None) if build else None
+    if installed and "HF_HOME" not in shared and not os.path.lexists(home / "datasets"):
+        own["HF_DATASETS_CACHE"] = home / installed.stem
+    return {name: str(path) for name, path in own.items()} | shared
 
 
 def confirmed(view: View, name: str, write: bool) -> str | None:
