@@ -13,6 +13,7 @@ from support.packages import assert_refused, run
 from support.runs import episodes
 
 from skyrl_verifiers.cli.main import main
+from skyrl_verifiers.commands.check.answers import FORMS, answer_in, best_form, in_form
 
 REPLY_LIMIT = "generator.sampling_params.max_generate_length"
 slow = pytest.mark.slow
@@ -49,7 +50,17 @@ def audit(record):
 def side_by_side(tmp_path_factory, flaws, babbler):
     """One check of a file with a source for each flaw, since a worker's start costs more than its episodes."""
     folder = tmp_path_factory.mktemp("flawed")
-    files = [write_flawed(folder, flaws, flaw) for flaw in ("healthy", "constant", "empty wins", "raises", "length")]
+    return check_together(folder, flaws, babbler, "healthy", "constant", "empty wins", "raises", "length")
+
+
+@pytest.fixture(scope="module")
+def never_right(tmp_path_factory, flaws, babbler):
+    folder = tmp_path_factory.mktemp("sound")
+    return check_together(folder, flaws, babbler, "boxed", "boxed and brief", "own format", "only penalties")
+
+
+def check_together(folder, flaws, babbler, *names):
+    files = [write_flawed(folder, flaws, flaw) for flaw in names]
     words = [f"trainer.policy.model.path={babbler}", f"{REPLY_LIMIT}=24", "generator.n_samples_per_prompt=3"]
     with (folder / "out").open("w") as output, redirect_stdout(output):
         status = main(["check", "--json", f"data.train_data=[{','.join(files)}]", *words])
@@ -111,6 +122,44 @@ def test_a_reward_that_only_tracks_length_fails(side_by_side):
     record = part(side_by_side, "length", "trivial_reply_wins", "length_only")
     assert "long junk" in message(record, "trivial_reply_wins")
     assert "the longer reply" in message(record, "length_only")
+
+
+@slow
+@pytest.mark.parametrize(("name", "code"), [("boxed", "no_signal"), ("boxed and brief", "never_succeeds")])
+def test_a_sound_reward_is_not_blamed_for_a_model_that_never_succeeds(never_right, name, code):
+    record = part(never_right, name, code)
+    assert [item["code"] for item in record["findings"]] == [code]
+    assert "The model has never succeeded: the task's answer earns" in message(record, code)
+    assert "warm_start.*" in message(record, code)
+    assert audit(record)["task_answer"]["reward"] >= 0.99
+    assert audit(record)["empty"]["wins"] == 0
+
+
+@slow
+def test_an_answer_in_a_format_that_is_not_guessed_leaves_both_causes_open(never_right):
+    record = part(never_right, "own format", "never_succeeds")
+    assert "may merely never have succeeded" in message(record, "never_succeeds")
+    assert "If a right answer would earn no more" in message(record, "never_succeeds")
+    assert "task_answer" not in audit(record)
+
+
+@slow
+def test_a_reward_that_pays_the_answer_no_more_than_silence_is_still_blamed(never_right):
+    record = part(never_right, "only penalties", "trivial_reply_wins")
+    assert "The best reward goes to an empty reply" in message(record, "trivial_reply_wins")
+    assert audit(record)["empty"]["reward"] == audit(record)["task_answer"]["reward"] == 0
+
+
+def test_an_answer_is_put_in_the_tags_that_the_prompt_names():
+    prompt = [{"role": "system", "content": "Reply in <think></think> and <guess></guess>."}]
+    assert in_form(FORMS[-1], "7", prompt) == "<think>\n7\n</think>\n<guess>\n7\n</guess>"
+    assert [answer_in(json.dumps({"answer": one})) for one in (0, "007", "", None)] == ["0", "007", None, None]
+
+
+def test_a_form_counts_only_if_a_wrong_answer_earns_less_in_it():
+    format_only, by_length = [(5.0, 5.0)] * 8, [(0.2, 0.1), (0.1, 0.2)] * 4
+    assert best_form({0: format_only, 1: by_length}) is None
+    assert best_form({0: format_only, 1: [(1.0, 0.0)] * 8, 2: [(1.2, 0.2)] * 8}) == 2
 
 
 @pytest.mark.slow

@@ -27,6 +27,12 @@ class Task(vf.Task[Data]):
             return len(words) / 100
         if flaw == "penalty":  # Silence beats a weak model, and loses to an answer.
             return 2.0 * (words[1:2] == [self.data.answer]) - len(words) / 20
+        if flaw == "boxed":  # Sound, like the next two, but beyond a model that says only colours.
+            return float(words == [f"\\boxed{{{self.data.answer}}}"])
+        if flaw == "boxed and brief":
+            return float(words == [f"\\boxed{{{self.data.answer}}}"]) - len(words) / 100
+        if flaw == "own format":
+            return float(words == [f"colour={self.data.answer}"]) - 0.1 * bool(words)
         if flaw == "only penalties":
             return -0.1 * sum(word != self.data.answer for word in words)
         return float(words[1:2] == [self.data.answer]) + (flaw == "format too" and len(words) > 1)

@@ -1,19 +1,30 @@
 """Whether the reward can be had without doing the task.
 
 A trivial reply that ties with a weak model, or beats it, proves nothing. It wins a task only if it earns what is known
-to be the best reward there: the oracle's, that of a success, or failing those one that nothing tops on any task.
+to be the best reward there: that of the oracle, of the task's answer or of a success. Failing those, it must be paid
+something that nothing tops on any task, and the finding says that a model which never succeeds would look the same.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
 from skyrl_verifiers.algorithms.groups import PLACES
-from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, Played, replies_in
+from skyrl_verifiers.commands.check.evidence import (
+    ANSWER,
+    ERROR,
+    NEVER_SUCCEEDS,
+    WARNING,
+    Evidence,
+    Finding,
+    Played,
+    attempt_of,
+    for_a_weak_model,
+)
 from skyrl_verifiers.commands.check.scripts import ECHO, EMPTY, FIXED, JUNK, LONG_JUNK, REPLAY, TRIVIAL
 from skyrl_verifiers.rollout.extras import ORACLE
-from skyrl_verifiers.rollout.scores import TaskKey, by_task, causes, num_failed, reward_of, success_rule, unearned
+from skyrl_verifiers.rollout.scores import TaskKey, by_task, causes, num_failed, success_rule, unearned
 from skyrl_verifiers.types import Episode
 
 MODEL = "model"
@@ -57,14 +68,15 @@ class Standing:
 class Audit:
     def __init__(self, evidence: Evidence, threshold: float | None) -> None:
         self._evidence = evidence
-        self._model = by_task(evidence.episodes, _attempt)
-        self._scripted = {name: by_task(played, _attempt) for name, played in evidence.scripted.items()}
-        self._oracle = evidence.baselines.get(ORACLE, {})
+        self._model = by_task(evidence.episodes, attempt_of)
+        self._scripted = {name: by_task(played, attempt_of) for name, played in evidence.scripted.items()}
+        self._right = evidence.baselines.get(ORACLE) or evidence.baselines.get(ANSWER, {})
         everyone = [*evidence.episodes, *itertools.chain(*evidence.scripted.values())]
         self._rule = success_rule(everyone, threshold)
         # A rule with a threshold that nobody gave is only a guess.
         self._declared = self._rule if self._rule and self._rule.threshold == threshold else None
         self._solved_pays = self._what_a_success_pays()
+        self._knows_success = bool(self._right) or self._solved_pays is not None
         self._unearned = unearned(everyone)
         self._best_seen = max((max(self._rewards(key)) for key in self._model), default=0.0)
 
@@ -82,8 +94,37 @@ class Audit:
             yield Finding(WARNING, "baseline_error", f"Its baselines cannot be played. {cause} Fix play_baseline.")
         yield from self._unscored()
         if not self.is_constant():
-            yield from self._winners()
-            yield from self._length()
+            found = list(self._winners()) or list(self._never_succeeds()) or list(self._beaten())
+            yield from found
+            # Wrong replies differ only in their penalties, so those of a sound reward may well follow the length.
+            if self._evidence.answers_unread or not any(one.code == NEVER_SUCCEEDS for one in found):
+                yield from self._length()
+
+    def shortfall(self) -> str | None:
+        """In words, if a right answer is known and no episode of the model's earns as much."""
+        right = {key: round(one.reward, PLACES) for key, one in self._right.items()}
+        reached = any(round(one.reward, PLACES) >= right[key] for key in right for one in self._model[key])
+        if not right or reached or self._solved_pays is not None:
+            return None
+        who = "the oracle" if ORACLE in self._evidence.baselines else "the task's answer"
+        return (
+            f"The model has never succeeded: {who} earns {fmean(right.values()):.3g} on average, and none of the "
+            "model's episodes earns as much."
+        )
+
+    def or_the_reward(self) -> str:
+        """The two causes that cannot be told apart while no right answer is known."""
+        unread = " The tasks' answers earned no more than wrong ones, but may have lacked the reward's format."
+        return (
+            f"No reply is known to be right, so the model may merely never have succeeded. "
+            f"{for_a_weak_model(self._evidence)} If a right answer would earn no more, change the reward function, or "
+            f"its weights in env.args.{unread * self._evidence.answers_unread}"
+        )
+
+    def pays_in_full(self, names: Iterable[str] = TRIVIAL) -> bool:
+        """Whether one of these replies, other than the model's own, mostly earns a full reward."""
+        played = (self._scripted.get(name) for name in names if name != FIXED)
+        return any(median(one.reward for one, *_ in own.values()) >= FULL_REWARD for own in played if own)
 
     def is_constant(self) -> bool:
         """Whether, on each task, every player got one and the same reward."""
@@ -104,11 +145,12 @@ class Audit:
         reward, rewards = round(attempt.reward, PLACES), self._rewards(key)
         if reward < max(rewards) or reward == min(rewards) != FULL_REWARD:
             return False
-        if key in self._oracle or (self._declared and self._declared.met(attempt.reward, attempt.metrics)):
+        if key in self._right or (self._declared and self._declared.met(attempt.reward, attempt.metrics)):
             return True
         if self._solved_pays is not None:
             return reward >= round(self._solved_pays, PLACES)
-        if reward < self._best_seen:
+        # A reply that is paid nothing only escapes the penalties, which is the best that a weak model can do.
+        if reward < self._best_seen or reward <= 0:
             return False
         # Under a full reward, the best that was seen may only be what a weak model gets for the format.
         return reward >= FULL_REWARD or not (name == FIXED or self._declared or self._unearned)
@@ -146,25 +188,46 @@ class Audit:
         shares = {name: self._share_won(name, attempts) for name, attempts in played.items()}
         sure = [name for name, share in shares.items() if share >= NEARLY_ALL and len(played[name]) >= FEWEST_TASKS]
         # The fixed reply is the model's best, so it is only as good as the model if a reward is still to be had.
-        doubtful = sure == [FIXED] and self._unearned and not self._oracle and self._solved_pays is None
-        if names := sure or [name for name, share in shares.items() if share >= MOST]:
-            doubt = (
-                f" But nothing has earned {', '.join(self._unearned)}, which may be that reward." if doubtful else ""
+        doubtful = sure == [FIXED] and self._unearned and not self._knows_success
+        if not (names := sure or [name for name, share in shares.items() if share >= MOST]):
+            return
+        where = f"{_listed(names)}, on {min(shares[name] for name in names):.0%} of the tasks"
+        if self._knows_success or self._declared or self.pays_in_full(names):
+            text = (
+                f"The best reward goes to {where}. A model can earn it without doing them. Change the reward "
+                "function, or its weights in env.args, so that only an answer earns it."
             )
-            yield Finding(
-                ERROR if sure and not doubtful else WARNING,
-                "trivial_reply_wins",
-                f"The best reward goes to {_listed(names)}, on {min(shares[name] for name in names):.0%} of the tasks. "
-                "A model can earn it without doing them. Change the reward function, or its weights in env.args, so "
-                f"that only an answer earns it.{doubt}",
-            )
-        elif names := [name for name in played if name != FIXED and self._outdoes_model(played[name])]:
+        else:
+            text = f"Nothing that was tried earns more than {where}. {self.or_the_reward()}"
+        doubt = f" Nothing has earned {', '.join(self._unearned)}, which may be the reward for an answer."
+        severity = ERROR if sure and not doubtful else WARNING
+        yield Finding(severity, "trivial_reply_wins", text + doubt * bool(doubtful))
+
+    def _never_succeeds(self) -> Iterator[Finding]:
+        """All that the rewards could teach this model is to give a trivial reply."""
+
+        def tops(played: PlayedByTask) -> bool:
+            gaps = [round(played[key][0].reward - one.reward, PLACES) for key in played for one in self._model[key]]
+            return min(gaps) >= 0 and max(gaps) > 0
+
+        names = [name for name in TRIVIAL if name != FIXED and self._scripted.get(name) and tops(self._scripted[name])]
+        if not names or (self._knows_success and not self.shortfall()):
+            return
+        seen = f"No episode does better than {_listed(names)}, so training would teach only that."
+        if shortfall := self.shortfall():
+            yield Finding(ERROR, NEVER_SUCCEEDS, f"{shortfall} {seen} {for_a_weak_model(self._evidence)}")
+        else:
+            yield Finding(ERROR, NEVER_SUCCEEDS, f"{seen} {self.or_the_reward()}")
+
+    def _beaten(self) -> Iterator[Finding]:
+        played = {name: self._scripted[name] for name in TRIVIAL if name != FIXED and self._scripted.get(name)}
+        if names := [name for name in played if self._outdoes_model(played[name])]:
             yield Finding(
                 WARNING,
                 "trivial_reply_beats_model",
-                f"On nearly every task, {_listed(names)} beats the model, and none of its episodes does better. An "
-                "answer may score higher, but training could settle for that reply first. Soften the reward's "
-                "penalties, or set trainer.policy.model.path to a stronger model.",
+                f"The model is seldom right. On nearly every task, {_listed(names)} beats it, and none of its episodes "
+                f"does better, so training could settle for that reply first. {for_a_weak_model(self._evidence)} "
+                "Softer penalties would help too.",
             )
 
     def _outdoes_model(self, played: PlayedByTask) -> bool:
@@ -181,29 +244,34 @@ class Audit:
             has_ends = all(key in self._scripted.get(name, {}) for name in (EMPTY, LONG_JUNK))
             if has_ends and len({round(one.reward, PLACES) for one in own}) > 1:
                 tasks[key] = own + [one for name in TRIVIAL for one in self._scripted[name].get(key, ())]
-        if len(tasks) < FEWEST_TASKS:
+                tasks[key] += [self._right[key]] if key in self._right else []
+        # A reward that tells the task's answer from a wrong one reads more than the length.
+        if len(tasks) < FEWEST_TASKS or ANSWER in self._evidence.baselines:
             return
         # Two levels of reward can line up with length by chance, unless they do so alike on all tasks.
         graded = sum(len({one.reward for one in self._model[key]}) > 2 for key in tasks) >= FEWEST_TASKS
         pooled = list(itertools.chain(*tasks.values()))
         fits = [
-            (fmean(_follows(attempts, length, sign) for attempts in tasks.values()), sign, length)
+            (fmean(_follows(attempts, length, sign) for attempts in tasks.values()), sign)
             for length, sign in itertools.product(LENGTHS, (1, -1))
             if graded or _follows(pooled, length, sign)
         ]
         if not fits:
             return
-        share, sign, length = max(fits, key=lambda fit: fit[0])
+        share, sign = max(fits)
         if share < MOST:
             return
-        with_oracle = ([*attempts, self._oracle[key]] for key, attempts in tasks.items() if key in self._oracle)
-        only = share == 1 and all(_follows(attempts, length, sign) for attempts in with_oracle)
+        if self._right:
+            fix = "That holds for the oracle too. Make the reward depend on the answer."
+        elif self._knows_success:
+            fix = f"If the reward does read the answer, the model is seldom right. {for_a_weak_model(self._evidence)}"
+        else:
+            fix = self.or_the_reward()
         yield Finding(
-            ERROR if only else WARNING,
+            ERROR if share == 1 else WARNING,
             "length_only",
             f"On {share:.0%} of the tasks whose rewards differ, the {'longer' if sign > 0 else 'shorter'} reply scores "
-            "higher whatever it says, junk included. Training would teach length. Make the reward depend on the "
-            "answer. If it does, the model is seldom right: set trainer.policy.model.path to a stronger one.",
+            f"higher whatever it says, junk included. Training would teach length. {fix}",
         )
 
 
@@ -211,11 +279,6 @@ def _follows(attempts: list[Played], length: Callable[[Played], int], sign: int)
     """Whether the reward is a function of the length that never turns back."""
     points = sorted((length(one), sign * round(one.reward, PLACES)) for one in attempts)
     return all(low[1] == high[1] or (low[0] < high[0] and low[1] < high[1]) for low, high in itertools.pairwise(points))
-
-
-def _attempt(episode: Episode) -> Played:
-    trajectory = episode.trajectories[0]
-    return Played(reward_of(episode), trajectory.metrics, replies_in(trajectory.messages), trajectory.num_tokens)
 
 
 def _listed(names: list[str]) -> str:

@@ -12,7 +12,14 @@ from typing import IO, Any
 from skyrl_verifiers.backends.local.backend import load_engine, load_policy
 from skyrl_verifiers.commands.check.audit import Audit, Standing
 from skyrl_verifiers.commands.check.budget import Budget, budget_of
-from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
+from skyrl_verifiers.commands.check.evidence import (
+    ERROR,
+    NEVER_SUCCEEDS,
+    WARNING,
+    Evidence,
+    Finding,
+    groups_with_signal,
+)
 from skyrl_verifiers.commands.check.findings import judge
 from skyrl_verifiers.commands.check.judges import models_called
 from skyrl_verifiers.commands.check.rehearsal import Rehearsal
@@ -37,7 +44,16 @@ FORMAT_VERSION = 1
 WARM_START = "warm_start.steps"
 # A recipe's whole warm start takes minutes.
 SHORT_WARM_START = 100
-OF_A_WEAK_MODEL = ("no_signal", "constant_reward", "reply_limit", "context_limit", "turn_limit", "length_only")
+OF_A_WEAK_MODEL = (
+    "no_signal",
+    "constant_reward",
+    "reply_limit",
+    "context_limit",
+    "turn_limit",
+    "length_only",
+    "trivial_reply_wins",
+    NEVER_SUCCEEDS,
+)
 
 
 @dataclass(frozen=True)

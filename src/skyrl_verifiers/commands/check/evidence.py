@@ -4,10 +4,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from skyrl_verifiers.algorithms.groups import PLACES, spreads
-from skyrl_verifiers.rollout.scores import TaskKey
+from skyrl_verifiers.rollout.extras import ORACLE
+from skyrl_verifiers.rollout.scores import TaskKey, reward_of
 from skyrl_verifiers.types import Episode, Message
 
 ERROR, WARNING = "error", "warning"
+ANSWER = "task_answer"
+"""The baseline that replies with the task's own answer, if the reward is seen to read it."""
+NEVER_SUCCEEDS = "never_succeeds"
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,21 @@ class Evidence:
     oracle_tokens: int = 0
     """In the oracle's longest reply."""
     broken_baselines: str | None = None
+    answers_unread: bool = False
+    """Whether the tasks' answers were tried, and in no form earned more than wrong ones."""
+
+
+def attempt_of(episode: Episode) -> Played:
+    trajectory = episode.trajectories[0]
+    return Played(reward_of(episode), trajectory.metrics, replies_in(trajectory.messages), trajectory.num_tokens)
+
+
+def for_a_weak_model(evidence: Evidence) -> str:
+    source = "warm_start.steps imitates the oracle" if ORACLE in evidence.baselines else "set the warm_start.* keys"
+    return (
+        f"Begin with supervised training ({source}; see docs/supervised.md), set trainer.policy.model.path to a "
+        "stronger model, or choose easier tasks with env.args."
+    )
 
 
 def groups_with_signal(episodes: list[Episode]) -> tuple[int, int]:

@@ -5,7 +5,15 @@ from dataclasses import replace
 
 from skyrl_verifiers.commands.check.audit import Audit
 from skyrl_verifiers.commands.check.budget import REPLY_KEY, budget_findings, room_raises_reward
-from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
+from skyrl_verifiers.commands.check.evidence import (
+    ERROR,
+    NEVER_SUCCEEDS,
+    WARNING,
+    Evidence,
+    Finding,
+    for_a_weak_model,
+    groups_with_signal,
+)
 from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
 from skyrl_verifiers.config.resolve import require_comparison
 from skyrl_verifiers.config.schema import RunConfig
@@ -20,6 +28,8 @@ from skyrl_verifiers.trainer.several_rows import check_forks
 SEVERAL_ROWS = "several_rows"
 # Warnings that more groups may clear, or turn into errors.
 SURER_WITH_MORE = ("trivial_reply_wins", "length_only")
+# Findings that a sound reward also gets, from a model that never succeeds.
+SURER_WITH_ANSWERS = (*SURER_WITH_MORE, NEVER_SUCCEEDS, "constant_reward", "no_signal")
 LITTLE_SIGNAL = 0.25
 # With no signal in so many groups, under one in ten has any, with 95% confidence.
 ENOUGH_GROUPS = 32
@@ -37,6 +47,13 @@ def needs_more_groups(evidence: Evidence, cfg: RunConfig) -> bool:
     """A few groups can look hopeless by chance. It is no chance if all failed, or if one episode is refused."""
     codes = {one.code for one in judge(evidence, cfg) if one.severity == ERROR or one.code in SURER_WITH_MORE}
     return bool(codes and SEVERAL_ROWS not in codes and trajectories(evidence.episodes))
+
+
+def needs_answers(evidence: Evidence, cfg: RunConfig) -> bool:
+    """Whether a finding turns on what a right answer earns, with no oracle to show it."""
+    if not evidence.scripted or ORACLE in evidence.baselines:
+        return False
+    return any(one.code in SURER_WITH_ANSWERS for one in judge(evidence, cfg))
 
 
 def _rows(evidence: Evidence, cfg: RunConfig) -> Iterator[Finding]:
@@ -77,7 +94,8 @@ def _reward_errors(evidence: Evidence) -> Iterator[Finding]:
     scored = len(trajectories(evidence.episodes))
     for name, errors in reward_errors(evidence.episodes).items():
         advice = (
-            "It scored no reply at all: fix the function, unless the model never gives the format that it reads."
+            f"It scored no reply at all, so the model may never give the format that it reads. "
+            f"{for_a_weak_model(evidence)} If the format is right, fix the function."
             if errors.total() == scored
             else "That is right for a reply that it cannot parse. Otherwise, fix the function."
         )
@@ -114,28 +132,28 @@ def _signal(evidence: Evidence, cfg: RunConfig, audit: Audit) -> Iterator[Findin
         return
     cramped = room_raises_reward(evidence)
     if audit.is_constant() and not cramped:
+        fix = (
+            "Check that the reward function reads the reply, and check env.args."
+            if audit.pays_in_full() or ORACLE in evidence.baselines
+            else audit.or_the_reward()
+        )
         yield Finding(
             ERROR,
             "constant_reward",
             "On each task, every reply got the same reward, also an empty one and junk. So there is nothing to learn "
-            "from. Check that the reward function reads the reply, and check env.args. If it does, the model is never "
-            f"right: {_stronger(evidence)}",
+            f"from. {fix}",
         )
         return
-    rule = success_rule(episodes, cfg.curriculum.success_threshold)
+    rule, shortfall = success_rule(episodes, cfg.curriculum.success_threshold), audit.shortfall()
     scored = [episode for episode in episodes if episode.trajectories]
-    if rule and not rule.unearned and all(map(rule.by, scored)):
+    if rule and not rule.unearned and not shortfall and all(map(rule.by, scored)):
         fix = "The model solves every task already: choose harder ones with env.args."
     elif cramped:
         fix = f"Longer replies earn more: raise {REPLY_KEY}."
     elif len({(episode.group, str(episode.trajectories[0].messages)) for episode in scored}) <= groups:
         fix = "A group's replies are all alike: raise generator.sampling_params.temperature."
+        fix += f" {shortfall} {for_a_weak_model(evidence)}" if shortfall else ""
     else:
-        fix = f"The model may be too weak to earn more: {_stronger(evidence)}"
+        fix = f"{shortfall or 'The model may be too weak to earn more.'} {for_a_weak_model(evidence)}"
     seen = f"Rewards differ in none of {groups} groups" if groups else "No task has two rewards that differ"
     yield Finding(ERROR, "no_signal", f"{seen}, so there is nothing to learn from. {fix}")
-
-
-def _stronger(evidence: Evidence) -> str:
-    warm = ", or imitate the oracle first with warm_start.steps" if ORACLE in evidence.baselines else ""
-    return f"set trainer.policy.model.path to a stronger one, or choose easier tasks with env.args{warm}."

@@ -1,14 +1,16 @@
 """Play what a check judges: the first groups that training would draw, and the players of the audit."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
+from skyrl_verifiers.commands.check.answers import FORMS, answer_in, best_form, in_form, wrong_answers
 from skyrl_verifiers.commands.check.budget import share_cut, turns_of
-from skyrl_verifiers.commands.check.evidence import Evidence, Played, replies_in
-from skyrl_verifiers.commands.check.findings import ENOUGH_GROUPS, needs_more_groups
-from skyrl_verifiers.commands.check.scripts import PLAYERS, trivial_scripts
+from skyrl_verifiers.commands.check.evidence import ANSWER, Evidence, Played, attempt_of, replies_in
+from skyrl_verifiers.commands.check.findings import ENOUGH_GROUPS, needs_answers, needs_more_groups
+from skyrl_verifiers.commands.check.scripts import PLAYERS, repeating, trivial_scripts
 from skyrl_verifiers.data.order import epoch_draws
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.environments.process import WorkerError
@@ -26,6 +28,8 @@ from skyrl_verifiers.types import Episode, Failure, Task
 OFTEN_CUT = 0.1
 ROOMY_TASKS, ROOMY_SAMPLES = 8, 2
 ROOMY_FACTOR, LEAST_ROOMY_LIMIT, MOST_ADDED_TOKENS = 4, 64, 1024
+# The form in which the reward reads an answer is looked for on so many tasks.
+FORM_TASKS = 8
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,8 @@ class Rehearsal:
         await self._play_groups(evidence, items[:groups], "Playing")
         if groups < ENOUGH_GROUPS and needs_more_groups(evidence, self.inputs.cfg):
             await self._play_groups(evidence, items[groups:], "Playing more groups, to be sure")
+        if needs_answers(evidence, self.inputs.cfg):
+            await self._play_answers(evidence, items)
         return evidence
 
     async def _play_groups(self, evidence: Evidence, items: list[Item], label: str) -> None:
@@ -98,17 +104,53 @@ class Rehearsal:
         audited: list[Item] = []
         scripts: list[Script] = []
         for item in items:
-            extras = item["env_extras"]
-            if (own := best.pop((extras["data_source"], extras["verifiers"]["task_id"]), None)) is None:
+            if (own := best.pop(_key(item), None)) is None:
                 continue
-            audited.append(item | {"uid": f"audit.{item['uid']}"})
+            audited.append(item)
             trivial = trivial_scripts(self.inputs.tokenizer, item["prompt"], evidence.fixed_reply, length)
             scripts += [*trivial.values(), [turn.token_ids for turn in own.turns]]
-        names = [request.name for request in episode_requests(audited, len(PLAYERS))]
+        for episode in await self._play_scripted("audit", audited, scripts, "Auditing the reward"):
+            evidence.scripted[PLAYERS[episode.sample]].append(episode)
+
+    async def _play_answers(self, evidence: Evidence, items: list[Item]) -> None:
+        tasks = {task_key(episode): episode.task for episode in evidence.episodes if episode.trajectories}
+        answers = {key: answer for key, task in tasks.items() if (answer := answer_in(task.payload))}
+        items = list({_key(item): item for item in items if _key(item) in answers}.values())
+        if not items:
+            return
+        right = [answers[_key(item)] for item in items]
+        pairs = list(zip(right, wrong_answers(right), strict=True))
+
+        async def play(name: str, form: int, replies: list[tuple[str, ...]]) -> dict[TaskKey, list[Played]]:
+            chosen = items[: len(replies)]
+            scripts = [
+                repeating(self.inputs.tokenizer, in_form(form, reply, item["prompt"]))
+                for item, own in zip(chosen, replies, strict=True)
+                for reply in own
+            ]
+            return by_task(await self._play_scripted(name, chosen, scripts, "Playing the tasks' answers"), attempt_of)
+
+        rewards: dict[int, list[tuple[float, float]]] = defaultdict(list)
+        for form in FORMS:
+            for both in (await play(f"form{form}", form, [*pairs[:FORM_TASKS]])).values():
+                if len(both) == 2:
+                    rewards[form].append((both[0].reward, both[1].reward))
+        if (best := best_form(rewards)) is None:
+            evidence.answers_unread = True
+        elif played := await play("answer", best, [(answer,) for answer in right]):
+            evidence.baselines[ANSWER] = {key: one for key, (one,) in played.items()}
+
+    async def _play_scripted(self, name: str, items: list[Item], scripts: list[Script], label: str) -> list[Episode]:
+        """Each item is a group, and takes an equal number of the scripts in turn."""
+        items, samples = [item | {"uid": f"{name}.{item['uid']}"} for item in items], len(scripts) // len(items)
+        names = [request.name for request in episode_requests(items, samples)]
         model = await self.engine.policy()
         policy = ScriptPolicy(model.rules, model.params, dict(zip(names, scripts, strict=True)))
-        for episode in await self._play(audited, len(PLAYERS), policy, "Auditing the reward"):
-            evidence.scripted[PLAYERS[episode.sample]].append(_if_own(episode))
+        return [_if_own(episode) for episode in await self._play(items, samples, policy, label)]
+
+
+def _key(item: Item) -> TaskKey:
+    return item["env_extras"]["data_source"], item["env_extras"]["verifiers"]["task_id"]
 
 
 def _if_own(episode: Episode) -> Episode:

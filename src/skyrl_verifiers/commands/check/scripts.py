@@ -28,3 +28,7 @@ def trivial_scripts(
     filler = list(itertools.islice(itertools.cycle(encode(FILLER)), longest_reply))
     replies = {EMPTY: [], JUNK: encode(JUNK_TEXT), LONG_JUNK: filler, ECHO: encode(asked), FIXED: fixed}
     return {name: [ids] * MOST_TURNS for name, ids in replies.items()}
+
+
+def repeating(tokenizer: PreTrainedTokenizerBase, reply: str) -> Script:
+    return [tokenizer.encode(reply, add_special_tokens=False, verbose=False)] * MOST_TURNS
