@@ -1,9 +1,11 @@
 """The projects in `skyrl_train/`, and the way from `skyvf` into their virtualenv."""
 
 import os
+import re
 import runpy
 import shutil
 import sys
+import sysconfig
 import tomllib
 from importlib.metadata import requires, version
 from urllib.parse import unquote
@@ -47,8 +49,11 @@ def test_the_lock_resolves_and_leaves_no_package_free(name):
 
 @pytest.mark.parametrize("name", runtime.PROJECTS)
 def test_a_runtime_pins_the_skyrl_and_torch_that_the_package_does(name):
-    ours = {line for line in requires("skyrl-verifiers") if line.startswith(("skyrl==", "torch=="))}
+    ours = set(re.findall(r"(?m)^(?:skyrl|torch)==\S+", (ROOT / "requirements.lock").read_text()))
     assert len(ours) == 2 and ours <= set(locked("fsdp" if name == "megatron" else name).split())
+    assert {str(pin.specifier) for pin in map(Requirement, requires("skyrl")) if pin.name == "torch"} >= {
+        line.removeprefix("torch") for line in ours if line.startswith("torch")
+    }
     assert Requirement(project(name)["project"]["dependencies"][1]).specifier == f"=={version('skyrl')}"
 
 
@@ -143,6 +148,14 @@ def test_setup_names_the_way_out_and_its_choice_is_remembered(fake_uv, skyvf, mo
     assert (runtime.choose(), runtime.choose("megatron")) == ("pypi", "megatron")
 
 
+def test_under_another_python_the_runtime_gets_the_one_that_its_wheels_are_for(fake_uv, skyvf, monkeypatch):
+    monkeypatch.setattr(sysconfig, "get_python_version", lambda: "3.13")
+    assert skyvf("gpu", "setup").returncode == 0
+    (words,) = fake_uv()
+    assert words[words.index("--python") + 1] == "3.12"
+    assert {project(name)["project"]["requires-python"] for name in runtime.PROJECTS} == {">=3.12,<3.13"}
+
+
 @pytest.fixture
 def gpu_host(fake_uv, tmp_path, monkeypatch):
     """Gives the machine one GPU, and no program but `nvidia-smi` unless it is to have its tools."""
@@ -170,7 +183,7 @@ def cuda_library(folder, version):
         ({"driver": "535.104.05"}, None, "driver is 535.104.05, and CUDA 13 needs 580"),
         ({"tools": False}, None, "neither gcc nor clang is on PATH"),
         ({}, "no-such-compiler", "CC=no-such-compiler is no program"),
-        ({}, "false", "python3.12-dev"),
+        ({}, "false", f"python{sysconfig.get_python_version()}-dev"),
     ],
 )
 def test_an_unfit_machine_is_refused_before_anything_is_installed(

@@ -1,11 +1,13 @@
-"""What this machine has for a GPU run. Nothing here imports torch or starts CUDA."""
+"""What this machine has: GPUs, libraries and Pythons. Nothing here imports torch or starts CUDA."""
 
+import ctypes
 import importlib.util
 import os
 import subprocess
 import sys
 from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
 
 QUERY = ("nvidia-smi", "--query-gpu=uuid,driver_version,compute_cap,name", "--format=csv,noheader")
 
@@ -58,3 +60,10 @@ def has_flash_attn_stand_in() -> bool:
     """Whether `flash_attn` is the one file of the PyPI-only runtime. The real package has an `__init__.py`."""
     spec = importlib.util.find_spec("flash_attn")
     return spec is not None and spec.origin is None
+
+
+def load_cpp_library_for_torch() -> None:
+    """Conda's torch needs conda's libstdc++. A wheel that is imported before it would load the system's older one."""
+    library = Path(sys.prefix, "lib/libstdc++.so.6")
+    if library.exists() and library.with_name("libtorch.so").exists():
+        ctypes.CDLL(library)
