@@ -7,7 +7,7 @@ something that nothing tops on any task, and the finding says that a model which
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 from skyrl_verifiers.algorithms.groups import PLACES
@@ -97,8 +97,10 @@ class Audit:
             found = list(self._winners()) or list(self._never_succeeds()) or list(self._beaten())
             yield from found
             # Wrong replies differ only in their penalties, so those of a sound reward may well follow the length.
-            if self._evidence.answers_unread or not any(one.code == NEVER_SUCCEEDS for one in found):
+            if not any(one.code == NEVER_SUCCEEDS for one in found):
                 yield from self._length()
+            elif self._evidence.answers_unread:
+                yield from (replace(one, severity=WARNING) for one in self._length())
 
     def shortfall(self) -> str | None:
         """In words, if a right answer is known and no episode of the model's earns as much."""
@@ -122,9 +124,13 @@ class Audit:
         )
 
     def pays_in_full(self, names: Iterable[str] = TRIVIAL) -> bool:
-        """Whether one of these replies, other than the model's own, mostly earns a full reward."""
+        """Whether one of these replies, other than the model's own, mostly earns a full reward or is a success."""
+
+        def is_full(one: Played) -> bool:
+            return one.reward >= FULL_REWARD or bool(self._declared and self._declared.met(one.reward, one.metrics))
+
         played = (self._scripted.get(name) for name in names if name != FIXED)
-        return any(median(one.reward for one, *_ in own.values()) >= FULL_REWARD for own in played if own)
+        return any(fmean(is_full(one) for one, *_ in own.values()) >= MOST for own in played if own)
 
     def is_constant(self) -> bool:
         """Whether, on each task, every player got one and the same reward."""
@@ -144,6 +150,10 @@ class Audit:
     def _wins(self, name: str, key: TaskKey, attempt: Played) -> bool:
         reward, rewards = round(attempt.reward, PLACES), self._rewards(key)
         if reward < max(rewards) or reward == min(rewards) != FULL_REWARD:
+            return False
+        # The model may be paid for a format that the task's answer lacks. A reply with both would earn more.
+        answer = self._evidence.baselines.get(ANSWER, {}).get(key)
+        if name == FIXED and answer and any(map(answer.metrics.get, self._unearned)):
             return False
         if key in self._right or (self._declared and self._declared.met(attempt.reward, attempt.metrics)):
             return True
@@ -192,7 +202,7 @@ class Audit:
         if not (names := sure or [name for name, share in shares.items() if share >= MOST]):
             return
         where = f"{_listed(names)}, on {min(shares[name] for name in names):.0%} of the tasks"
-        if self._knows_success or self._declared or self.pays_in_full(names):
+        if self._knows_success or self.pays_in_full(names):
             text = (
                 f"The best reward goes to {where}. A model can earn it without doing them. Change the reward "
                 "function, or its weights in env.args, so that only an answer earns it."
