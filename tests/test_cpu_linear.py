@@ -18,7 +18,7 @@ def outputs_and_gradients(layer, inputs):
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize(("processor", "replaced"), [("AMD EPYC 9R14", True), ("Intel Xeon 2.60GHz", False)])
 def test_a_layer_gives_the_same_values_and_gradients_on_each_make_of_processor(monkeypatch, processor, replaced, bias):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": processor})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": processor}, raising=False)
     torch.manual_seed(0)
     plain, inputs = torch.nn.Linear(256, 384, bias=bias), torch.randn(3, 5, 256)
     tuned = copy.deepcopy(plain)

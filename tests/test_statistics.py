@@ -84,3 +84,10 @@ def test_a_gain_is_taken_over_shared_tasks_and_says_when_it_could_be_noise():
     assert (found.better, found.worse, found.could_be_noise) == (7, 0, False)
     assert paired_gain({at: [0] for at in range(3)}, {at: [1] for at in range(3)}).could_be_noise
     assert paired_gain({1: [0]}, {2: [1]}) is None
+
+
+@pytest.mark.parametrize("tasks", [*range(2, 12), 100, 1001, 20_000])
+def test_the_interval_of_a_gain_is_students(tasks):
+    changes = np.random.default_rng(0).normal(size=tasks)
+    gain = paired_gain(dict.fromkeys(range(tasks), (0.0,)), dict(enumerate(changes[:, None].tolist())))
+    assert (gain.change.low, gain.change.high) == pytest.approx(stats.ttest_1samp(changes, 0).confidence_interval())

@@ -7,6 +7,10 @@ public names are imported on first use.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from skyrl_verifiers.machine import load_cpp_library_for_torch
+
+load_cpp_library_for_torch()
+
 if TYPE_CHECKING:
     from skyrl_verifiers.config.judge import JudgeOptions
     from skyrl_verifiers.config.rollout import RolloutOptions

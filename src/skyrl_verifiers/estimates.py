@@ -3,9 +3,8 @@
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, variance
-
-from scipy.special import stdtrit
+from functools import cache
+from statistics import NormalDist, fmean, variance
 
 CONFIDENCE = 0.95
 # If only five tasks changed, chance moves them all the same way one time in sixteen.
@@ -93,5 +92,24 @@ def _estimate(means: list[float], least: float, most: float) -> Estimate:
     return Estimate(mean, min(low, mean), max(high, mean), count)
 
 
+@cache
 def _quantile(count: int) -> float:
-    return float(stdtrit(count - 1, (1 + CONFIDENCE) / 2))
+    """Student's, by Newton's method, since SciPy would add 110 MB to the install for this one number.
+
+    With t = sqrt(freedom) * tan(angle), the angle's density is proportional to cos(angle) ** (freedom - 1).
+    """
+    freedom = count - 1
+    wanted = CONFIDENCE * _cosine_integral(freedom - 1, math.pi / 2)
+    angle = math.atan(NormalDist().inv_cdf((1 + CONFIDENCE) / 2) / math.sqrt(freedom))
+    for _ in range(8):
+        angle += (wanted - _cosine_integral(freedom - 1, angle)) / math.cos(angle) ** (freedom - 1)
+    return math.sqrt(freedom) * math.tan(angle)
+
+
+def _cosine_integral(power: int, end: float) -> float:
+    """Of cos(x) ** power, from 0 to `end`."""
+    sine, cosine = math.sin(end), math.cos(end)
+    total = sine if power % 2 else end
+    for step in range(2 + power % 2, power + 1, 2):
+        total = (cosine ** (step - 1) * sine + (step - 1) * total) / step
+    return total

@@ -9,6 +9,7 @@ from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.lacks import lack_in
 from skyrl_verifiers.environments.process import WorkerError, inspecting
+from skyrl_verifiers.environments.pythons import NoFittingPython
 from skyrl_verifiers.environments.releases import OF_ANOTHER_V1, V1, plausible_releases
 from skyrl_verifiers.environments.virtualenv import Package
 from skyrl_verifiers.errors import UserError
@@ -38,6 +39,9 @@ def fit(
                 advice = "Check the network, and install again."
                 raise UserError(f"A download for {release} failed. uv says:\n{error}\n{advice}") from error
             trials[release] = TrialResult(f"It cannot be installed. uv says: {' '.join(str(error).split())}")
+            continue
+        except NoFittingPython as error:
+            trials[release] = TrialResult(str(error))
             continue
         except WorkerError as error:
             if error.is_final or len(releases) == 1 or lack_in(error.cause):

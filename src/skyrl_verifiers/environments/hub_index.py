@@ -1,16 +1,16 @@
 """Read an environment's page on the Hub's package index, and choose a version as uv would."""
 
-import platform
 from contextlib import suppress
 from dataclasses import dataclass
 from html.parser import HTMLParser
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urljoin, urlsplit
 
-from packaging.specifiers import SpecifierSet
 from packaging.tags import sys_tags
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
+
+from skyrl_verifiers.environments.pythons import PYTHONS, allows
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Wheel:
 
 
 def wheels_on(url: str, page: str) -> list[Wheel]:
-    """Those that this Python can install."""
+    """Those that can be installed here, for a Python that workers run on."""
     wheels, supported = [], set(sys_tags())
     for link in _Links(page).links:
         with suppress(ValueError):  # It is not a wheel.
             address = urljoin(url, link.get("href") or "")
             _, version, _, tags = parse_wheel_filename(_file_name(address))
-            if tags & supported and platform.python_version() in SpecifierSet(link.get("data-requires-python") or ""):
+            if tags & supported and any(allows(link.get("data-requires-python") or "", one) for one in PYTHONS):
                 wheels.append(Wheel(address, version, "data-yanked" in link))
     return wheels
 

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
@@ -14,12 +16,14 @@ from uv import find_uv_bin
 from skyrl_verifiers.environments.environment import build_files_hash
 from skyrl_verifiers.environments.ids import EnvSource
 from skyrl_verifiers.environments.process import kill_group
+from skyrl_verifiers.environments.pythons import PYTHONS, find_python, is_too_new, newer_python
 from skyrl_verifiers.environments.releases import companions
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
 from skyrl_verifiers.names import normal_name
 
 LOCK_FILE = "requirements.lock"
+NEEDS_NEWER_PYTHON = re.compile(r"does\s+not\s+satisfy\s+Python([<>=!~].*?)\s+and\s", re.DOTALL)
 
 
 class UvError(UserError):
@@ -46,8 +50,19 @@ class Package:
     """The user's choice of Verifiers, if it must take the place of what any package requires."""
 
 
-def create_empty(build: Path) -> None:
-    _uv("venv", "--quiet", "--no-project", "--python", sys.executable, str(build / "venv"))
+def create_empty(build: Path, python: str = sys.executable) -> None:
+    _uv("venv", "--quiet", "--clear", "--no-project", "--python", python, str(build / "venv"))
+
+
+def _moved_to_older_python(build: Path, files: str) -> bool:
+    """Empty the virtualenv and give it an older Python, if the installed package with these files asks for one."""
+    for path in build.glob(f"venv/lib/*/site-packages/{files}"):
+        metadata = PathDistribution(path).metadata
+        needs = metadata.get("Requires-Python", "")
+        if is_too_new(path.parents[1].name.removeprefix("python"), needs):
+            create_empty(build, find_python(PYTHONS[0], f"{metadata['Name']} {metadata['Version']}", needs))
+            return True
+    return False
 
 
 def create(build: Path, source: EnvSource) -> Package:
@@ -61,7 +76,16 @@ def create(build: Path, source: EnvSource) -> Package:
     else:
         requirement, revision = source.id, ""
     # --refresh, since uv would otherwise reuse what it knew of a branch or of a folder's metadata.
-    _uv("pip", "install", "--no-deps", "--refresh", "-r", "-", *_target(build), stdin=requirement)
+    install = partial(_uv, "pip", "install", "--no-deps", "--refresh", "-r", "-", *_target(build), stdin=requirement)
+    try:
+        install()
+    except UvError as error:
+        if not (needs := NEEDS_NEWER_PYTHON.search(str(error))):
+            raise
+        create_empty(build, newer_python(source.id, "".join(needs[1].split())))
+        install()
+    if _moved_to_older_python(build, "*.dist-info"):
+        install()
     (distribution,) = (PathDistribution(path) for path in build.glob("venv/lib/*/site-packages/*.dist-info"))
     if source.kind == "git":
         origin = json.loads(distribution.read_text("direct_url.json") or "")
@@ -93,6 +117,8 @@ def complete(build: Path, package: Package, verifiers: str) -> None:
         options += ["--overrides", (build / "overrides.txt").as_uri()]  # uv splits a path at its spaces.
     _uv("pip", "compile", "-", *options, *_target(build), stdin="\n".join(requirements))
     sync(build)
+    if _moved_to_older_python(build, "verifiers-*.dist-info"):
+        complete(build, package, verifiers)
 
 
 def sync(build: Path) -> None:

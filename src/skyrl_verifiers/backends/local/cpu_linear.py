@@ -11,8 +11,8 @@ LEAST_WEIGHTS = 1 << 16
 
 
 def speed_up(model: torch.nn.Module) -> None:
-    # On Intel's own processors MKL is the faster.
-    intel = "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+    # On Intel's own processors MKL is the faster. Torch 2.10 cannot name the processor.
+    intel = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
     if platform.machine() == "x86_64" and torch.backends.mkldnn.is_available() and not intel:
         for module in model.modules():
             if type(module) is torch.nn.Linear and module.weight.numel() >= LEAST_WEIGHTS:

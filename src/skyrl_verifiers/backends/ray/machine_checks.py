@@ -81,5 +81,5 @@ def _compiler_faults() -> list[str]:
         return []
     return [
         f"vLLM needs to compile Python extensions, and {compiler} cannot:\n{trial.stderr.strip()[-500:]}\nInstall the "
-        "headers of C and of this Python (`apt install build-essential python3.12-dev`)."
+        f"headers of C and of this Python (`apt install build-essential python{sysconfig.get_python_version()}-dev`)."
     ]

@@ -7,6 +7,7 @@ import platform
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tomllib
 from importlib.metadata import distribution
 from pathlib import Path
@@ -23,6 +24,8 @@ PACKAGE = Path(__file__).parents[2]
 PROJECTS = {"fsdp": "skyrl_train", "pypi": "skyrl_train/pypi", "megatron": "skyrl_train/megatron"}
 VARIABLE = "SKYVF_RUNTIME"
 LOCK = "requirements.lock"
+PYTHON = "3.12"
+"""SkyRL builds its CUDA wheels for no other. uv finds it, or downloads it."""
 
 
 def missing_modules(strategy: str) -> list[str]:
@@ -54,7 +57,7 @@ def set_up(name: str, reporter: Reporter) -> Path:
     # The user's own UV_PROJECT_ENVIRONMENT would have uv replace the virtualenv that we are running in.
     variables = {**os.environ, "UV_PROJECT_ENVIRONMENT": str(_bin(name).parent)}
     variables.pop("VIRTUAL_ENV", None)
-    python = os.path.realpath(sys.executable)
+    python = os.path.realpath(sys.executable) if sysconfig.get_python_version() == PYTHON else PYTHON
     command = [find_uv_bin(), "sync", "--inexact", "--python", python, *pinning(project), *["--quiet"] * (not is_new)]
     if subprocess.run(command, cwd=project, env=variables, stdin=subprocess.DEVNULL, stdout=sys.stderr).returncode:
         other = f" If it cannot reach a site other than PyPI, set {VARIABLE}=pypi." if name == "fsdp" else ""

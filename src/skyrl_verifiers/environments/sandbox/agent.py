@@ -109,7 +109,8 @@ def _start(request: dict, streams: list[int], setup: dict) -> int:
         os.setsid()
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
-        os.closerange(3, 1 << 30)
+        # A Python that was built for an old glibc, as conda's is, tries each number of the range in turn.
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a command would too.
             signal.signal(number, signal.SIG_DFL)
         limits = {resource.RLIMIT_NPROC: setup["processes"], resource.RLIMIT_DATA: setup["memory"]}
