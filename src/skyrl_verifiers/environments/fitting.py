@@ -9,6 +9,7 @@ from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.lacks import lack_in
 from skyrl_verifiers.environments.process import WorkerError, inspecting
+from skyrl_verifiers.environments.pythons import NoFittingPython
 from skyrl_verifiers.environments.releases import OF_ANOTHER_V1, V1, plausible_releases, would_repeat
 from skyrl_verifiers.environments.virtualenv import Package
 from skyrl_verifiers.environments.writable import was_refused_beside_code
@@ -50,6 +51,10 @@ def fit(
             _stop_if_unreachable(environment.name, release, error)
             trials[release] = TrialResult(f"It cannot be installed. uv says: {' '.join(str(error).split())}")
             note = f"That release does not fit. {trials[release].problem}"
+            continue
+        except NoFittingPython as error:
+            trials[release] = TrialResult(str(error))
+            note = f"That release does not fit. {error}"
             continue
         except WorkerError as error:
             if cure := cure_for(environment, package, error.cause):
