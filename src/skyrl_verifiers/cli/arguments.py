@@ -2,7 +2,11 @@
 
 import argparse
 
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.secrets import redact
+
 ENV_HELP = "owner/name[@version] on the Hub, a bundled or installed name, a folder, a wheel or a git+ URL"
+TASKS_HELP = f"{ENV_HELP}; or a table: a CSV, TSV, JSONL or Parquet file, or hf:OWNER/NAME[:SUBSET]"
 
 
 class _Version(argparse.Action):
@@ -20,6 +24,11 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
+    init = _command(commands, "init", "commands:init", "write a small environment to start from")
+    init.add_argument("name", metavar="NAME", help="the new folder, which gives the environment its name")
+    text = "a question with one reply, a tool to call, or a model that rates replies (default: single-turn)"
+    init.add_argument("--template", choices=("single-turn", "tools", "judge"), default="single-turn", help=text)
+
     install = _command(commands, "install", "commands:install", "install an environment into its own virtualenv")
     install.add_argument("env_id", metavar="ENV_ID", help=ENV_HELP)
     add_install_flags(install)
@@ -28,7 +37,7 @@ def build_parser() -> argparse.ArgumentParser:
     envs.add_argument("--json", action="store_true", help="print a JSON list")
 
     prepare = _command(commands, "prepare", "commands:prepare", "export an environment's tasks to Parquet")
-    prepare.add_argument("env_id", metavar="ENV_ID", help=ENV_HELP)
+    prepare.add_argument("env_id", metavar="ENV_ID", help=TASKS_HELP)
     add_prepare_flags(prepare)
 
     train = _command(commands, "train", "train:train", "train a model, installing and preparing first if need be")
@@ -96,6 +105,16 @@ def add_prepare_flags(parser: argparse.ArgumentParser) -> None:
     flag("train-split", "NAME", "the split to train on")
     flag("eval-split", "NAME", "the split to validate on")
     flag("seed", "N", "chooses the held-out tasks (default: 0)", 0)
+    _add_table_flags(parser)
+
+
+def _add_table_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument_group("for a table").add_argument
+    flag("--reward", metavar="FILE", help="FILE.py or FILE.py:FUNCTION, or one of exact, number and choice")
+    flag("--prompt-column", metavar="NAME", help="the column that the model is shown (default: prompt)")
+    flag("--answer-column", metavar="NAME", help="the column with the right answer (default: answer)")
+    flag("--system-prompt", metavar="TEXT", help="instructions that go before every prompt")
+    flag("--validation", metavar="FILE", help="another table, or a dataset's split (default: hold some rows out)")
 
 
 def add_train_arguments(parser: argparse.ArgumentParser) -> None:
@@ -109,20 +128,31 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_settings(parser: argparse.ArgumentParser) -> argparse._MutuallyExclusiveGroup:
     parser.add_argument(
-        "words", nargs="*", metavar="ENV_ID key=value", help=f"{ENV_HELP}; then overrides of config keys"
+        "words", nargs="*", metavar="ENV_ID key=value", help=f"{TASKS_HELP}; then overrides of config keys"
     )
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--config-name", metavar="NAME", help="a bundled recipe")
     source.add_argument("--config", metavar="FILE", help="a YAML file of config keys")
+    _add_table_flags(parser)
     return source
 
 
 def parse(parser: argparse.ArgumentParser, argv: list[str] | None) -> argparse.Namespace:
-    """Overrides may stand before, between and after the flags, which argparse alone does not allow."""
+    """Overrides may stand before, between and after the flags, which argparse alone does not allow.
+
+    A table and its flags become words too, so that no command needs to know of them.
+    """
     args, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(args, "words") or any(word.startswith("-") for word in rest)):
         hint = ". Overrides are written key=value, without dashes" if hasattr(args, "words") else ""
         parser.error(f"unrecognized arguments: {' '.join(rest)}{hint}")
     if rest:
         args.words += rest
+    if hasattr(args, "words"):
+        from skyrl_verifiers.cli.tables import table_words
+
+        try:
+            args.words = table_words(args)
+        except UserError as error:
+            parser.exit(2, f"error: {redact(str(error))}\n")
     return args

@@ -11,14 +11,16 @@ from argcomplete.completers import DirectoriesCompleter, FilesCompleter
 from argcomplete.finders import action_is_greedy
 
 from skyrl_verifiers.config.groups import AUTO, CONF, RECIPE, group_options
+from skyrl_verifiers.config.table import BUILT_IN_REWARDS
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.names import bundled_folders
+from skyrl_verifiers.names import TABLE, bundled_folders
 
 # The schema imports torch, so docs/update_keys.py writes its keys down.
 KEY_LIST = CONF.with_name("keys.txt")
 FOLDER_KEYS = ("_dir", "path")
 FOLDER_METAVARS = ("DIR", "RUN_DIR", "NAME_OR_DIR")
+ENDINGS = ["whl", "csv", "tsv", "jsonl", "parquet"]
 
 
 def print_code(args: Namespace, terminal: object) -> None:
@@ -52,6 +54,8 @@ def _candidates(prefix: str, action: Action, parsed_args: Namespace, **_: object
         return _environments(prefix)
     if action.dest == "config_name":
         return group_options()[RECIPE]
+    if action.dest == "reward":
+        return [*BUILT_IN_REWARDS, *FilesCompleter(["py"])(prefix)]
     if action.dest == "runtime":
         from skyrl_verifiers.backends.ray.runtime import PROJECTS
 
@@ -77,7 +81,7 @@ def _environments(prefix: str) -> list[str]:
         for environment in Store().environments():
             names += [environment.id.partition("@")[0] if environment.kind == "hub" else environment.name]
     # With nothing typed, every folder here would drown the names.
-    return [*names, *(FilesCompleter(["whl"])(prefix) if prefix else ())]
+    return [*(name for name in names if name != TABLE), *(FilesCompleter(ENDINGS)(prefix) if prefix else ())]
 
 
 def _keys(prefix: str) -> list[str]:

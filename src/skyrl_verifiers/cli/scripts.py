@@ -7,9 +7,11 @@ import sys
 
 from skyrl_verifiers.cli import arguments, commands
 from skyrl_verifiers.cli.main import run_command
+from skyrl_verifiers.cli.tables import KEY
 from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.names import is_table
 
 # The reference, the critic and the engines follow the policy.
 GPU_KEY = "trainer.placement.policy_num_gpus_per_node"
@@ -48,7 +50,9 @@ def prepare(argv: list[str]) -> int:
 def run(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="run_verifiers.sh", allow_abbrev=False)
     arguments.add_train_arguments(parser)
-    args = arguments.parse(parser, argv)
+    # The flags of a table need it now.
+    table = [env_id] if is_table(env_id := os.environ.get("ENV_ID", "")) and _names_none(parser, argv) else []
+    args = arguments.parse(parser, [*argv, *table])
     args.again = ["skyrl_verifiers.cli.scripts", "run", *argv]
 
     def command(terminal: Terminal) -> None:
@@ -66,6 +70,12 @@ def run(argv: list[str]) -> int:
         train(args, terminal, [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in defaults.items()])
 
     return run_command(command)
+
+
+def _names_none(parser: argparse.ArgumentParser, argv: list[str]) -> bool:
+    args, rest = parser.parse_known_args(argv)
+    words = [*args.words, *rest]
+    return not args.resume and all(KEY.match(word) and not word.startswith(("env.id=", "env.mix=")) for word in words)
 
 
 def _run_defaults() -> dict[str, str]:

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,12 @@ from skyrl_verifiers.data.splits import (
     plan_splits,
 )
 from skyrl_verifiers.data.staleness import input_digests
+from skyrl_verifiers.data.table_files import plain_mistakes
 from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.process import Inspection, WorkerError, inspecting
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import sha256
-from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE
+from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, table_name, table_of
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.worker.keys import check_no_keys
 
@@ -62,11 +63,16 @@ def export(
     """
     check_no_keys(request.env_args)
     with (
+        plain_mistakes(environment.id),
         replacing_export(folder, reporter) as staging,
         ExitStack() as spools,
-        reporter.progress(f"Exporting {environment.name}") as advance,
+        reporter.progress(f"Exporting {_source_name(environment, request)}") as advance,
     ):
         return _Exporter(environment, request, staging, spools, reporter, advance).write(validation_only)
+
+
+def _source_name(environment: Environment, request: ExportRequest) -> str:
+    return table_name(environment.id, request.env_args) or environment.name
 
 
 @dataclass
@@ -109,6 +115,9 @@ class _Exporter:
 
     def _write_splits(self, validation_only: bool) -> dict[str, Any]:
         request, overlap = self.request, 0
+        if table_of(self.environment.id, request.env_args) and request.env_args.get("validation"):
+            # Only now does it have this split, so its argument cannot list it.
+            request = replace(request, eval_split=request.eval_split or "validation")
         with inspecting(self.environment, args=request.env_args) as worker:
             train, validation = plan_splits(worker.description.split, request)
             stream = self._stream(worker, train)
@@ -207,7 +216,7 @@ class _Exporter:
 
     def _write(self, name: str, tasks: Iterable[ExportedTask], split: Split, wanted: int = ALL) -> int:
         path = self.folder / name
-        rows = write_tasks(path, tasks, self.environment.id, self.environment.name, split.args)
+        rows = write_tasks(path, tasks, self.environment.id, _source_name(self.environment, self.request), split.args)
         self.files[name] = {"rows": rows, "sha256": sha256(path)}
         if 0 < rows < wanted:
             noun = "training task" if name == TRAIN_FILE else "validation task"

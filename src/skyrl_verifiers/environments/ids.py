@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
-from skyrl_verifiers.names import HUB_ID, bundled_folders, is_project, normal_name
+from skyrl_verifiers.names import HUB_ID, bundled_folders, is_project, is_table, normal_name
 
 Kind = Literal["bundled", "folder", "wheel", "git", "hub"]
 
@@ -28,6 +28,11 @@ def parse_source(text: str) -> EnvSource | None:
         raise UserError(f"{text[:80]!r} is not an environment id. {FORMS}")
     if text.startswith("git+"):
         return _git_source(text)
+    if is_table(text):
+        raise UserError(
+            f"'{text}' is a table, which needs no install. Run `skyvf train TABLE --reward reward.py`, or in a config "
+            "write {id: table, args: {path: TABLE, reward: reward.py}}."
+        )
     if bundled := bundled_folders().get(normal_name(text)):
         if is_project(absolute(text)) and absolute(text) != bundled.resolve():
             raise UserError(

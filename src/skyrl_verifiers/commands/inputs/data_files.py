@@ -19,7 +19,7 @@ from skyrl_verifiers.environments.install import ensure_installed
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import absolute, sha256
-from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, default_data_dir
+from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, default_data_dir, table_of
 from skyrl_verifiers.reporter import Reporter
 
 TRAIN_DATA, VAL_DATA = "data.train_data", "data.val_data"
@@ -84,15 +84,20 @@ def _find(member: Member, own: Path, reporter: Reporter, validation_only: bool =
     """
     environment = ensure_installed(Store(), member.id, reporter, member.args)
     member = replace(member, id=environment.id)
-    folder = absolute(member.data_dir) if member.data_dir else default_data_dir(environment.id, environment.name)
+    folder = absolute(member.data_dir or default_data_dir(environment.id, environment.name, member.args))
     manifest = read_manifest(folder)
     file = folder / (VALIDATION_FILE if validation_only else TRAIN_FILE)
     if manifest is None and file.exists() and not member.export_flags():  # Some other tool made it.
         _check_given_files([str(file)], member, reporter)
         return member, folder
     prepared = manifest.request if manifest and manifest.environment["id"] == environment.id else ExportRequest()
-    wanted = replace(prepared, env_args=overlay(prepared.env_args, member.args), **member.export_flags())
-    if reason := _why_not(folder, manifest, environment, wanted):
+    # A flag that a table's command leaves out, such as a system prompt, must not come back from an earlier command.
+    table = table_of(environment.id, member.args)
+    args = member.args if table else overlay(prepared.env_args, member.args)
+    wanted = replace(prepared, env_args=args, **member.export_flags())
+    if table and manifest is None:
+        pass  # A table is edited too often for its tasks to be worth keeping outside the run.
+    elif reason := _why_not(folder, manifest, environment, wanted):
         reporter.note(f"{reason}, so this run exports its own.")
     elif manifest:
         _check_unchanged(folder, manifest)

@@ -1,0 +1,3 @@
+from table.taskset import TableTaskset
+
+__all__ = ["TableTaskset"]
