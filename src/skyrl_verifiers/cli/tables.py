@@ -8,6 +8,7 @@ from dataclasses import fields
 from skyrl_verifiers.config.table import TableFlags, as_overrides, table_environment
 from skyrl_verifiers.data.table_files import check_table
 from skyrl_verifiers.files import absolute
+from skyrl_verifiers.names import is_table
 
 # As in `settings.split_words`, which imports too much for this.
 KEY = re.compile(r"\s*\+{0,2}([\w.-]*)\s*=")
@@ -24,9 +25,11 @@ def table_words(args: Namespace) -> list[str]:
         return list(args.words)
     given = names[0] if names else None
     model = getattr(args, "model", None)
-    of_run = given is not None and not model and _is_run(given)
+    of_run = given is not None and not is_table(given) and _is_run(given)
     env_id, table = table_environment(None if of_run else given, flags_of(args))
-    has_more = args.config or (model and _is_run(model)) or any(key[1].startswith(("env.args", "data.")) for key in keys)
+    has_more = (
+        args.config or (model and _is_run(model)) or any(key[1].startswith(("env.args", "data.")) for key in keys)
+    )
     if "path" in table and not has_more:
         check_table(table)
     return [*filter(None, [env_id or given]), *as_overrides(table), *(key.string for key in keys)]

@@ -95,7 +95,9 @@ def _located(table: str) -> str:
     if not table.startswith(HUGGING_FACE):
         return str(_existing(table, "Check the path."))
     if not DATASET.fullmatch(table):
-        raise UserError(f"'{table}' names no dataset. Write {HUGGING_FACE}OWNER/NAME or {HUGGING_FACE}OWNER/NAME:SUBSET.")
+        raise UserError(
+            f"'{table}' names no dataset. Write {HUGGING_FACE}OWNER/NAME or {HUGGING_FACE}OWNER/NAME:SUBSET."
+        )
     return table
 
 

@@ -64,7 +64,9 @@ def edits_since(digests: dict[str, str]) -> list[str]:
     """A sentence for each file of `table_digests` that has changed."""
     changed = [name for name, digest in digests.items() if not Path(name).is_file() or sha256(Path(name)) != digest]
     rewards, tasks = "so its rewards may have too", "which goes on with the rows that it began with"
-    return [f"{name} has changed since this run began, {rewards if name.endswith('.py') else tasks}." for name in changed]
+    return [
+        f"{name} has changed since this run began, {rewards if name.endswith('.py') else tasks}." for name in changed
+    ]
 
 
 def _files(args: dict[str, Any]) -> list[Path]:
