@@ -52,11 +52,12 @@ def derive(settings: Settings) -> Values:
 
 
 def _paths(config: Derivation) -> None:
-    name = likely_name(config["env.id"]) if config["env.id"] else "mix" if config["env.mix"] else "run"
+    args = config["env.args"]
+    name = likely_name(config["env.id"], args) if config["env.id"] else "mix" if config["env.mix"] else "run"
     label = config.values.get("trainer.run_name", name).replace("/", "-")
     config.fill("run_dir", f"runs/{label}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
     run_dir = absolute(config["run_dir"])
-    config.fill("env.data_dir", str(default_data_dir(config["env.id"] or name, name)))
+    config.fill("env.data_dir", str(default_data_dir(config["env.id"] or name, name, args)))
     config.fill("trainer.run_name", run_dir.name)
     config.fill("environment.env_class", name)
     for key, folder in IN_RUN_FOLDER.items():

@@ -79,7 +79,7 @@ def _member(where: str, entry: Any) -> Member:
         raise UserError(f"{where} is wrong ({problems}). Write it as {{id: ENV_ID, weight: 2}}.") from error
     if not 0 < member.weight < math.inf:
         raise UserError(f"{where} has the weight {member.weight:g}. Give a positive number, or take the entry out.")
-    name = member.name or likely_name(member.id)
+    name = member.name or likely_name(member.id, member.args)
     if not NAME.fullmatch(name) or name == "all":
         raise UserError(f"{where} cannot be called '{name}'. Give it another name, of letters, digits, '-' and '_'.")
     ExportRequest(member.args, **member.export_flags())  # Refuses wrong sizes.

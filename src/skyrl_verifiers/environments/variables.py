@@ -9,6 +9,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
+from skyrl_verifiers.config.table import python_files, reward_paths
 from skyrl_verifiers.environments.access import environment_folders
 from skyrl_verifiers.environments.environment import Environment, source_files
 from skyrl_verifiers.worker.keys import key_variables
@@ -57,7 +58,9 @@ def passed_variables(environment: Environment, args: dict[str, Any]) -> dict[str
 
 
 def code_and_arguments(environment: Environment, args: dict[str, Any]) -> str:
-    return "\n".join([json.dumps(args), *(file.read_text(errors="replace") for file in _code_files(environment))])
+    rewards = [file for path in reward_paths(environment.id, args) for file in python_files(path)]
+    files = [*_code_files(environment), *rewards]
+    return "\n".join([json.dumps(args), *(file.read_text(errors="replace") for file in files)])
 
 
 def all_variables() -> dict[str, str]:

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.data.identity import Overlap
+from skyrl_verifiers.data.table_files import table_digests
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.types import Task
 
@@ -50,4 +51,5 @@ class RunInputs:
             "written": sorted(self.settings.written),
             **self.data.record(),
             "environments": self.environments,
+            "table_files": table_digests(self.data.one_of_each_environment()),
         }

@@ -8,6 +8,7 @@ from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
 from skyrl_verifiers.config.derive import BATCH, derive
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import RENDERER, Settings, parse_overrides
+from skyrl_verifiers.data.table_files import edits_since
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.folder import RunFolder
@@ -82,4 +83,6 @@ def resumed_run_inputs(settings: Settings, start: dict[str, Any], reporter: Repo
     for name, fingerprint in inputs.environments.items():
         if fingerprint != start["environments"].get(name):
             reporter.warn(f"{name} has changed since this run began, so its rewards may have too.")
+    for edit in edits_since(start.get("table_files", {})):
+        reporter.warn(edit)
     return inputs
