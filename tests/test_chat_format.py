@@ -471,7 +471,7 @@ def test_with_thinking_switched_off_a_reply_is_its_text(model, family):
 @EVERY_FORMAT
 def test_the_warm_start_teaches_replies_that_read_back(model, family):
     model = model(family)
-    ids = model.chat.reply_ids("Go left.")
+    ids = model.chat.writer.ids(Reply("Go left."))
     assert model.read(ids).content == "Go left."
     assert [token for token in ids if token in model.chat.stop_ids] == ids[-1:]
 

@@ -1,7 +1,7 @@
 """The model from scratch, and supervised steps on an oracle's episodes."""
 
+import asyncio
 import random
-from functools import partial
 
 import pytest
 import torch
@@ -13,12 +13,14 @@ from sokoban.taskset import SokobanTaskset
 from support.packages import assert_refused
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from skyrl_verifiers.backends.lesson import Lesson
 from skyrl_verifiers.backends.local.network import Compute, LanguageModel
+from skyrl_verifiers.backends.local.supervised import fit
+from skyrl_verifiers.commands.warm_start.rows import Transcriber
 from skyrl_verifiers.commands.warm_start.scratch import save_scratch_model
-from skyrl_verifiers.commands.warm_start.supervised import chat_rows, fit
-from skyrl_verifiers.config.warm_start import ScratchOptions, WarmStartOptions
+from skyrl_verifiers.config.warm_start import ScratchOptions
 from skyrl_verifiers.rollout.chat.format import chat_format
-from skyrl_verifiers.types import Row
+from skyrl_verifiers.types import Branch, Row
 
 TASKS = SokobanTaskset(SokobanConfig(num_train=100))
 CHATS = [TASKS.play_baseline("oracle", task, random.Random(0))["messages"] for task in TASKS]
@@ -51,7 +53,11 @@ def test_instructions_cost_a_token_and_each_cell_keeps_its_place(fitted):
 def test_only_the_replies_and_their_ends_are_trained(request, which, append_only):
     tokenizer = request.getfixturevalue(which)
     chat = next(chat for chat in CHATS if len(chat) == 5)
-    rows = partial(chat_rows, chat_format(tokenizer, None, {}), append_only=append_only)
+
+    def rows(messages, max_turns=None):
+        transcriber = Transcriber(chat_format(tokenizer, None, {}), append_only, max_turns)
+        return asyncio.run(transcriber.rows(Branch(messages, None, list(range(2, len(messages), 2)))))
+
     (row,) = rows(chat)
     assert rows(chat, max_turns=1) == rows(chat[:3])
     trained = [token for token, bit in zip(row.response_ids, row.loss_mask, strict=True) if bit]
@@ -71,7 +77,7 @@ def test_the_loss_is_the_mean_cross_entropy_of_the_trained_tokens(scratch, share
         labels = [-100] * len(prompt) + [token if bit else -100 for token, bit in zip(response, mask, strict=True)]
         total += model(torch.tensor([prompt + response]), labels=torch.tensor([labels])).loss.item() * sum(mask)
     policy = LanguageModel(model, Compute(torch.device("cpu"), False, 64))
-    first, *_, last = fit(policy, [[row] for row in rows], WarmStartOptions(20, 4, 0.01), seed=0)
+    first, *_, last = fit(policy, Lesson([[row] for row in rows], 20, 4, 0.01, seed=0))
     assert first == pytest.approx(total / sum(sum(row.loss_mask) for row in rows), rel=1e-5)
     assert last < first / 2
 

@@ -1,11 +1,13 @@
 """A backend is where a run's models live: the engine that samples, and the workers that train."""
 
 import pkgutil
+from collections.abc import Generator
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
 
+from skyrl_verifiers.backends.lesson import Lesson
 from skyrl_verifiers.config.registry import BACKENDS
 from skyrl_verifiers.rollout.generator import VerifiersGenerator
 from skyrl_verifiers.rollout.pool import WorkerPlacement
@@ -24,6 +26,15 @@ class Backend:
 
     def check(self) -> None:
         """Refuse now whatever `started` would refuse, before work that a refusal would waste."""
+
+    def imitate(self, lesson: Lesson, folder: Path) -> Generator[float]:
+        """The warm start, before `started`. Yield each update's loss a token, and then save a whole model in `folder`.
+
+        By default it runs on one device.
+        """
+        from skyrl_verifiers.backends.local.supervised import imitate_locally  # That backend imports this module.
+
+        return imitate_locally(self.run.inputs.cfg, lesson, folder)
 
     def started(self, loggers: Loggers) -> AbstractContextManager[str]:
         """In the block, `trainer` has its engine and its models. It gives where they are, such as "8 GPUs"."""

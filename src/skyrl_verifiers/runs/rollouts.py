@@ -14,7 +14,7 @@ from skyrl_verifiers.data.schema import VERSION_KEY
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import replacing
 from skyrl_verifiers.secrets import Redactor
-from skyrl_verifiers.types import Episode
+from skyrl_verifiers.types import Branch, Episode
 
 FORMAT_VERSION = 1
 SCHEMA = pa.schema(
@@ -37,6 +37,7 @@ SCHEMA = pa.schema(
         "traceback": pa.string(),
         "retried": pa.string(),
         "reward_errors": pa.string(),
+        "branches": pa.string(),
     },
     metadata={VERSION_KEY: str(FORMAT_VERSION)},
 )
@@ -99,6 +100,15 @@ def task_of(row: dict[str, Any]) -> tuple[str, str, str]:
     return row["data_source"], row["task_id"], row["seat"] or ""
 
 
+def branches_of(row: dict[str, Any]) -> list[Branch]:
+    messages = json.loads(row["messages"])
+    if stored := json.loads(row.get("branches") or "[]"):
+        return [Branch(**one | {"messages": one["messages"] or messages}) for one in stored]
+    # A file without that column has neither tools nor earlier branches. Any example replies come before the policy's.
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    return [Branch(messages, None, replies[-row["num_turns"] :])]
+
+
 def _path(folder: Path, step: int, phase: str) -> Path:
     return folder / f"step-{step:06d}-{phase}.parquet"
 
@@ -137,4 +147,11 @@ def _rows(episode: Episode, redactor: Redactor) -> Iterator[dict[str, Any]]:
             "metrics": json.dumps(trajectory.metrics),
             "messages": as_json(trajectory.messages),
             "reward_errors": as_json(trajectory.reward_errors),
+            # The last one's messages have a column of their own.
+            "branches": as_json(
+                [
+                    vars(one) | ({"messages": None} if one is trajectory.branches[-1] else {})
+                    for one in trajectory.branches
+                ]
+            ),
         }

@@ -5,7 +5,7 @@ and the lock on the run folder work as they do on the local backend.
 """
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from skyrl.train.trainer import RayPPOTrainer
 from skyrl.train.utils.deadline import StepTimeoutError
 
 from skyrl_verifiers.backends.base import Backend
+from skyrl_verifiers.backends.lesson import Lesson
 from skyrl_verifiers.backends.ray import cluster, fsdp_workers, job_secrets, preflight, server_patches
 from skyrl_verifiers.backends.ray.cluster_pool import worker_placement
 from skyrl_verifiers.backends.ray.experiment import VerifiersExperiment
@@ -29,6 +30,7 @@ from skyrl_verifiers.backends.ray.internals import (
     stop_router,
 )
 from skyrl_verifiers.backends.ray.references import References
+from skyrl_verifiers.backends.ray.supervised import imitate_on_ranks
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.errors import RunError, count, describe
 from skyrl_verifiers.rollout.pool import WorkerPlacement
@@ -55,6 +57,18 @@ class RayBackend(Backend):
     def check(self) -> None:
         with self._checked():
             pass
+
+    def imitate(self, lesson: Lesson, folder: Path) -> Generator[float]:
+        """In a Ray job of its own, whose end frees the GPUs for the engines."""
+        self.run.log_to_file()
+        with self._connected():
+            try:
+                yield from imitate_on_ranks(self._cfg, self.run.inputs.tokenizer, lesson, folder)
+            except RunError:
+                raise
+            except RuntimeError as error:  # SkyRL's, when GPUs do not come in time.
+                logger.exception("The warm start's workers failed.")
+                raise RunError(self._explain(error)) from error
 
     @contextmanager
     def started(self, loggers: Loggers) -> Iterator[str]:
@@ -123,19 +137,24 @@ class RayBackend(Backend):
     def _checked(self) -> Iterator[WorkerPlacement]:
         """A Ray that can take the run, and where environments run on it. No GPU is claimed yet."""
         cfg, run = self._cfg, self.run
+        with run.reporter.progress("Checking the engine's arguments"):
+            preflight.check_engine(cfg)
+        with self._connected():
+            with run.reporter.progress("Checking the nodes and the environment"):
+                preflight.check_nodes(cfg, run.folder)
+                workers = worker_placement(cfg.gpu)
+                preflight.play_scripted(run.inputs, run.worker_log, workers)
+            yield workers
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
         try:
             with ExitStack() as stack:
-                with run.reporter.progress("Checking the engine's arguments"):
-                    preflight.check_engine(cfg)
                 self._redact_logs()  # Those of a run that was killed.
                 stack.callback(self._redact_logs)
-                with run.reporter.progress("Starting Ray"):
-                    stack.enter_context(cluster.connected(cfg))
-                with run.reporter.progress("Checking the nodes and the environment"):
-                    preflight.check_nodes(cfg, run.folder)
-                    workers = worker_placement(cfg.gpu)
-                    preflight.play_scripted(run.inputs, run.worker_log, workers)
-                yield workers
+                with self.run.reporter.progress("Starting Ray"):
+                    stack.enter_context(cluster.connected(self._cfg))
+                yield
         except (RayError, aiohttp.ClientError, InferenceServerTimeoutError, StepTimeoutError) as error:
             logger.exception("A worker or an engine failed.")
             raise RunError(self._explain(error)) from error

@@ -11,6 +11,7 @@ from skyrl_verifiers.commands.evaluate.request import Request, without_files
 from skyrl_verifiers.commands.inputs.data import Side, Silent, fitting, read_side
 from skyrl_verifiers.commands.inputs.data_files import with_data_paths
 from skyrl_verifiers.commands.inputs.resume import stored_settings
+from skyrl_verifiers.commands.warm_start.record import imitated_tasks
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.data.folder import files_at_start, with_earlier
@@ -82,6 +83,7 @@ def _trained_on(tasks: TaskDataset, run: RunFolder, own: bool, reporter: Reporte
     """Also the tasks that the run trained on under another id, as other metadata or another system prompt gives."""
     files = [file for file in list_rollouts(run.rollouts) if file.phase == "train"]
     found = {row["task_id"] for file in files for _, row in file.rows(["task_id"])}
+    found |= imitated_tasks(run)
     start, unseen = run.read_start(), set(found)
     cfg = resolve(stored_settings(run, start))
     single_turn = partial(is_single_turn, cfg.data.train_data, reporter)

@@ -14,6 +14,7 @@ from skyrl_verifiers.rollout.chat.reading import Reader, Reply
 from skyrl_verifiers.rollout.chat.syntax import SYNTAXES, TAGS, THINK_TAGS
 from skyrl_verifiers.rollout.chat.template import MARK, PREFILLED, REPLIED, Template, UnfitChat
 from skyrl_verifiers.rollout.chat.tool_calls import ToolCall, Tools, as_plain_chat, with_parsed_arguments
+from skyrl_verifiers.rollout.chat.writing import Writer
 from skyrl_verifiers.types import Message, Turn
 
 __all__ = ["OWN_REPLY", "ChatFormat", "Reply", "Tools", "UnfitChat", "chat_format"]
@@ -113,19 +114,13 @@ class ChatFormat:
     def without_end(self, ids: list[int]) -> list[int]:
         return ids[:-1] if ids and ids[-1] in self.stop_ids else ids
 
-    def reply_ids(self, text: str) -> list[int]:
-        """What the policy would sample to give this text, with no thought before it."""
-        template = self._template
-        begun = template.opening.removeprefix(template.header)
-        if template.lead.startswith(begun):
-            lead = template.lead.removeprefix(begun)
-        else:
-            lead = "</think>" if begun.rstrip().endswith("<think>") else ""
+    @cached_property
+    def writer(self) -> Writer:
         end = self._closing_id
         if end is None:  # Then a reply ends with the token that opens the user's turn.
             after = self.render([{"role": role, "content": REPLIED} for role in ("user", "assistant", "user")], None)
             end = next((token for token in reversed(after) if token in self.stop_ids), self.stop_ids[0])
-        return [*self._control.encode(lead + self._control.shield(text, TAGS)), end]
+        return Writer(self._template, self._syntax, self._control, self.stop_ids, end)
 
     def _prompt(self, messages: list[Message], tools: Tools, shown_from: int) -> str:
         messages, tools = list(map(self._shielded, with_parsed_arguments(messages))), self._control.shield(tools)

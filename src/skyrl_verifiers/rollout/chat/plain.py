@@ -17,6 +17,7 @@ class PlainText:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, control: ControlTokens) -> None:
         self._control = control
         self.stop_ids = sorted({tokenizer.eos_token_id, *declared_ends(tokenizer.name_or_path)} - {None})
+        self._end = tokenizer.eos_token_id
         self._hidden = {
             number for number, token in control.tokens.items() if token.special and token.content not in TAGS
         }
@@ -40,6 +41,10 @@ class PlainText:
     def parse(self, turn: Turn) -> str:
         ids = [token for token in turn.token_ids if token not in self._hidden and token not in self.stop_ids]
         return self._control.decode(self._anchor + ids).removeprefix(self._control.decode(self._anchor))
+
+    def reply_ids(self, text: str) -> list[int]:
+        """What the policy would sample to give this text, and then to stop."""
+        return [*self._going_on(text), self._end]
 
     def _going_on(self, text: str) -> list[int]:
         for anchor in ANCHORS:

@@ -39,6 +39,8 @@ class Syntax:
     """Tokens that end a reply, besides the one with which the template closes it."""
     resumes_after: str | None = None
     """What a prompt ends with when a reply goes on after a tool's result, with no new header."""
+    lay_out: Callable[[str, str, str], str] | None = None
+    """Joins a reply's thought, text and calls, where the template does not write them all as the model does."""
 
 
 def _tagged_arguments(name: str, argument: str, end: str) -> Field:
@@ -72,6 +74,17 @@ LLAMA = Syntax(
     ends=("<|eom_id|>",),
 )
 _START = r"(?:<\|start\|>assistant)?"
+
+
+def _in_channels(thought: str, text: str, calls: str) -> str:
+    parts = [f"<|channel|>analysis<|message|>{thought}"] if thought else []
+    if calls:
+        parts += [f"<|channel|>commentary<|message|>{text}", calls] if text else [calls]
+    else:
+        parts.append(f"<|channel|>final<|message|>{text}")
+    return "<|end|><|start|>assistant".join(parts)
+
+
 HARMONY = Syntax(
     # The recipient comes before the channel or after it.
     call={"open_pattern": r"(?:\A|<\|start\|>assistant)\s*(?=(?:<\|channel\|>\w+\s+)?to=)"},
@@ -88,6 +101,7 @@ HARMONY = Syntax(
     thinks=True,
     markup=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
     ends=("<|call|>",),
+    lay_out=_in_channels,
 )
 # Strings are matched only so that they are passed over.
 _BARE = re.compile(
@@ -114,6 +128,10 @@ def _keep_turn_open(prompt: str) -> str:
     return _CLOSED_EARLY.sub(r"\g<start>\g<thought>\g<text>", prompt)
 
 
+def _thought_first(thought: str, text: str, calls: str) -> str:
+    return (f"<|channel>thought\n{thought}\n<channel|>" if thought else "") + text + calls
+
+
 GEMMA_4 = Syntax(
     call={"open": "<|tool_call>", "close": "<tool_call|>"},
     function={
@@ -129,6 +147,7 @@ GEMMA_4 = Syntax(
     markup=("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>"),
     ends=("<|tool_response>",),
     resumes_after="<tool_response|>",
+    lay_out=_thought_first,
 )
 
 # The values of rollout.renderer. A run stores its name, so a name must keep its meaning.

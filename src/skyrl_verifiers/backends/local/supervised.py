@@ -1,65 +1,51 @@
-"""Teach a model to imitate chats, with SkyRL's cross-entropy loss on the replies."""
+"""The warm start on one device, with SkyRL's cross-entropy loss on the replies."""
 
-from collections.abc import Iterator
-from random import Random
+import gc
+from collections.abc import Generator, Iterator
+from pathlib import Path
 
 import torch
 from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, PolicyLossType
 from transformers import get_scheduler
 
+from skyrl_verifiers.backends.lesson import BETAS, MAX_GRAD_NORM, WEIGHT_DECAY, Lesson, require_finite
+from skyrl_verifiers.backends.local.backend import load_policy
 from skyrl_verifiers.backends.local.network import LanguageModel
-from skyrl_verifiers.config.warm_start import WarmStartOptions
-from skyrl_verifiers.errors import RunError
-from skyrl_verifiers.rollout.chat.format import ChatFormat
-from skyrl_verifiers.rollout.rows import turns_to_rows
-from skyrl_verifiers.types import Message, Row, Turn
+from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.types import Row
 
-WARM_UP_SHARE, BETAS, MAX_GRAD_NORM = 0.05, (0.9, 0.98), 1.0
 # A padded pass takes no row that is this many times as long as its shortest.
 MOST_PADDING = 1.5
 
 
-def chat_rows(chat: ChatFormat, messages: list[Message], append_only: bool, max_turns: int | None = None) -> list[Row]:
-    """The rows that a chat would get if the policy had sampled its replies through the gateway."""
-    turns: list[Turn] = []
-    known = 0
-    replies = [(index, message) for index, message in enumerate(messages) if message["role"] == "assistant"]
-    for index, message in replies[:max_turns]:
-        prompt = None
-        if turns and append_only:
-            prompt = chat.extend(turns[-1], messages[:known], messages[known:index], None)
-        ids = chat.reply_ids(message["content"])
-        turns.append(Turn.of(prompt or chat.render(messages[:index], None), ids, [0.0] * len(ids), "stop"))
-        known = index + 1
-    return turns_to_rows(turns)
+def imitate_locally(cfg: RunConfig, lesson: Lesson, folder: Path) -> Generator[float]:
+    policy = load_policy(cfg)
+    policy.set_checkpointing(cfg.trainer.gradient_checkpointing and lesson.longest_row > cfg.local.pack_tokens)
+    yield from fit(policy, lesson)
+    policy.export(folder)
+    del policy
+    gc.collect()
+    torch.cuda.empty_cache()  # The run's own models are about to need the device.
 
 
-def fit(policy: LanguageModel, episodes: list[list[Row]], options: WarmStartOptions, seed: int) -> Iterator[float]:
+def fit(policy: LanguageModel, lesson: Lesson) -> Iterator[float]:
     """Take the updates one by one, and yield each one's loss a token."""
     weights = [weight for weight in policy.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, lr=options.lr, betas=BETAS, fused=True)
-    scheduler = get_scheduler("linear", optimizer, int(WARM_UP_SHARE * options.steps), options.steps)
+    optimizer = torch.optim.AdamW(weights, lr=lesson.lr, betas=BETAS, weight_decay=WEIGHT_DECAY, fused=True)
+    scheduler = get_scheduler("linear", optimizer, lesson.warm_up_steps, lesson.steps)
     cross_entropy = PolicyLossRegistry.get(PolicyLossType.CROSS_ENTROPY)
-    order = _epochs(episodes, Random(seed))
     policy.train()
-    for step in range(1, options.steps + 1):
-        rows = [row for _ in range(options.batch_size) for row in next(order)]
+    for step, rows in enumerate(lesson.batches(), 1):
         num_tokens, total = sum(sum(row.loss_mask) for row in rows), 0.0
         for logprobs in _trained_logprobs(policy, rows):
             loss = cross_entropy(logprobs, None, None, None)[0] / num_tokens
             loss.backward()
             total += loss.item()
-        if not torch.nn.utils.clip_grad_norm_(weights, MAX_GRAD_NORM).isfinite():
-            raise RunError(f"The warm start's gradient is not finite at step {step}. Lower warm_start.lr.")
+        require_finite(torch.nn.utils.clip_grad_norm_(weights, MAX_GRAD_NORM).item(), step)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
         yield total
-
-
-def _epochs(episodes: list[list[Row]], rng: Random) -> Iterator[list[Row]]:
-    while True:
-        yield from rng.sample(episodes, len(episodes))
 
 
 def _trained_logprobs(policy: LanguageModel, rows: list[Row]) -> Iterator[torch.Tensor]:
