@@ -67,7 +67,9 @@ class Transcriber:
                 answered, completion = await session.complete(request, "")
             except (BadRequest, UserError) as error:
                 raise UnfitChat(str(error)) from error
-            if _gist(completion.reply) != _gist(reply):
+            # An oracle's think tags may be read as the thought.
+            meant = reply if branch.plain else self._chat.writer.with_thought_apart(reply)
+            if _gist(completion.reply) not in (_gist(reply), _gist(meant)):
                 raise UnfitChat(f"In this model's chat format, message {place + 1} would be read as another reply.")
             history.append(answered.reply)
             results = _results(messages, place, answered.reply)
