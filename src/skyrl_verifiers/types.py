@@ -106,6 +106,18 @@ class TurnReward:
 
 
 @dataclass(frozen=True)
+class Branch:
+    """A conversation as text, with all that is needed to turn it into rows for any model."""
+
+    messages: list[Message]
+    tools: list[Message] | None
+    replies: list[int]
+    """The places of the messages that the policy wrote, and ended by itself."""
+    plain: bool = False
+    """Whether it went through the completions API."""
+
+
+@dataclass(frozen=True)
 class Trajectory:
     """One trainable agent's part in an episode. It has one row, unless its history forked."""
 
@@ -122,6 +134,8 @@ class Trajectory:
     """Empty unless the environment gives them."""
     reward_errors: dict[str, str] = field(default_factory=dict)
     """The classic reward functions that raised on its replies, and so scored 0, each with its error."""
+    branches: list[Branch] = field(default_factory=list)
+    """One, unless its history forked. The last has `messages`."""
 
 
 class FailureKind(StrEnum):

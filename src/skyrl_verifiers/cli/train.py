@@ -91,6 +91,11 @@ def _print_summary(run: RunFolder, summary: Summary, terminal: Terminal) -> None
     if run.report.is_file():
         terminal.result(f"Report: {run.report}")
     before, after = summary.before, summary.after
+    if before and not summary.steps:
+        failed = f", of which {before.failed} failed" if before.failed else ""
+        episodes = f"{count(before.episodes, 'episode')}{failed}"
+        terminal.result(f"Held-out reward: {before.reward:.3f} after the warm start ({episodes})", "bold")
+        return
     if after is None:
         terminal.result("There is no held-out reward, as this run had no validation tasks or did not evaluate.")
         return

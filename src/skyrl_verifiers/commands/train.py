@@ -37,8 +37,7 @@ def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary
             Checkpoints(Path(inputs.cfg.trainer.ckpt_path)).check_owner(inputs.run_id)
             return RunContext(inputs, run, Progress(), reporter, worker_log)
 
-        # A warm start can take hours, so whatever would refuse the run is asked first.
-        inputs = new_run_inputs(settings, run, reporter, lambda cold: backend_for(context(cold)).check())
+        inputs = new_run_inputs(settings, run, reporter, lambda cold: backend_for(context(cold)))
         return _train(context(inputs))
 
 

@@ -42,7 +42,7 @@ UNSUPPORTED = {
 }
 
 POSITIVE = (
-    *(f"trainer.{name}" for name in ("epochs", "max_training_steps", "update_epochs_per_batch", "max_prompt_length")),
+    *(f"trainer.{name}" for name in ("epochs", "update_epochs_per_batch", "max_prompt_length")),
     *(f"trainer.{name}_batch_size" for name in ("train", "eval", "policy_mini", "critic_mini")),
     *(f"trainer.micro_{name}_batch_size_per_gpu" for name in ("train", "forward")),
     *(f"generator.{name}" for name in ("n_samples_per_prompt", "eval_n_samples_per_prompt", "max_input_length")),
@@ -70,6 +70,8 @@ POSITIVE = (
 
 def resolve(settings: Settings) -> RunConfig:
     require_positive("", **{key: settings.values.get(key) for key in POSITIVE})
+    if (steps := settings.values.get("trainer.max_training_steps") or 0) < 0:
+        raise UserError(f"trainer.max_training_steps is {steps}. Give a positive number, or 0 for a warm start alone.")
     for key, reason in UNSUPPORTED.items():
         if settings.values.get(key):
             raise UserError(f"{reason}. Leave {key} off.")
@@ -231,6 +233,7 @@ def _check_skyrl_rules(cfg: RunConfig) -> None:
     """Run `validate_cfg`, less its rules for parts of SkyRL that we do not use. It also fills in a few keys."""
     trainer, generator = copy.copy(cfg.trainer), copy.copy(cfg.generator)
     trainer.logger = "console"  # It knows of one logger only, and would ask for W&B's key even in a dry run.
+    trainer.max_training_steps = trainer.max_training_steps or None  # A run of no steps never enters its loop.
     generator.max_turns = 2  # With one turn it insists that an input be no longer than a prompt.
     # It bars that mode for gae and reinforce++, which we compute, and for token_mean_legacy, which we hold to one row.
     generator.step_wise_trajectories = False

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 
+from skyrl_verifiers.rollout.history import branches
 from skyrl_verifiers.rollout.rows import place_rewards, turns_to_rows
 from skyrl_verifiers.rollout.session import Session
 from skyrl_verifiers.types import Episode, Failure, FailureKind, Message, Trajectory
@@ -81,4 +82,5 @@ def _trajectory(session: Session, agent: AgentOutcome) -> Trajectory:
         messages=last.messages,
         turn_rewards=place_rewards(turns, earned) if turns and earned else [],
         reward_errors=agent.reward_errors,
+        branches=branches(calls),
     )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from skyrl_verifiers.rollout.chat.format import Tools
-from skyrl_verifiers.types import Message, Turn
+from skyrl_verifiers.types import Branch, Message, Turn
 from skyrl_verifiers.worker.tasks import BETWEEN_MESSAGES
 
 
@@ -34,6 +34,18 @@ def previous_call(messages: list[Message], tools: Tools, earlier: list[AnsweredC
         if holds and all(map(same_message, call.messages, messages)):
             return call
     return None
+
+
+def branches(calls: list[AnsweredCall]) -> list[Branch]:
+    """The conversations that no later call goes on from. Each reply counts in one of them."""
+    found: list[Branch] = []
+    for call in reversed(calls):
+        branch = next((one for one in found if previous_call(one.messages, one.tools, [call])), None)
+        if branch is None:
+            found.append(branch := Branch(call.messages, call.tools, [], call.plain))
+        if call.finish_reason == "stop" and (place := len(call.messages) - 1) not in branch.replies:
+            branch.replies.insert(0, place)
+    return found[::-1]
 
 
 def as_messages(text: str, earlier: list[AnsweredCall]) -> list[Message]:

@@ -27,6 +27,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.metrics = path / "metrics.jsonl"
         self.warm_start = path / "warm_start"
+        self.teacher = path / "teacher"
         self._start = path / "run.json"
         self._summary = path / "summary.json"
 
@@ -39,30 +40,36 @@ class RunFolder:
                 fix = f", or continue it with `skyvf train --resume {self.path}`" if earlier else ""
                 if not earlier and (self.logs / "trainer.log").exists():
                     fix = ", or delete it: its run failed before the first step"
-                if not earlier and self._is_warmed():
-                    fix = f". {self._kept()}"
+                if not earlier and (kept := self._kept()):
+                    fix = f". {kept}"
                 raise UserError(f"The run folder {self.path} is not empty. Choose another run_dir{fix}.")
             try:
                 yield
             except (UserError, KeyboardInterrupt) as error:
                 if (self.metrics if isinstance(error, UserError) else self._start).exists():
                     raise
-                if self._is_warmed():
+                if kept := self._kept():
                     if isinstance(error, UserError):
-                        raise UserError(f"{error}\n{self._kept()}.") from error
+                        raise UserError(f"{error}\n{kept}.") from error
                 elif alone:  # Without the lock, the files may be those of another run that began at the same time.
                     for entry in self.path.iterdir():
                         shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
                 raise
 
-    def _is_warmed(self) -> bool:
-        return (self.warm_start / "warm_start.json").exists()
-
-    def _kept(self) -> str:
-        return (
-            "The warm-started model is kept. To train it in another run_dir, set "
-            f"trainer.policy.model.path={self.warm_start} and warm_start.steps=0"
-        )
+    def _kept(self) -> str | None:
+        """How to use what was costly to make, if the folder holds any such thing."""
+        if (self.warm_start / "warm_start.json").exists():
+            resume = f" Go on with `skyvf train --resume {self.path}`." if self._start.exists() else ""
+            return (
+                f"The warm-started model is kept.{resume} To train it in another run_dir, set "
+                f"trainer.policy.model.path={self.warm_start} and warm_start.steps=0"
+            )
+        if any(self.teacher.glob("rollouts/*.parquet")):
+            return (
+                "The teacher's episodes are kept. To learn from them in another run_dir, set "
+                f"warm_start.data={self.teacher} in place of the teacher"
+            )
+        return None
 
     @contextmanager
     def held(self) -> Iterator[bool]:

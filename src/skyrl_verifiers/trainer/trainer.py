@@ -92,7 +92,7 @@ class VerifiersTrainer(HookedTrainer):
         endless = trainer.algorithm.dynamic_sampling.type is not None
         loader = TaskLoader(self.train_dataset, trainer.train_batch_size, trainer.seed, trainer.epochs, endless)
         available = len(loader) * trainer.epochs
-        return loader, min(available, trainer.max_training_steps or available)
+        return loader, available if trainer.max_training_steps is None else min(available, trainer.max_training_steps)
 
     def build_models(self, *worker_classes: type) -> None:
         steps = self.total_training_steps

@@ -92,7 +92,7 @@ def _most_batches_a_step(cfg: RunConfig) -> int:
 
 def _fit_run_length(cfg: RunConfig, settings: Settings, batches_an_epoch: int, reporter: Reporter) -> None:
     steps = cfg.trainer.max_training_steps
-    if steps is None:
+    if not steps:
         return
     if "trainer.epochs" not in settings.values:  # To SkyRL the steps are only a cap, and the epochs may run out first.
         cfg.trainer.epochs = math.ceil(steps * _most_batches_a_step(cfg) / batches_an_epoch)
