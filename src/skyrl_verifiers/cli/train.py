@@ -124,6 +124,11 @@ def _print_summary(run: RunFolder, summary: "Summary", sentences: Iterable[str],
     if summary.best:
         terminal.result(summary.best.note)
     before, after = summary.before, summary.after
+    if before and not summary.steps:
+        failed = f", of which {before.failed} failed" if before.failed else ""
+        episodes = f"{count(before.episodes, 'episode')}{failed}"
+        terminal.result(f"Held-out reward: {before.reward:.3f} after the warm start ({episodes})", "bold")
+        return
     if after is None:
         terminal.result("There is no held-out reward, as this run had no validation tasks or did not evaluate.")
         return
