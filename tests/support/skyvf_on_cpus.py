@@ -7,13 +7,16 @@ if __name__ == "__main__":
 
     from skyrl.backends.skyrl_train.inference_servers import setup
     from skyrl.backends.skyrl_train.workers.fsdp import fsdp_worker
+    from skyrl.train.opd.config import TeacherEngineConfig
 
     from skyrl_verifiers.cli.main import main
     from support import cpu_ranks
     from support.vllm_server import VllmServer
 
     def create_inference_servers(engine_config, cli_args, log_path, **placement):
-        url = VllmServer(cli_args, cpu_ranks.scratch()).start()
+        folder = cpu_ranks.scratch() / ("teacher" if isinstance(engine_config, TeacherEngineConfig) else "")
+        folder.mkdir(exist_ok=True)  # A teacher has GPUs of its own.
+        url = VllmServer(cli_args, folder).start()
         router = setup.VLLMRouter(setup.build_router_args(engine_config, server_urls=[url]), log_path)
         return setup.InferenceServerSetup(proxy_url=router.start(), server_urls=[url], router=router)
 

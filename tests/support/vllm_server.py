@@ -17,6 +17,7 @@ from vllm.sampling_params import SamplingParams
 from skyrl_verifiers.backends.local.engine import EngineSettings, LocalEngine
 from skyrl_verifiers.backends.local.network import Compute, LanguageModel
 from skyrl_verifiers.backends.ray import engine_key
+from support.teachers import prompt_logprobs
 
 
 def validate(body):
@@ -94,7 +95,7 @@ class VllmServer:
         marker.unlink(missing_ok=True) if "kv_cache" in self.asleep else marker.touch()
 
     async def generate(self, request):
-        body, session = await request.json(), request.headers["X-Session-ID"]
+        body, session = await request.json(), request.headers.get("X-Session-ID", "")
         try:
             validate(body)
         except Exception as error:
@@ -106,7 +107,10 @@ class VllmServer:
             return refusal(404, f"The model `{body['model']}` does not exist.")
         with (self.folder / "requests.jsonl").open("a") as file:
             file.write(json.dumps({**body, "syncs": self.syncs}) + "\n")
-        engine, params = self.engines[body["model"]], body["sampling_params"]
+        engine, params = self.engines[body["model"]], dict(body["sampling_params"])
+        scores_prompt = params.pop("prompt_logprobs", None) is not None
+        if scores_prompt:  # As a teacher is asked. The local engine has no use for these two.
+            del params["n"], params["output_kind"]
         try:
             batch = {"prompt_token_ids": [body["token_ids"]], "sampling_params": params, "session_ids": [session]}
             output = await engine.generate(batch)
@@ -117,7 +121,9 @@ class VllmServer:
         ids, logprobs = output["response_ids"][0], output["response_logprobs"]
         content = logprobs and [{"token_id": i, "logprob": p} for i, p in zip(ids, logprobs[0], strict=True)]
         choice = {"index": 0, "token_ids": ids, "finish_reason": output["stop_reasons"][0]}
-        reply = GenerateTokensResponse(choices=[{**choice, "logprobs": content and {"content": content}}])
+        scores = prompt_logprobs(self.models[body["model"]], body["token_ids"]) if scores_prompt else None
+        choices = [{**choice, "logprobs": content and {"content": content}}]
+        reply = GenerateTokensResponse(choices=choices, prompt_logprobs=scores)
         return web.json_response(reply.model_dump(mode="json"))
 
     async def take_weights(self, request):

@@ -10,6 +10,7 @@ from skyrl_verifiers.config.keys import Values, default_values, overlay
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.settings import IN_RUN_FOLDER, LOSS, MICRO_ROWS, MICRO_TOKENS, Settings
+from skyrl_verifiers.config.teacher import SERVER, TASK_REWARD, TEACHER
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.machine import has_flash_attn_stand_in
@@ -46,7 +47,7 @@ class Derivation:
 def derive(settings: Settings) -> Values:
     config = Derivation(settings)
     rules = _paths, _models, _gpus, _micro_batches, _batch_sizes, _lengths, _sampling, _methods, _asynchrony, _timeouts
-    for rule in (*rules, _algorithm, _rows):
+    for rule in (_teacher, *rules, _algorithm, _rows):
         rule(config)
     return config.values
 
@@ -71,6 +72,22 @@ def _paths(config: Derivation) -> None:
     config.fill("data.val_data", [])
     for key in ("data.train_data", "data.val_data"):
         config.values[key] = [str(absolute(path)) for path in config[key]]
+
+
+def _teacher(config: Derivation) -> None:
+    """Presets are tuned for learning from a reward, and give way where that would work against a teacher."""
+    if not config[TEACHER]:
+        return
+    if config[SERVER] and "trainer.teacher.backend" not in config.written:
+        config.values["trainer.teacher.backend"] = "vllm"
+    config.follow("generator.sampling_params.temperature", 1.0)
+    for term in ("use_kl_loss", "use_kl_in_reward"):  # They would pull the student back to where it began.
+        config.follow(f"trainer.algorithm.{term}", False)
+    if config[TASK_REWARD]:
+        return
+    config.follow("trainer.algorithm.advantage_estimator", "grpo")
+    if not any(key.startswith("filter.") for key in config.chosen):
+        config.values |= {"filter.name": NONE, "filter.ratio": 1.0}
 
 
 def _gpus(config: Derivation) -> None:

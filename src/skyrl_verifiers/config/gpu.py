@@ -4,6 +4,7 @@ import math
 
 from skyrl.backends.skyrl_train.utils.lora_targets import check_lora_group_flags
 from skyrl.backends.skyrl_train.utils.ppo_utils import LOSSES_WITH_OLD_LOGPROBS
+from skyrl.train.config import InferenceEngineConfig
 
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.derive import MAX_LORA_RANK, MEGATRON_SCHEDULER, PROCESSED_LOGPROBS, VLLM_LORA_RANKS
@@ -29,33 +30,38 @@ def check(cfg: RunConfig) -> None:
     require_choice("trainer.strategy", trainer.strategy, STRATEGIES)
     if engine.backend != "vllm":
         raise UserError(f"SkyRL has no engine '{engine.backend}'. Set {ENGINE}.backend=vllm.")
-    if not 0 < engine.gpu_memory_utilization <= 1:
-        raise UserError(f"{ENGINE}.gpu_memory_utilization is a share of a GPU. Give a number above 0 and up to 1.")
     if trainer.flash_attn and has_flash_attn_stand_in():
         raise UserError("This runtime has no flash-attn. Leave trainer.flash_attn out, or unset SKYVF_RUNTIME.")
     if trainer.strategy != "megatron" and trainer.remove_microbatch_padding and not trainer.flash_attn:
         raise UserError("Packing sequences needs flash-attn. Set trainer.remove_microbatch_padding=false.")
     check_sampling(cfg.generator, local=False)
-    _check_engine_arguments(cfg)
+    _check_engine_arguments(engine, ENGINE)
+    _check_engine_arguments(trainer.teacher.inference_engine, placement.TEACHER_ENGINE)
+    _check_router(cfg)
     _check_models(cfg)
     _check_placement(cfg)
     if trainer.fully_async.enabled:
         _check_asynchronous(cfg)
 
 
-def _check_engine_arguments(cfg: RunConfig) -> None:
-    engine = cfg.generator.inference_engine
-    require_choice(f"{ENGINE}.model_dtype", engine.model_dtype, DTYPES)
-    require_choice(f"{ENGINE}.weight_sync_backend", engine.weight_sync_backend, WEIGHT_SYNCS)
+def _check_engine_arguments(engine: InferenceEngineConfig, section: str) -> None:
+    if not 0 < engine.gpu_memory_utilization <= 1:
+        raise UserError(f"{section}.gpu_memory_utilization is a share of a GPU. Give a number above 0 and up to 1.")
+    require_choice(f"{section}.model_dtype", engine.model_dtype, DTYPES)
+    require_choice(f"{section}.weight_sync_backend", engine.weight_sync_backend, WEIGHT_SYNCS)
     for kind in ("engine", "prefill", "decode"):
-        arguments, key = getattr(engine, f"{kind}_init_kwargs"), f"{ENGINE}.{kind}_init_kwargs"
+        arguments, key = getattr(engine, f"{kind}_init_kwargs"), f"{section}.{kind}_init_kwargs"
         for name in (f"{parallel}_parallel_size" for parallel in ("tensor", "pipeline", "data")):
             if arguments.get(name, getattr(engine, name)) != getattr(engine, name):
-                raise UserError(f"SkyRL would not reserve the GPUs for {key}.{name}. Set {ENGINE}.{name} instead.")
+                raise UserError(f"SkyRL would not reserve the GPUs for {key}.{name}. Set {section}.{name} instead.")
         if arguments.get("logprobs_mode", PROCESSED_LOGPROBS) != PROCESSED_LOGPROBS:
             raise UserError(
                 f"SkyRL's engines give {PROCESSED_LOGPROBS}, not logits or raw logprobs. Leave {key}.logprobs_mode out."
             )
+
+
+def _check_router(cfg: RunConfig) -> None:
+    engine = cfg.generator.inference_engine
     limit, ours = engine.router_init_kwargs.get("request_timeout_secs"), cfg.rollout.engine_timeout
     if not isinstance(limit, int) or limit < min(ours, 2**31):
         raise UserError(

@@ -25,9 +25,13 @@ UNUSED = (
     *("trainer.placement.", "generator.inference_engine.", "fsdp_config.", "megatron_config.", "trainer.strategy"),
     *("trainer.flash_attn", "trainer.remove_microbatch_padding", "trainer.use_expandable_segments", "trainer.mtp."),
     *("trainer.fully_async.", "sequence_parallel_", "use_torch_compile", "record_memory", "torch_profiler_config."),
-    *("max_lora_rank", "trainer.ref.model.lora."),
+    *("max_lora_rank", "trainer.ref.model.lora.", "trainer.teacher.inference_engine."),
 )
-USED_ENGINE_KEYS = ("generator.inference_engine.engine_init_kwargs", "generator.inference_engine.max_num_seqs")
+USED_ENGINE_KEYS = (
+    "generator.inference_engine.engine_init_kwargs",
+    "generator.inference_engine.max_num_seqs",
+    "trainer.teacher.inference_engine.engine_init_kwargs",
+)
 
 
 def is_unused(key: str) -> bool:

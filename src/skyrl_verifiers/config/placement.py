@@ -14,6 +14,7 @@ from skyrl.train.config import SkyRLTrainConfig
 from skyrl_verifiers.config.renamed import ENGINE
 
 Getter = Callable[[str], Any]
+TEACHER_ENGINE = "trainer.teacher.inference_engine"
 
 
 @dataclass(frozen=True)
@@ -44,12 +45,16 @@ def layout(get: Getter, role: str) -> tuple[int, int]:
     return get(f"trainer.placement.{role}_num_nodes"), get(f"trainer.placement.{role}_num_gpus_per_node")
 
 
-def gpus_per_engine(get: Getter) -> int:
-    return math.prod(get(f"{ENGINE}.{kind}_parallel_size") for kind in ("tensor", "pipeline", "data"))
+def gpus_per_engine(get: Getter, engine: str = ENGINE) -> int:
+    return math.prod(get(f"{engine}.{kind}_parallel_size") for kind in ("tensor", "pipeline", "data"))
 
 
 def has_own_engines(get: Getter) -> bool:
     return get(f"{ENGINE}.external_proxy_url") is None and get(f"{ENGINE}.external_server_urls") is None
+
+
+def launches_teacher(get: Getter) -> bool:
+    return bool(get("trainer.teacher.model")) and get("trainer.teacher.backend") == "skyrl"
 
 
 def data_parallel_size(get: Getter, role: str) -> int:
@@ -70,6 +75,12 @@ def task_multiple(get: Getter) -> int:
 
 
 def claims(get: Getter) -> list[Claim]:
+    """A teacher is never colocated."""
+    gpus = get(f"{TEACHER_ENGINE}.num_engines") * gpus_per_engine(get, TEACHER_ENGINE)
+    return _student_claims(get) + [Claim("the teacher", gpus, 1)] * launches_teacher(get)
+
+
+def _student_claims(get: Getter) -> list[Claim]:
     if get("trainer.placement.colocate_all"):
         return [Claim("the colocated models and engines", math.prod(layout(get, "policy")), 1)]
     apart = [role for role in roles(get) if role != "ref" or not get("trainer.placement.colocate_policy_ref")]

@@ -3,12 +3,13 @@
 import copy
 import traceback
 from dataclasses import asdict
+from itertools import product
 
 import yaml
 from skyrl.train.config.config import build_nested_dataclass
 from skyrl.train.utils.utils import validate_cfg
 
-from skyrl_verifiers.config import gpu, local, method_rules, placement
+from skyrl_verifiers.config import gpu, local, method_rules, placement, teacher
 from skyrl_verifiers.config.derive import PROCESSED_LOGPROBS, derive
 from skyrl_verifiers.config.keys import default_values, nest
 from skyrl_verifiers.config.methods import NONE
@@ -63,8 +64,12 @@ POSITIVE = (
         for role in ("policy", "ref")
         for kind in ("tensor_model", "pipeline_model", "context")
     ),
-    *(f"generator.inference_engine.{kind}_parallel_size" for kind in ("tensor", "pipeline", "data")),
-    "generator.inference_engine.num_engines",
+    *(
+        f"{engine}.{name}"
+        for engine in ("generator.inference_engine", placement.TEACHER_ENGINE)
+        for name in ("num_engines", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+    ),
+    "trainer.teacher.request_timeout_s",
 )
 
 
@@ -79,6 +84,7 @@ def resolve(settings: Settings) -> RunConfig:
         _check_own_rules(cfg)
         _check_no_secrets(settings, cfg)
         _check_optimizers(cfg)
+        teacher.check(cfg)
         method_rules.check(cfg)
         (gpu if on_gpus else local).check(cfg)
         _check_skyrl_rules(cfg)
@@ -121,7 +127,8 @@ def logger_names(cfg: RunConfig) -> list[str]:
 def require_comparison(cfg: RunConfig) -> None:
     """Only training needs this of a config."""
     estimator = cfg.trainer.algorithm.advantage_estimator
-    if cfg.generator.n_samples_per_prompt == 1 and estimator in method_rules.GROUP_ESTIMATORS:
+    compares = estimator in method_rules.GROUP_ESTIMATORS and teacher.trains_on_reward(cfg)
+    if compares and cfg.generator.n_samples_per_prompt == 1:
         raise UserError(
             f"{estimator} compares the samples of a task, and generator.n_samples_per_prompt=1 gives it nothing to "
             "compare. Raise that, or set trainer.algorithm.advantage_estimator to gae or reinforce++, which work "
@@ -158,7 +165,7 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
         found.append("Micro-batches are sized by trainer.max_tokens_per_microbatch. To count rows, set that to -1.")
     if cfg.generator.max_turns != 1:
         found.append("generator.max_turns serves SkyRL's own gym and is not used. To cap turns, set rollout.max_turns.")
-    return found + method_rules.warnings_about(cfg, chosen)
+    return [*found, *teacher.warnings_about(cfg), *method_rules.warnings_about(cfg, chosen)]
 
 
 def _check_own_rules(cfg: RunConfig) -> None:
@@ -200,8 +207,9 @@ def _check_own_rules(cfg: RunConfig) -> None:
 
 def _check_no_secrets(settings: Settings, cfg: RunConfig) -> None:
     check_no_keys(cfg.env.args)
-    for kind in ("engine", "prefill", "decode", "router"):
-        for name, text in named_texts(getattr(cfg.generator.inference_engine, f"{kind}_init_kwargs")):
+    engines = cfg.generator.inference_engine, cfg.trainer.teacher.inference_engine
+    for engine, kind in product(engines, ("engine", "prefill", "decode", "router")):
+        for name, text in named_texts(getattr(engine, f"{kind}_init_kwargs")):
             if secrets_among({name: text}):
                 raise UserError(
                     f"The engine's argument '{name}' holds a key, which would be written to the run folder. Leave it "

@@ -6,7 +6,7 @@ SkyRL finds nested sections through real type objects, so this module must not p
 from dataclasses import dataclass, field
 from typing import Any
 
-from skyrl.train.config import SkyRLTrainConfig
+from skyrl.train.opd import OPDExpConfig
 
 from skyrl_verifiers.config.judge import JudgeOptions
 from skyrl_verifiers.config.methods import (
@@ -66,7 +66,9 @@ class SystemConfig:
 
 
 @dataclass
-class RunConfig(SkyRLTrainConfig):
+class RunConfig(OPDExpConfig):
+    """The base is `SkyRLTrainConfig` with SkyRL's keys for a teacher."""
+
     backend: str = "auto"
     """`gpu` or `local`. `auto` means `gpu` on Linux with an NVIDIA GPU."""
     run_dir: str | None = None

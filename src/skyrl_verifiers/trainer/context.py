@@ -5,11 +5,15 @@ from dataclasses import dataclass
 from typing import IO, Protocol
 
 from loguru import logger
+from skyrl.train.opd import TeacherLogprobClient
 
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.checkpoints import Progress
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
+
+StartedTeacher = tuple[TeacherLogprobClient, int | None]
+"""A teacher's client, and the most tokens of a row that it can read, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Models(Protocol):
     """What the trainer asks of its backend."""
 
     def build_models(self, *worker_classes: type) -> None: ...
+
+    def start_teacher(self) -> StartedTeacher: ...
 
     def renew_reference(self) -> None: ...
 

@@ -9,6 +9,7 @@ from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.trainer import RayPPOTrainer
 from torch import Tensor
 
+from skyrl_verifiers.config.teacher import has_teacher
 from skyrl_verifiers.trainer import updates
 from skyrl_verifiers.trainer.batch import Span
 
@@ -21,6 +22,8 @@ class HookedTrainer(RayPPOTrainer):
         raise NotImplementedError
 
     def _skip_policy_forward(self, training_input: TrainingInputBatch) -> bool:
+        if has_teacher(self.cfg):  # Its term is taken against the old logprobs, whatever the loss compares with.
+            return False
         return updates.needs_no_old_logprobs(self.cfg) or super()._skip_policy_forward(training_input)
 
     def _normalize_advantages(

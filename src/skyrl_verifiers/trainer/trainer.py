@@ -9,22 +9,26 @@ import torch
 from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.generators.base import GeneratorInput, GeneratorOutput
-from skyrl.train.generators.utils import slice_generator_output
+from skyrl.train.generators.utils import prepare_generator_input, slice_generator_output
+from skyrl.train.utils import Timer
 from skyrl.train.utils.trainer_utils import DynamicSamplingState, ResumeMode
 from skyrl.train.utils.utils import ResolvedPlacementGroup
 from skyrl.train.utils.vllm_metrics_scraper import VLLMMetricsScraper
 
 from skyrl_verifiers.algorithms.advantages import TOKEN_ESTIMATORS, whitened
-from skyrl_verifiers.algorithms.collapse import CollapseWatch
+from skyrl_verifiers.algorithms.collapse import DEVIATION, CollapseWatch
 from skyrl_verifiers.algorithms.worker_loss import finished_metrics
 from skyrl_verifiers.config.methods import NONE, RANDOM
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.teacher import has_teacher, is_served, trains_on_reward
 from skyrl_verifiers.data.order import TaskLoader
 from skyrl_verifiers.errors import RunError
+from skyrl_verifiers.rollout.engine import sampling_settings
 from skyrl_verifiers.rollout.generator import VerifiersGenerator
 from skyrl_verifiers.rollout.scores import commonest_failure, evaluation_metrics, metrics_by_source, rollout_metrics
 from skyrl_verifiers.runs.checkpoints import Progress
 from skyrl_verifiers.runs.rollouts import write_rollouts
+from skyrl_verifiers.runs.teacher_kl import REWARDED
 from skyrl_verifiers.trainer import several_rows, updates
 from skyrl_verifiers.trainer.batch import Batch, build_batch, mini_batch_spans, scored_rows
 from skyrl_verifiers.trainer.budget import FailureBudget
@@ -33,6 +37,8 @@ from skyrl_verifiers.trainer.context import Models, RunContext
 from skyrl_verifiers.trainer.loggers import Loggers
 from skyrl_verifiers.trainer.skyrl_internals import HookedTrainer
 from skyrl_verifiers.trainer.task_chooser import TaskChooser
+from skyrl_verifiers.trainer.teacher import Teacher, add_teacher_term, lay_out_logprobs, without_rewards
+from skyrl_verifiers.trainer.teacher_server import served_teacher
 from skyrl_verifiers.types import Episode
 
 SKYRL_SCORES = ("avg_score", "pass_at_", "mean_positive_reward")
@@ -44,6 +50,7 @@ class VerifiersTrainer(HookedTrainer):
     train_dataloader: TaskLoader
     all_metrics: dict[str, float]
     dynamic_sampling_state: DynamicSamplingState | None
+    teacher: Teacher | None = None
     _batch: Batch
 
     def __init__(
@@ -99,6 +106,9 @@ class VerifiersTrainer(HookedTrainer):
         self.total_training_steps = updates.scheduled_steps(self.cfg, steps)  # It sets the rate's schedule.
         self._models.build_models(*worker_classes)
         self.total_training_steps = steps
+        if has_teacher(self.cfg):
+            started = served_teacher(self.cfg.trainer.teacher) if is_served(self.cfg) else self._models.start_teacher()
+            self.teacher = Teacher(*started, max(self.tokenizer.get_vocab().values()) + 1, self._run.reporter)
 
     def load_checkpoints(self) -> tuple[object, ...]:
         loaded = super().load_checkpoints()
@@ -122,6 +132,11 @@ class VerifiersTrainer(HookedTrainer):
             if self._chooser:
                 self._chooser.source.close()
 
+    async def aclose(self) -> None:
+        await self.generator.aclose()
+        if self.teacher:
+            await self.teacher.client.aclose()
+
     # 1. Play the step's tasks.
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
@@ -138,6 +153,9 @@ class VerifiersTrainer(HookedTrainer):
         self._step_episodes += self._played
         if self._chooser:
             self._chooser.observe(self._played)
+        if self.teacher:
+            with Timer("teacher", self.all_timings):
+                await self.teacher.annotate(output)
         return output
 
     async def _scout(self, input_batch: GeneratorInput) -> list[Episode]:
@@ -200,6 +218,8 @@ class VerifiersTrainer(HookedTrainer):
         if self._several_sources:
             self.all_metrics |= metrics_by_source("train", episodes, self.cfg.generator.n_samples_per_prompt)
         self._batch = build_batch(episodes, generator_output, uids, self.cfg)
+        if not trains_on_reward(self.cfg):
+            self._batch = without_rewards(self._batch)
         self._budget.spend(episodes, self._batch.trainable)
         self.all_metrics |= self._batch.metrics
         if self._batch.trainable and not self._batch.rows:
@@ -221,6 +241,8 @@ class VerifiersTrainer(HookedTrainer):
         data.metadata["uids"] = batch.baselines + padding
         data.metadata[updates.EPISODE_SCORES] = batch.scores + [0.0] * len(padding)
         data.metadata |= mini_batch_spans(batch, data.metadata, self.cfg)
+        if self.teacher:
+            lay_out_logprobs(data, output)
         return data
 
     # 3. Work out the advantages.
@@ -242,10 +264,12 @@ class VerifiersTrainer(HookedTrainer):
             return data
         if self.cfg.trainer.algorithm.advantage_estimator in TOKEN_ESTIMATORS:
             self.all_metrics |= updates.add_token_advantages(data, self.cfg)
-            return data
-        data = super().compute_advantages_and_returns(data)
-        if self.cfg.advantage.whiten:
-            data["advantages"] = whitened(data["advantages"], data["loss_mask"])
+        else:
+            data = super().compute_advantages_and_returns(data)
+            if self.cfg.advantage.whiten:
+                data["advantages"] = whitened(data["advantages"], data["loss_mask"])
+        if self.teacher:
+            self.all_metrics |= add_teacher_term(data, self.cfg.trainer.algorithm.opd.kl_coef)
         return data
 
     # 4. Update the models.
@@ -258,7 +282,9 @@ class VerifiersTrainer(HookedTrainer):
         if self.all_metrics["rollout/num_failed"] == self.all_metrics["rollout/num_episodes"]:
             self.all_metrics = {key: value for key, value in self.all_metrics.items() if not key.startswith("reward/")}
         self.checkpointer.step_trained(self._progress(), self.dispatch.num_updates)
-        if self._collapse.should_stop(self.all_metrics, self._run.reporter):
+        # Equal rewards are no sign of collapse in a run that does not learn from them.
+        watched = self.all_metrics if trains_on_reward(self.cfg) else self.all_metrics | {DEVIATION: None}
+        if self._collapse.should_stop(watched, self._run.reporter):
             # As the run's last step, this one is evaluated and saved.
             self.cfg.trainer.max_training_steps = self.total_training_steps = self.global_step
             self.all_metrics["trainer/stopped_early"] = 1
@@ -294,7 +320,23 @@ class VerifiersTrainer(HookedTrainer):
             raise RunError(f"Every episode of the first evaluation failed. {commonest_failure(episodes)}")
         # SkyRL's scores count the rows that stand in for failed episodes.
         others = {key: value for key, value in metrics.items() if not key.rpartition("/")[2].startswith(SKYRL_SCORES)}
+        if self.teacher:
+            others |= await self.teacher.held_out_metrics(await self._sampled_as_in_training(episodes))
+            others[REWARDED] = int(trains_on_reward(self.cfg))
         return others | evaluation_metrics(episodes, self.cfg.generator.eval_n_samples_per_prompt)
+
+    async def _sampled_as_in_training(self, evaluated: list[Episode]) -> list[Episode]:
+        """Episodes of the held-out tasks. An evaluation's own are greedy by default, and those estimate no KL."""
+        cfg = self.cfg.generator
+        if sampling_settings(cfg, evaluating=True) == sampling_settings(cfg):
+            return evaluated
+        episodes, env_class = [], self.cfg.environment.env_class
+        for tasks in self.eval_dataloader:
+            batch, _ = prepare_generator_input(
+                tasks, cfg.eval_n_samples_per_prompt, None, env_class, "train", self.global_step
+            )
+            episodes += await self.generator.play(batch, "Comparing with the teacher")
+        return episodes
 
     def _progress(self) -> Progress:
         coefficient = float(self.reward_kl_controller.value) if self.reward_kl_controller else None

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from skyrl.train.config import RefConfig
 from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.base import Backend
@@ -16,9 +17,12 @@ from skyrl_verifiers.backends.local.network import (
     has_bfloat16,
     load_language_model,
 )
+from skyrl_verifiers.backends.local.teacher import LocalTeacher
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.rollout.policy import least
 from skyrl_verifiers.rollout.pool import WorkerPlacement
+from skyrl_verifiers.trainer.context import StartedTeacher
 from skyrl_verifiers.trainer.loggers import Loggers
 from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
@@ -70,3 +74,9 @@ class LocalBackend(Backend):
         trainer = self.trainer
         trainer.dispatch = LocalDispatch(trainer.cfg.trainer, self._policy, self._engine, trainer.total_training_steps)
         trainer.ref_model = trainer.dispatch.networks.get("ref") and True  # SkyRL only asks whether there is one.
+
+    def start_teacher(self) -> StartedTeacher:
+        teacher = self.run.inputs.cfg.trainer.teacher
+        model = load_language_model(RefConfig(), self._policy.compute, teacher.model)
+        longest = least(own_window(model), teacher.inference_engine.engine_init_kwargs.get("max_model_len"))
+        return LocalTeacher(model, teacher.max_concurrency), longest

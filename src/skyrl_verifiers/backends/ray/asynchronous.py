@@ -11,6 +11,7 @@ from skyrl_verifiers.data.order import TaskLoader
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.errors import RunError
 from skyrl_verifiers.rollout.generator import VerifiersGenerator, is_evaluation
+from skyrl_verifiers.trainer.teacher import Teacher
 from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 from skyrl_verifiers.types import Episode
 
@@ -22,13 +23,17 @@ class GroupGenerator(VerifiersGenerator):
         super().__init__(*args, **kwargs)
         self.played: dict[str, list[Episode]] = {}
         """By group, until the group is trained on."""
+        self.teacher: Teacher | None = None
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
         if is_evaluation(input_batch):
             return await super().generate(input_batch)
         episodes = await self.play(input_batch, label=None)
         self.played[episodes[0].group] = episodes
-        return self.output(episodes)
+        output = self.output(episodes)
+        if self.teacher:  # This trainer's loop does not go through its own `generate`.
+            await self.teacher.annotate(output)
+        return output
 
 
 class SingleTasks:
@@ -63,6 +68,7 @@ class AsynchronousTrainer(VerifiersTrainer, FullyAsyncRayPPOTrainer):
         return SingleTasks(batches, self.cfg.trainer.train_batch_size, lambda: self.epoch), steps
 
     async def train(self) -> None:
+        self.generator.teacher = self.teacher
         await super().train()
         if self.checkpointer.logged.step == 0:
             raise RunError(

@@ -4,13 +4,15 @@ import asyncio
 import copy
 import dataclasses
 import tempfile
+from argparse import Namespace
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import IO, Any
 
 import ray
 from ray.exceptions import RayError
-from skyrl.backends.skyrl_train.inference_servers.utils import build_vllm_cli_args
+from skyrl.backends.skyrl_train.inference_servers.utils import build_frozen_vllm_cli_args, build_vllm_cli_args
 from transformers import AutoConfig
 
 from skyrl_verifiers.backends.ray import cluster, machine_checks
@@ -41,38 +43,46 @@ SCRIPTED_REPLIES = ("<answer>1</answer>", "I do not know.")
 
 def check_engine(cfg: RunConfig) -> None:
     """SkyRL hands vLLM any argument that it is given, and vLLM ignores those that it does not know."""
-    if not placement.has_own_engines(placement.reading(cfg)):
-        return
+    get, plain, teacher = placement.reading(cfg), copy.deepcopy(cfg), cfg.trainer.teacher
+    if placement.has_own_engines(get):
+        plain.generator.inference_engine.engine_init_kwargs = {}
+        _check_arguments(cfg, ENGINE, lambda: build_vllm_cli_args(plain))
+        _check_model_fits_engine(cfg, ENGINE, cfg.trainer.policy.model.path)
+    if placement.launches_teacher(get):
+        engine = dataclasses.replace(teacher.inference_engine, engine_init_kwargs={})
+        _check_arguments(cfg, placement.TEACHER_ENGINE, lambda: build_frozen_vllm_cli_args(teacher.model, engine, 0))
+        _check_model_fits_engine(cfg, placement.TEACHER_ENGINE, teacher.model)
+
+
+def _check_arguments(cfg: RunConfig, section: str, skyrl_arguments: Callable[[], Namespace]) -> None:
     from vllm import AsyncEngineArgs
     from vllm_router.router_args import RouterArgs
 
-    engine, plain = cfg.generator.inference_engine, copy.deepcopy(cfg)
-    plain.generator.inference_engine.engine_init_kwargs = {}
+    engine = placement.reading(cfg)(section)
     try:
-        arguments = {*vars(build_vllm_cli_args(plain)), *_field_names(AsyncEngineArgs)}
+        arguments = {*vars(skyrl_arguments()), *_field_names(AsyncEngineArgs)}
     except ValueError as error:
         raise UserError(f"vLLM refuses this config: {error}. Change the keys that it names.") from error
     for kind in ("engine", "prefill", "decode", "router"):
         known, owner = (_field_names(RouterArgs), "vLLM's router") if kind == "router" else (arguments, "vLLM")
         for name in getattr(engine, f"{kind}_init_kwargs").keys() - known:
             raise UserError(
-                f"{owner} has no argument '{name}'.{did_you_mean(name, known)} Correct {ENGINE}.{kind}_init_kwargs."
+                f"{owner} has no argument '{name}'.{did_you_mean(name, known)} Correct {section}.{kind}_init_kwargs."
             )
-    _check_model_fits_engine(cfg)
 
 
 def _field_names(kind: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(kind)}
 
 
-def _check_model_fits_engine(cfg: RunConfig) -> None:
-    engine, path = cfg.generator.inference_engine, cfg.trainer.policy.model.path
+def _check_model_fits_engine(cfg: RunConfig, section: str, path: str) -> None:
+    engine = placement.reading(cfg)(section)
     model = AutoConfig.from_pretrained(path, trust_remote_code=trusts_remote_code(cfg)).get_text_config()
     heads = getattr(model, "num_attention_heads", None)
     if heads and heads % engine.tensor_parallel_size:
         raise UserError(
             f"vLLM cannot share the {heads} attention heads of {path} among {engine.tensor_parallel_size} GPUs. Give "
-            f"{ENGINE}.tensor_parallel_size a divisor of {heads}."
+            f"{section}.tensor_parallel_size a divisor of {heads}."
         )
 
 
@@ -84,6 +94,7 @@ def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
         return
     trainer = cfg.trainer
     models = [getattr(trainer, role).model.path for role in placement.roles(placement.reading(cfg))]
+    models += [trainer.teacher.model] * placement.launches_teacher(placement.reading(cfg))
     with (
         making_folder(Path(trainer.ckpt_path)),
         tempfile.NamedTemporaryFile(dir=run.path, prefix=".shared-") as in_run,
