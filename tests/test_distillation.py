@@ -267,7 +267,6 @@ def test_the_held_out_kl_falls_with_one_sample_a_task_and_a_teacher_that_fails_o
     assert all(row["opd/adv_rl_abs_mean"] == 0 < row["reward/avg_raw_reward"] for row in rows[1:])
     questions = [json.loads(row["messages"])[0] for row in episodes(home / "run", "eval") if row["step"] == 0]
     before, after = (exact_kl(model, teacher, questions) for model in (student, home / "run/model"))
-    print(before, after, [(row[HELD_OUT_KL], row[HELD_OUT_KL_ERROR]) for row in (rows[0], rows[-1])])
     assert after < 0.7 * before
     for row, exact in ((rows[0], before), (rows[-1], after)):
         assert row[HELD_OUT_KL] == pytest.approx(exact, abs=4 * row[HELD_OUT_KL_ERROR])
@@ -338,6 +337,7 @@ def test_both_backends_agree_on_a_steps_loss(scenarios, skyvf, home, student, te
         *(f"{T}model={teacher}", REWARDED, f"{A}policy_loss_type=rollout_is", "trainer.max_training_steps=1"),
         *("trainer.policy_mini_batch_size=2", "trainer.placement.policy_num_gpus_per_node=2", *in_float32("policy")),
         *("trainer.policy.optimizer_config.lr=1e-3", "trainer.ckpt_interval=-1"),
+        "generator.sampling_params.max_generate_length=7",  # The scorer would fail on scripted replies of six.
     ]
     with quiet_variables() as variables:
         run = CpuRun(variables, "train", *arguments, "run_dir=gpu", gpus=3)
