@@ -351,5 +351,4 @@ def test_both_backends_agree_on_a_steps_loss(scenarios, skyvf, home, student, te
     assert ours["rollout/num_failed"] > 0
     assert first[HELD_OUT_KL] == pytest.approx(their_first[HELD_OUT_KL], rel=1e-4)
     for key in ("policy/policy_loss", "policy/grad_norm", "opd/reverse_kl", "opd/adv_rl_abs_mean"):
-        print(key, ours[key], theirs[key])
         assert 0 != ours[key] == pytest.approx(theirs[key], rel=1e-3), key

@@ -7,9 +7,10 @@ from pathlib import Path
 from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
 
 from skyrl_verifiers.config.registry import BACKENDS
+from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.generator import VerifiersGenerator
 from skyrl_verifiers.rollout.pool import WorkerPlacement
-from skyrl_verifiers.trainer.context import RunContext
+from skyrl_verifiers.trainer.context import RunContext, StartedTeacher
 from skyrl_verifiers.trainer.loggers import Loggers
 from skyrl_verifiers.trainer.skyrl_internals import HookedTrainer
 from skyrl_verifiers.trainer.trainer import VerifiersTrainer
@@ -32,6 +33,10 @@ class Backend:
     def build_models(self, *worker_classes: type) -> None:
         """Give the trainer its `dispatch`, which counts its optimiser's steps in `num_updates`."""
         raise NotImplementedError
+
+    def start_teacher(self) -> StartedTeacher:
+        """Load `trainer.teacher.model`. It is not asked of a teacher that is on the user's own server."""
+        raise UserError("This backend cannot load a teacher. Serve it with vLLM, and set trainer.teacher.server_url.")
 
     def renew_reference(self) -> None:
         """Make the reference model a copy of the policy."""

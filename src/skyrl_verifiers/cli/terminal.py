@@ -70,6 +70,7 @@ class Terminal(Reporter):
         line = Text(f"step {step:>{len(str(total))}}/{total}", "dim")
         for label, key, shape in (
             ("reward", "reward/avg_raw_reward", "6.3f"),
+            ("teacher KL", "opd/reverse_kl", "6.3f"),
             ("entropy", "policy/policy_entropy", "5.2f"),
             ("tokens", "generate/avg_assistant_tokens", "5.1f"),
             ("cut off", "rollout/avg_truncated", "4.0%"),
@@ -84,6 +85,8 @@ class Terminal(Reporter):
             line.append("  no update", "not dim yellow")
         if "eval/all/avg_score" in metrics:
             line.append(f"  held-out {metrics['eval/all/avg_score']:.3f}", "not dim bold")
+        if "eval/all/opd/reverse_kl" in metrics:
+            line.append(f"  held-out KL {metrics['eval/all/opd/reverse_kl']:.3f}", "not dim bold")
         self.result(line)
 
     @contextmanager

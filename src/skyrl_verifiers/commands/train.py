@@ -136,7 +136,7 @@ class _Training:
                     )
                 trainer.save_last_step()
         finally:
-            await trainer.generator.aclose()
+            await trainer.aclose()
         await self._backend.release_engines()
         with self._reporter.progress("Saving the model"):
             self._save_model()

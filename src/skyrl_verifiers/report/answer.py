@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from skyrl_verifiers.errors import count
 from skyrl_verifiers.estimates import FEWEST_CHANGED_TASKS, Gain, mean_of, paired_gain
 from skyrl_verifiers.report.sizes import Record, label, number
+from skyrl_verifiers.report.teacher import with_teacher
 from skyrl_verifiers.report.transcript import environment_name
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.held_out import HeldOut, read_held_out
@@ -63,7 +64,7 @@ def run_answers(run: RunFolder, summary: Summary) -> list[Record]:
     """Of a run that has just ended. There are none unless it was evaluated before and after."""
     files = {file.step: file for file in list_rollouts(run.rollouts) if file.phase == "eval"}
     sides = [read_held_out(files[side.step]) for side in (summary.before, summary.after) if side and side.step in files]
-    return list(answers(sides[0], sides[1], None)) if len(sides) == 2 else []
+    return with_teacher(list(answers(sides[0], sides[1], None)), run) if len(sides) == 2 else []
 
 
 def named_sentences(found: Sequence[Record], run: str = "") -> Iterator[str]:
@@ -75,6 +76,8 @@ def named_sentences(found: Sequence[Record], run: str = "") -> Iterator[str]:
 
 
 def headline(found: Sequence[Record], num_runs: int) -> str:
+    if num_runs == 1 and found and "headline" in found[0]:
+        return found[0]["headline"]
     if len(found) == 1:
         return ALONE[found[0]["verdict"]]
     if num_runs > 1:

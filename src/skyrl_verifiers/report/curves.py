@@ -22,7 +22,7 @@ CHARTED = tuple(
     map(
         re.compile,
         (
-            r"reward/avg_raw_reward|avg_score",
+            r"reward/avg_raw_reward|avg_score|opd/reverse_kl",
             r"environment/success/mean",
             r"policy/policy_(entropy|kl)|loss/avg_kl|rollout/(avg_truncated|num_failed)|generate/avg_assistant_tokens",
             r"environment/.*|timing/.*|rollout/(in_group_std|avg_turns)|policy/(grad_norm|minibatch_.*_mean)",

@@ -17,6 +17,7 @@ from skyrl_verifiers.report.curves import Curves
 from skyrl_verifiers.report.sampling import Sample, chosen_files, file_share, sample_file, sample_pairs
 from skyrl_verifiers.report.settings import OWN_FOLDER, ShownSettings, shown
 from skyrl_verifiers.report.sizes import Record, label, number, size, within
+from skyrl_verifiers.report.teacher import with_teacher
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.held_out import HeldOut, read_held_out
 from skyrl_verifiers.runs.rollouts import RolloutFile, list_rollouts
@@ -52,6 +53,8 @@ class RunReader:
         before, after = self._evaluations(files)
         self.last_evaluation = after
         found = list(islice(answers(before, after, rival), MOST_ANSWERS + 1))
+        if self.settings.values.get("trainer.teacher.model"):
+            found = with_teacher(found, self._run)
         series, cuts = curves.fitted(int(room * CURVES))
         pairs = None
         if before and after:

@@ -15,6 +15,7 @@ from skyrl_verifiers.algorithms.advantages import TOKEN_ESTIMATORS, token_reward
 from skyrl_verifiers.algorithms.groups import kept_groups, spread_metrics, spreads
 from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.teacher import trains_on_reward
 from skyrl_verifiers.rollout.output import FAILED
 from skyrl_verifiers.types import Episode
 
@@ -42,6 +43,7 @@ def build_batch(episodes: list[Episode], output: GeneratorOutput, uids: list[str
     """`output` has the rows of `episodes`, less any that dynamic sampling dropped. `uids` names each row's group."""
     estimator = cfg.trainer.algorithm.advantage_estimator
     compared = estimator in GROUP_ESTIMATORS or cfg.advantage.normalises_by_task or cfg.filter.active
+    compared &= trains_on_reward(cfg)  # A lone survivor can still learn from a teacher.
     rows = candidates = trainable_rows(output, uids, compared and cfg.generator.n_samples_per_prompt > 1)
     groups = spreads(episodes)
     metrics = spread_metrics("rollout/in_group_", groups.values())

@@ -29,11 +29,12 @@ from skyrl_verifiers.backends.ray.internals import (
     stop_router,
 )
 from skyrl_verifiers.backends.ray.references import References
+from skyrl_verifiers.backends.ray.teacher import launched_teacher
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.errors import RunError, count, describe
 from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.secrets import redact
-from skyrl_verifiers.trainer.context import RunContext
+from skyrl_verifiers.trainer.context import RunContext, StartedTeacher
 from skyrl_verifiers.trainer.loggers import Loggers
 
 OUT_OF_MEMORY = (
@@ -63,6 +64,7 @@ class RayBackend(Backend):
         mute_unfinished_sessions()
         engine.router_init_kwargs = server_patches.router_arguments(engine.router_init_kwargs)
         with self._checked() as workers, ExitStack() as stack:
+            self._until_stopped = stack
             if not job_secrets.uses_token():
                 reporter.warn(NO_TOKEN)
             with reporter.progress("Starting vLLM and SkyRL's workers"):
@@ -87,6 +89,9 @@ class RayBackend(Backend):
             return optim_step(model)
 
         dispatch.num_updates, dispatch.optim_step = 0, counted
+
+    def start_teacher(self) -> StartedTeacher:
+        return launched_teacher(self._cfg, self._until_stopped)
 
     def renew_reference(self) -> None:
         checkpointer = self.trainer.checkpointer

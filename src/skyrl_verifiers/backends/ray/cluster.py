@@ -66,7 +66,7 @@ def connected(cfg: RunConfig) -> Iterator[None]:
         )
     loopback = address is None and not _has_engines_elsewhere(cfg)
     own = own_variables(loopback)
-    if placement.has_own_engines(placement.reading(cfg)):
+    if placement.has_own_engines(get := placement.reading(cfg)) or placement.launches_teacher(get):
         own[engine_key.VARIABLE] = job_secrets.new_secret()
     os.environ.pop("RAY_ENABLE_AUTO_CONNECT", None)  # The workers would inherit our guard against a stray start.
     if address is None:
@@ -156,7 +156,8 @@ def check_claims(claims: list[placement.Claim], cluster: list[Node], free: int) 
     shares = ", ".join(f"{claim.gpus} for {claim.holder}" for claim in claims)
     needs = f"This run needs {count(wanted, 'GPU')}: {shares}."
     if wanted > present:
-        shared = ", or colocate them with trainer.placement.colocate_all=true" if len(claims) > 1 else ""
+        apart = sum(claim.holder != "the teacher" for claim in claims) > 1
+        shared = ", or colocate them with trainer.placement.colocate_all=true" if apart else ""
         raise UserError(
             f"{needs} Ray has {present}. Lower NUM_GPUS or trainer.placement.policy_num_gpus_per_node{shared}. If the "
             "cluster adds nodes on demand, set gpu.autoscale=true."

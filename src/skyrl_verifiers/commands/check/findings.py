@@ -6,6 +6,7 @@ from dataclasses import replace
 from skyrl_verifiers.commands.check.audit import Audit
 from skyrl_verifiers.commands.check.budget import REPLY_KEY, budget_findings, room_raises_reward
 from skyrl_verifiers.commands.check.evidence import ERROR, WARNING, Evidence, Finding, groups_with_signal
+from skyrl_verifiers.commands.check.teacher import given_the_teacher
 from skyrl_verifiers.config.method_rules import GROUP_ESTIMATORS
 from skyrl_verifiers.config.resolve import require_comparison
 from skyrl_verifiers.config.schema import RunConfig
@@ -30,6 +31,7 @@ def judge(evidence: Evidence, cfg: RunConfig) -> list[Finding]:
     if trajectories(evidence.episodes):
         audit = Audit(evidence, cfg.curriculum.success_threshold)
         found += [*budget_findings(evidence, cfg), *_signal(evidence, cfg, audit), *audit.findings()]
+    found = given_the_teacher(found, cfg)
     return [replace(finding, environment=source_name(evidence.episodes[0].data_source)) for finding in found]
 
 

@@ -34,6 +34,8 @@ def with_absolute_paths(settings: Settings) -> Settings:
     given = {key: settings.values.get(key) for key in (*MODEL_KEYS, TEMPLATE_KEY, ADAPTER_KEY)}
     if not settings.values.get("judge.base_url"):  # A server's name for a model is no path.
         given["judge.model"] = settings.values.get("judge.model")
+    if not settings.values.get("trainer.teacher.server_url"):
+        given["trainer.teacher.model"] = settings.values.get("trainer.teacher.model")
     named = {key: path for key, path in given.items() if path and path != SCRATCH}
     found = {key: str(absolute(path)) for key, path in named.items() if absolute(path).exists()}
     return settings.updated(found, chosen=False)

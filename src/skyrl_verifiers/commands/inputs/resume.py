@@ -29,6 +29,8 @@ FIXED_ON_RESUME = (
     "trainer.ckpt_path",
     "trainer.policy.model.",
     "trainer.critic.model.",
+    "trainer.teacher.model",
+    "trainer.algorithm.opd.use_task_reward",
 )
 # SkyRL's checkpoints are cut for their number of ranks, and bring back the optimiser's own settings.
 FIXED_ON_GPUS = re.compile(

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.commands.inputs.data import load_data
 from skyrl_verifiers.commands.inputs.models import format_of, load_tokenizer
+from skyrl_verifiers.commands.inputs.teacher import check_teacher
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.architecture import fitted_to_models
 from skyrl_verifiers.config.derive import BATCH, MINI_BATCHES
@@ -40,6 +41,7 @@ def run_inputs(
     start: dict[str, Any] | None = None,
 ) -> RunInputs:
     cfg = resolve(settings)
+    check_teacher(cfg, tokenizer, reporter)
     settings = fitted_to_models(settings, cfg)
     chat = format_of(tokenizer, cfg)
     if cfg.rollout.renderer != chat.name:  # Pinned, so that a resumed run parses alike. `auto` is nobody's choice.

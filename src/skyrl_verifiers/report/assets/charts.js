@@ -12,6 +12,7 @@ const EPISODE_CHARTS = [
 const TRAINER_CHARTS = [
   { title: "Entropy", keys: ["policy/policy_entropy"], fromZero: true },
   { title: "KL to the reference", keys: ["policy/policy_kl", "loss/avg_kl"], absent: "Logged only with a KL term." },
+  { title: "KL to the teacher", keys: ["opd/reverse_kl"] },
   { title: "Spread of rewards in a group", keys: ["rollout/in_group_std"], fromZero: true },
   { title: "Gradient norm", keys: ["policy/grad_norm"], fromZero: true },
   { title: "Sampler-trainer logprob gap", keys: ["policy/minibatch_rollout_logprobs_abs_diff_mean"], fromZero: true },
