@@ -16,6 +16,7 @@ from skyrl_verifiers.algorithms.groups import kept_groups, spread_metrics, sprea
 from skyrl_verifiers.algorithms.own import OwnFilter
 from skyrl_verifiers.config.method_rules import compares_samples
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.config.teacher import trains_on_reward
 from skyrl_verifiers.rollout.output import FAILED
 from skyrl_verifiers.types import Episode
 
@@ -45,6 +46,7 @@ def build_batch(
     """`output` has the rows of `episodes`, less any that dynamic sampling dropped. `uids` names each row's group."""
     estimator = cfg.trainer.algorithm.advantage_estimator
     compared = compares_samples(estimator) or cfg.advantage.normalises_by_task or cfg.filter.active
+    compared &= trains_on_reward(cfg)  # A lone survivor can still learn from a teacher.
     rows = candidates = trainable_rows(output, uids, compared and cfg.generator.n_samples_per_prompt > 1)
     groups = spreads(episodes)
     metrics = spread_metrics("rollout/in_group_", groups.values())

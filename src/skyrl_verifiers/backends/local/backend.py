@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from skyrl.train.config import RefConfig
 from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.base import Backend
@@ -19,9 +20,12 @@ from skyrl_verifiers.backends.local.network import (
 )
 from skyrl_verifiers.backends.local.state import share_weights
 from skyrl_verifiers.backends.ray.export import set_adapter_aside
+from skyrl_verifiers.backends.local.teacher import LocalTeacher
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.rollout.policy import least
 from skyrl_verifiers.rollout.pool import WorkerPlacement
+from skyrl_verifiers.trainer.context import StartedTeacher
 from skyrl_verifiers.trainer.loggers import Loggers
 from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 
@@ -73,6 +77,12 @@ class LocalBackend(Backend):
         trainer = self.trainer
         trainer.dispatch = LocalDispatch(trainer.cfg.trainer, self._policy, self._engine, trainer.total_training_steps)
         trainer.ref_model = trainer.dispatch.networks.get("ref") and True  # SkyRL only asks whether there is one.
+
+    def start_teacher(self) -> StartedTeacher:
+        teacher = self.run.inputs.cfg.trainer.teacher
+        model = load_language_model(RefConfig(), self._policy.compute, teacher.model)
+        longest = least(own_window(model), teacher.inference_engine.engine_init_kwargs.get("max_model_len"))
+        return LocalTeacher(model, teacher.max_concurrency), longest
 
     def save_trained(self, folder: Path) -> None:
         self._policy.save_trained(folder)
