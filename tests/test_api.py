@@ -26,7 +26,7 @@ from skyrl_verifiers import RunError, Stopped, UserError, check, evaluate, train
 from skyrl_verifiers.algorithms.losses import vanilla
 from skyrl_verifiers.cli.arguments import build_parser
 from skyrl_verifiers.commands import child
-from skyrl_verifiers.commands.words import command_line
+from skyrl_verifiers.commands.words import TableArguments, command_line
 from skyrl_verifiers.config.settings import compose_settings
 
 pytestmark = pytest.mark.usefixtures("home")
@@ -55,7 +55,8 @@ assert not {"torch", "skyrl", "loguru"} & set(sys.modules)
 @pytest.mark.parametrize(("function", "command"), [(train, "train"), (evaluate, "eval"), (check, "check")])
 def test_every_flag_of_a_command_is_an_argument(function, command):
     flags = vars(build_parser().parse_args([command])).keys() - {"function", "json", "version"}
-    assert inspect.signature(function).parameters.keys() - {"env_id", "overrides"} == flags
+    named = inspect.signature(function).parameters.keys() - {"env_id", "overrides", "table"}
+    assert named | TableArguments.__annotations__.keys() == flags
 
 
 def test_a_mapping_gives_its_values_unchanged():

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
     from skyrl_verifiers.estimates import Estimate as Estimate
     from skyrl_verifiers.rollout.generator import VerifiersGenerator as VerifiersGenerator
     from skyrl_verifiers.rollout.scores import Scores as Scores
-    from skyrl_verifiers.runs.summary import HeldOutReward as HeldOutReward
+    from skyrl_verifiers.runs.best import BestStep as BestStep
+    from skyrl_verifiers.runs.held_out import HeldOutReward as HeldOutReward
 
 _NAMES = {
     "algorithms.groups": ["Spread"],
@@ -44,7 +45,8 @@ _NAMES = {
     "estimates": ["Estimate"],
     "rollout.generator": ["VerifiersGenerator"],
     "rollout.scores": ["Scores"],
-    "runs.summary": ["HeldOutReward"],
+    "runs.best": ["BestStep"],
+    "runs.held_out": ["HeldOutReward"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}
 __all__ = list(_MODULES)

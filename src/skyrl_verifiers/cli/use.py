@@ -34,7 +34,8 @@ def chat(args: Namespace, terminal: Terminal) -> None:
         message = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace").rstrip("\r\n")
     if message is not None and not message.strip():
         raise UserError("The message is empty. Give it as an argument or on standard input.")
-    with loading_skyrl(terminal) as notes:
+    notes: list[str] = []
+    with loading_skyrl(terminal):
         from skyrl_verifiers.commands.use.chat import Dialogue, chat_model
 
         model = chat_model(args.run_dir, args.checkpoint, notes)

@@ -7,13 +7,13 @@ Each raises `UserError` for wrong input, `RunError` if the work cannot go on, an
 """
 
 from collections.abc import Iterable
-from typing import Any, Literal, overload
+from typing import Any, Literal, Unpack, overload
 
 from pydantic import TypeAdapter
 
 from skyrl_verifiers.commands.child import run_in_child
 from skyrl_verifiers.commands.results import CheckReport, DryRun, EvalResult, TrainResult
-from skyrl_verifiers.commands.words import Overrides, PathText, command_line
+from skyrl_verifiers.commands.words import Overrides, PathText, TableArguments, command_line, table_flags
 
 
 @overload
@@ -25,6 +25,7 @@ def train(
     config: PathText | None = None,
     resume: PathText | None = None,
     dry_run: Literal[False] = False,
+    **table: Unpack[TableArguments],
 ) -> TrainResult: ...
 @overload
 def train(
@@ -35,6 +36,7 @@ def train(
     config: PathText | None = None,
     resume: PathText | None = None,
     dry_run: Literal[True],
+    **table: Unpack[TableArguments],
 ) -> DryRun: ...
 def train(
     env_id: PathText | None = None,
@@ -44,6 +46,7 @@ def train(
     config: PathText | None = None,
     resume: PathText | None = None,
     dry_run: bool = False,
+    **table: Unpack[TableArguments],
 ) -> TrainResult | DryRun:
     """Train a model, as `skyvf train` does: `train("reverse-words", {"trainer.max_training_steps": 10})`.
 
@@ -51,7 +54,7 @@ def train(
     the run and raises `Stopped`, whose `run_dir` can be given as `resume`.
     """
     flags = {"config_name": config_name, "config": config, "resume": resume, "dry_run": dry_run}
-    return _run("train", DryRun if dry_run else TrainResult, env_id, [*words, overrides], flags)
+    return _run("train", DryRun if dry_run else TrainResult, env_id, [*words, overrides], flags | table_flags(table))
 
 
 def evaluate(
@@ -61,20 +64,23 @@ def evaluate(
     config_name: str | None = None,
     config: PathText | None = None,
     model: PathText | None = None,
+    checkpoint: Literal["last", "best"] | None = None,
     base_url: str | None = None,
     api_key_var: str | None = None,
     tasks: int | None = None,
     samples: int | None = None,
     output_dir: PathText | None = None,
+    **table: Unpack[TableArguments],
 ) -> EvalResult:
     """Score a model on the validation tasks, as `skyvf eval` does: `evaluate("reverse-words", model=run.run_dir)`.
 
     `model` is a model's name or folder, a run folder or an adapter, or with `base_url` a server's name for its model.
     Raises `RunError` if so many episodes fail that the scores cannot be relied on.
     """
-    flags = {"config_name": config_name, "config": config, "model": model, "base_url": base_url}
-    others = {"api_key_var": api_key_var, "tasks": tasks, "samples": samples, "output_dir": output_dir}
-    return _run("eval", EvalResult, env_id, [*words, overrides], flags | others)
+    flags = {"config_name": config_name, "config": config, "model": model, "checkpoint": checkpoint}
+    server = {"base_url": base_url, "api_key_var": api_key_var}
+    others = {"tasks": tasks, "samples": samples, "output_dir": output_dir}
+    return _run("eval", EvalResult, env_id, [*words, overrides], flags | server | others | table_flags(table))
 
 
 def check(
@@ -84,13 +90,14 @@ def check(
     config_name: str | None = None,
     config: PathText | None = None,
     tasks: int | None = None,
+    **table: Unpack[TableArguments],
 ) -> CheckReport:
     """Play a few tasks and say whether training on them could work, as `skyvf check` does.
 
     A check that fails raises nothing: see `passed` and `findings`.
     """
     flags = {"config_name": config_name, "config": config, "tasks": tasks}
-    return _run("check", CheckReport, env_id, [*words, overrides], flags)
+    return _run("check", CheckReport, env_id, [*words, overrides], flags | table_flags(table))
 
 
 def _run(command: str, kind: type, env_id: PathText | None, words: Iterable[Overrides], flags: dict[str, Any]) -> Any:

@@ -3,14 +3,32 @@
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypedDict
 
 from skyrl_verifiers.config.groups import group_options
-from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.errors import UserError, did_you_mean
 
 type PathText = str | os.PathLike[str]
 type Overrides = str | Iterable[str] | Mapping[str, Any]
+
+
+class TableArguments(TypedDict, total=False):
+    reward: PathText | Callable[..., Any] | None
+    prompt_column: str | None
+    answer_column: str | None
+    system_prompt: str | None
+    validation: PathText | None
+
+
+def table_flags(table: TableArguments) -> dict[str, Any]:
+    known = TableArguments.__annotations__
+    for name in (name for name in table if name not in known):
+        raise UserError(f"There is no argument '{name}'.{did_you_mean(name, known)} Give a config key in overrides=.")
+    if not callable(reward := table.get("reward")):
+        return dict(table)
+    module, _, name = function_name("reward", reward).partition(":")
+    return {**table, "reward": f"{sys.modules[module].__file__}:{name}"}
 
 
 def command_line(env_id: PathText | None, overrides: Iterable[Overrides], flags: Mapping[str, object]) -> list[str]:

@@ -74,6 +74,7 @@ def worker_command(
     remember_keys(args)
     argv = [str(environment.python), "-P", str(LAUNCHER)]
     sandbox = sandbox or sandbox_settings(RolloutOptions())
+    copying: AbstractContextManager[tuple[Path | None, dict[str, str]]]
     copying = writable_copy(environment) if environment.writes_beside_code else nullcontext((None, {}))
     with in_use(environment), copying as (copy, copies), offering_sandboxes(environment, sandbox) as descriptor:
         sandbox = {**sandbox, "descriptor": descriptor}

@@ -19,8 +19,8 @@ from skyrl_verifiers.backends.local.network import (
     load_language_model,
 )
 from skyrl_verifiers.backends.local.state import share_weights
-from skyrl_verifiers.backends.ray.export import set_adapter_aside
 from skyrl_verifiers.backends.local.teacher import LocalTeacher
+from skyrl_verifiers.backends.ray.export import set_adapter_aside
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.policy import least

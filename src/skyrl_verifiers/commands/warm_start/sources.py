@@ -98,7 +98,7 @@ def _with_tools(
 
 
 def _oracle_episodes(tasks: TaskDataset, most: int, seed: int, reporter: Reporter) -> list[Demonstration]:
-    found = []
+    found: list[Demonstration] = []
     with reporter.progress("Playing the oracle", min(most, len(tasks))) as advance:
         for group in sample(tasks, most, seed):
             with extras_of(group[0][0], reporter) as extras:

@@ -49,7 +49,7 @@ async def call_batch(env: Any, method: str, rows: list[Row], client: Any, model:
         return _read(await env.run_group(rows, client, model, args, *limits))
     if HAS_STATES:
         return _read(await env.generate(rows, client=client, model=model, sampling_args=args))
-    from datasets import Dataset  # type: ignore[import-untyped]
+    from datasets import Dataset
 
     generate, options = env.generate if method == "generate" else env.a_generate, {}
     if method.startswith("run_") and "interleave_scoring" in inspect.signature(vf.Environment.a_generate).parameters:
