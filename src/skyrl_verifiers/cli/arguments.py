@@ -40,8 +40,9 @@ def build_parser() -> argparse.ArgumentParser:
     prepare.add_argument("env_id", metavar="ENV_ID", help=TASKS_HELP)
     add_prepare_flags(prepare)
 
-    train = _command(commands, "train", "train:train", "train a model, installing and preparing first if need be")
+    train = _command(commands, "train", "sweep:train", "train a model, installing and preparing first if need be")
     add_train_arguments(train)
+    _add_multirun(train)
 
     check = _command(commands, "check", "check:check", "play a few tasks, and say whether training on them could work")
     check.usage = "%(prog)s ENV_ID [--config-name NAME | --config FILE] [--tasks N] [--json] [key=value ...]"
@@ -98,6 +99,11 @@ def _command(group: argparse._SubParsersAction, name: str, function: str | None,
     parser = group.add_parser(name, help=text, description=text, allow_abbrev=False)
     parser.set_defaults(function=function)
     return parser
+
+
+def _add_multirun(parser: argparse.ArgumentParser) -> None:
+    text = "train every combination of the values that overrides list, as in algo=ppo,topr trainer.seed=1,2,3"
+    parser.add_argument("-m", "--multirun", action="store_true", help=text)
 
 
 def _add_checkpoint(parser: argparse.ArgumentParser) -> None:
