@@ -12,6 +12,7 @@ from table.own_reward import own_reward
 from table.rows import TableError, read_rows
 from table.taskset import TableConfig, TableTaskset
 
+from skyrl_verifiers.config.functions import SEARCH_PATH
 from skyrl_verifiers.config.table import BUILT_IN_REWARDS, TableFlags, table_environment
 
 ROWS = [("Hi, there", "007"), ('Two\n"lines"', "NA"), ("é; x", "1e3")]
@@ -56,12 +57,20 @@ async def score(task, reply):
         ("t.csv", CLEAN.replace("prompt,answer", ' PROMPT , "Answer",,')),
         ("t.csv", 'Prompt\nTickets, 5" wide\n,\n\n' + CLEAN.replace("NA\n", "NA,,\n,\n \nprompt,answer\n")),
         ("t.csv", CLEAN.replace("answer", "answer,note")),
+        ("t.csv", "\ufeff" + CLEAN.replace("NA\n", "NA\n\ufeffprompt,answer\n")),
+        ("t.jsonl", JSONL.replace("{", "\ufeff{")),
         ("t.jsonl", "\ufeff\n" + JSONL.replace("\n", "\r\n\r\n").replace('"1e3"', "1e3").replace("prompt", "Prompt")),
         ("t.json", json.dumps([json.loads(line) for line in JSONL.splitlines()], indent=2)),
     ],
 )
 def test_files_as_people_save_them_read_like_clean_ones(tmp_path, name, content):
     assert read(tmp_path / name, content) == ROWS
+
+
+@pytest.mark.parametrize("content", [";prompt\n0;Hi", "prompt;;\nHi;;", "|prompt|\n|Hi|", "prompt\t\nHi\t"])
+def test_a_column_without_a_name_is_no_part_of_a_lone_prompt(tmp_path, content):
+    (task,) = tasks(tmp_path, content, "def reward(completion): ...")
+    assert task.data.prompt == "Hi"
 
 
 def test_huge_cells_and_json_values_stay_as_typed(tmp_path):
@@ -179,6 +188,29 @@ async def test_a_reward_gets_what_it_asks_for(tmp_path, source):
     content = "prompt,Label,Ticket ID,completion,answer\nWell?,yes,007,c,x"
     (task,) = tasks(tmp_path, content, source, answer_column="label")
     assert [await score(task, reply) for reply in ("yes", "no")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("package", "file", "line"),
+    [
+        ("near", "inner/score.py", "from ..prizes import PRIZE"),
+        ("whole", "inner/score.py", "from whole.prizes import PRIZE"),
+        ("top", "inner/__init__.py", "from ..prizes import PRIZE"),
+        ("far", "../../score.py", "from far.prizes import PRIZE"),
+    ],
+)
+async def test_a_reward_imports_from_its_package_and_from_its_callers_path(tmp_path, monkeypatch, package, file, line):
+    folder = tmp_path / "lib" / package
+    (folder / "inner").mkdir(parents=True)
+    sources = {"__init__.py": "", "inner/__init__.py": "", "prizes.py": "PRIZE = 3"}
+    for name, source in (sources | {file: f"{line}\ndef reward(completion): return PRIZE"}).items():
+        (folder / name).write_text(source)
+    if package == "far":
+        monkeypatch.setenv(SEARCH_PATH, str(folder.parent))
+    (tmp_path / "t.csv").write_text(CLEAN, encoding="utf-8")
+    _, args = table_environment("t.csv", TableFlags(str(folder / file)))
+    assert args["reward_imports"] == [str(folder)]
+    assert await score(next(iter(TableTaskset(TableConfig(**args)))), "") == 3
 
 
 async def test_a_chat_needs_no_answer_and_keeps_its_json_types(tmp_path):

@@ -2,11 +2,13 @@
 
 import importlib.util
 import inspect
+import os
 import sys
 import traceback
 from collections.abc import Sequence
 from functools import cache
 from importlib.machinery import ModuleSpec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -90,11 +92,14 @@ def values_of(prompt: Any, answer: Any, others: dict[str, Any]) -> dict[str, Any
 
 
 def _load(path: Path, imports: list[Path]) -> Any:
-    spec = importlib.util.spec_from_file_location(MODULE, path)
+    # A file in a package is loaded as a part of it, so that its relative imports work.
+    packages = takewhile(lambda folder: os.path.isfile(folder / "__init__.py"), path.parents)  # noqa: PTH113
+    name = ".".join([*reversed([folder.name for folder in packages]), MODULE])
+    spec = importlib.util.spec_from_file_location(name, path, submodule_search_locations=None)
     if spec is None or spec.loader is None or not path.is_file():
         raise TableError(f"There is no Python file {path}. Give --reward a .py file, or exact, number or choice.")
     sys.meta_path.insert(0, ListedModules(imports))
-    module = sys.modules[MODULE] = importlib.util.module_from_spec(spec)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:

@@ -142,7 +142,7 @@ def _read_text(path: Path) -> str:
         raise TableError(f"{path}, line {line}: this is not UTF-8 text. {fix}") from error
     if "\0" in text:
         raise TableError(f"{path} holds zero bytes, so it is not UTF-8 text. {fix}")
-    return text
+    return text.replace("\n\ufeff", "\n")  # Files that were joined each bring a byte-order mark.
 
 
 def _csv_records(path: Path, prompt_column: str, answer_column: str) -> Iterator[Record]:
@@ -188,10 +188,10 @@ def _find_header(path: Path, lines: list[str], prompt_column: str, answer_column
     """The index of the line that names the columns, and the delimiter under which it does."""
     delimiters = "\t" + DELIMITERS if path.suffix.lower() == ".tsv" else DELIMITERS
     readings = [
-        (index, delimiter, [cell.strip() for cell in cells if cell.strip()])
+        (index, delimiter, [cell.strip() for cell in _cells(line, delimiter) if cell.strip()])
         for index, line in enumerate(lines)
-        for delimiter in delimiters
-        for cells in csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+        # The one that gives the most cells is first, since ";prompt" would also pass for a single column's name.
+        for delimiter in sorted(delimiters, key=lambda one: -len(_cells(line, one)))
     ]
     for wanted in ((prompt_column, answer_column), (prompt_column,)):
         for index, delimiter, names in readings:
@@ -201,6 +201,10 @@ def _find_header(path: Path, lines: list[str], prompt_column: str, answer_column
     index, _, names = min(readings, key=lambda one: (len(one[2]) < 2, not one[2], one[0], -len(one[2])))
     error = _no_column(f"{path}, line {index + 1}", "prompt", prompt_column, names)
     raise TableError(f"{error} If the file has no header, add one.")
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
 def _json_records(path: Path) -> Iterator[Record]:

@@ -10,9 +10,11 @@ from dataclasses import dataclass, fields
 from importlib import invalidate_caches
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from skyrl_verifiers.config.functions import SEARCH_PATH
 from skyrl_verifiers.errors import UserError, did_you_mean
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.names import HUB_ID, HUGGING_FACE, TABLE, is_table, table_of
@@ -131,14 +133,22 @@ def _own_imports(reward: Path) -> list[str]:
     A worker may read what its arguments name. Naming these, and not their folder, keeps the rest of it private.
     """
     invalidate_caches()
+    package = _package_of(reward)
+    callers = os.environ[SEARCH_PATH].split(os.pathsep) if SEARCH_PATH in os.environ else []
+    folders = [str(file.parent) for file in (package, reward) if file] + callers
     waiting, seen, found = [reward], set(sys.stdlib_module_names), []
     while waiting:
         names = {name for file in python_files(waiting.pop()) for name in _imported_names(file)} - seen
         seen |= names
-        paths = [path for name in names if (path := _own_module(name, reward.parent))]
+        paths = [path for name in names if (path := _own_module(name, folders))]
         waiting += paths
         found += paths
     return sorted(map(str, found))
+
+
+def _package_of(file: Path) -> Path | None:
+    """The outermost."""
+    return min(takewhile(lambda folder: (folder / "__init__.py").is_file(), file.parents), default=None)
 
 
 def _imported_names(file: Path) -> Iterator[str]:
@@ -151,11 +161,13 @@ def _imported_names(file: Path) -> Iterator[str]:
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module.partition(".")[0]
+        elif isinstance(node, ast.ImportFrom) and (package := _package_of(file)):
+            yield package.name
 
 
-def _own_module(name: str, folder: Path) -> Path | None:
-    """Where a script in `folder` would find the module, unless that is among the installed packages."""
-    spec = PathFinder.find_spec(name, [str(folder), *sys.path]) or (None if name in sys.modules else find_spec(name))
+def _own_module(name: str, folders: list[str]) -> Path | None:
+    """Where a script with `folders` on its path would find the module, unless that is among the installed packages."""
+    spec = PathFinder.find_spec(name, [*folders, *sys.path]) or (None if name in sys.modules else find_spec(name))
     place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
     if not place or {"site-packages", "dist-packages"} & set(Path(place).parts):
         return None
