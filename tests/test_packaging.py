@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support.packages import ROOT, assert_refused, commit_all, run, write_package
+from support.packages import ROOT, assert_refused, build_wheel, commit_all, copy_source, run, write_package
 from support.runs import metrics
 from uv import find_uv_bin
 
@@ -22,17 +22,7 @@ ON_THE_SMALL_INSTALL = ("test_cpu_linear.py", "test_losses.py", "test_advantages
 
 @pytest.fixture
 def source(tmp_path):
-    """A copy of the files that git knows or would add."""
-    names = run("git", "-C", ROOT, "ls-files", "--cached", "--others", "--exclude-standard").stdout.splitlines()
-    for name in filter(lambda name: (ROOT / name).is_file(), names):
-        (tmp_path / "source" / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(ROOT / name, tmp_path / "source" / name)
-    return tmp_path / "source"
-
-
-def build_wheel(source):
-    run(find_uv_bin(), "build", "--python", sys.executable, source, "--out-dir", source.parent / "dist")
-    return next(source.parent.glob("dist/*.whl"))
+    return copy_source(tmp_path / "source")
 
 
 def test_environments_and_recipes_ship_in_the_wheel(source):
@@ -45,12 +35,11 @@ def test_environments_and_recipes_ship_in_the_wheel(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_an_installed_copy_trains(source, home, empty_store, kind):
+def test_a_copy_from_a_git_url_trains(source, home, empty_store, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     commit_all(source)
-    requirement = build_wheel(source) if kind == "wheel" else f"git+{source.as_uri()}"
     run(find_uv_bin(), "venv", "--python", sys.executable, "venv")
-    run(find_uv_bin(), "pip", "install", "--python", "venv/bin/python", requirement)
+    run(find_uv_bin(), "pip", "install", "--python", "venv/bin/python", f"git+{source.as_uri()}")
     shutil.rmtree(source)
     run(home / "venv/bin/skyvf", "train", "reverse-words", "run_dir=run", "trainer.max_training_steps=2")
     assert [row["step"] for row in metrics(home / "run")] == [0, 1, 2]

@@ -1,10 +1,13 @@
 """Small environment packages, written into a test's own folder."""
 
+import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+from uv import find_uv_bin
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,6 +54,20 @@ def run(*command, **options):
     done = subprocess.run([str(part) for part in command], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def copy_source(folder):
+    """The files that git knows or would add."""
+    names = run("git", "-C", ROOT, "ls-files", "--cached", "--others", "--exclude-standard").stdout.splitlines()
+    for name in filter(lambda name: (ROOT / name).is_file(), names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    return folder
+
+
+def build_wheel(source):
+    run(find_uv_bin(), "build", "--python", sys.executable, source, "--out-dir", source.parent / "dist")
+    return next(source.parent.glob("dist/*.whl"))
 
 
 def commit_all(folder):
