@@ -1,26 +1,23 @@
 """`skyvf train TABLE --reward ...`, and the other commands that take a table."""
 
 import json
-import re
 import shlex
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 from support.colours import save_babbler
-from support.packages import ROOT, assert_refused, run
-from support.runs import episodes, metrics, quick
+from support.packages import assert_refused, run
+from support.runs import episodes, largest_difference, metrics, quick
 
+import skyrl_verifiers
 from skyrl_verifiers.cli.arguments import build_parser, parse
 from skyrl_verifiers.cli.settings import split_words
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
 from skyrl_verifiers.config.table import TableFlags, table_environment
 
-# Of the tutorial's commands, those that begin like this are run.
-STEPS = ("python ", "skyvf check ", "skyvf train ")
 REWARD = """
 import os
 from helper import same
@@ -169,18 +166,39 @@ def test_prepared_tasks_are_not_used_once_the_table_has_changed(skyvf, table, ho
 
 
 @pytest.mark.slow
-def test_the_tutorial_teaches_the_real_model_to_route_tickets(home, empty_store):
-    tutorial = (ROOT / "docs/your-data.md").read_text()
-    (reward,) = re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)
-    lines = "".join(re.findall(r"```bash\n(.*?)```", tutorial, re.DOTALL)).splitlines()
-    (home / "reward.py").write_text(reward)
-    (home / "docs").symlink_to(ROOT / "docs")
-    for line in (line for line in lines if line.startswith(STEPS)):
-        program, *words = shlex.split(line.replace("RUN_DIR", str(next(home.glob("runs/*"), ""))), comments=True)
-        run(Path(sys.executable).with_name(program), *words)
+def test_python_warms_a_model_on_a_table_and_it_is_used_with_and_without_rl(
+    skyvf, table, home, tiny_model, monkeypatch
+):
+    def done(*words):
+        result = skyvf(*words)
+        assert result.returncode == 0, result.stderr
+        return result
 
-    (folder,) = home.glob("runs/tickets-*")
-    before, *_, after = (row["eval/all/avg_score"] for row in metrics(folder) if "eval/all/avg_score" in row)
-    held_out = pq.read_table(folder / "data/validation.parquet")["verifiers"].to_pylist()
-    commonest = max(Counter(json.loads(task["payload"])["answer"] for task in held_out).values()) / len(held_out)
-    assert after >= max(before, commonest) + 0.3
+    (home / "lib/desk").mkdir(parents=True)
+    (home / "lib/desk/__init__.py").write_text("SIZE = 100")
+    (home / "lib/desk/pay.py").write_text("from . import SIZE\ndef pay(completion): return SIZE + len(completion)")
+    monkeypatch.syspath_prepend(home / "lib")
+    from desk.pay import pay
+
+    chats = [[("system", "Be brief."), ("user", f"Ticket {number}"), ("assistant", "yes")] for number in range(20)]
+    lines = ({"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats)
+    (home / "chats.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    alone = {"warm_start.data": "chats.jsonl", "trainer.max_training_steps": 0, "trainer.policy.model.lora.rank": 2}
+    trained = skyrl_verifiers.train(Path(table), quick(tiny_model), alone, reward=pay, system_prompt="Be brief.")
+    folder, (row,) = trained.run_dir, trained.metrics
+    record = json.loads((folder / "warm_start/warm_start.json").read_text())
+    assert (record["episodes"], record["dropped"]["validation"]) == (16, 4)
+    assert row["eval/all/avg_score"] > 100
+
+    (home / table).unlink()
+    assert "Exported step 0 as a whole model" in done("export", folder, "--output", "warm").stdout
+    assert largest_difference("warm", folder / "warm_start") == 0 < largest_difference("warm", tiny_model)
+    assert_refused(skyvf("export", folder, "--output", "none", "--adapter"), "took no step of RL")
+    assert "as in training: Be brief." in done("chat", folder, "Ticket 1", "--max-tokens", 2).stderr
+    scored = json.loads(done("eval", folder, "--json").stdout)
+    assert scored["reward"]["mean"] == pytest.approx(row["eval/all/avg_score"])
+
+    done("train", "--resume", folder, "trainer.max_training_steps=1")
+    done("export", folder, "--output", "adapter", "--adapter")
+    assert largest_difference("adapter/base", "warm") == 0
+    assert str(home) not in (home / "adapter/README.md").read_text()
