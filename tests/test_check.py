@@ -130,7 +130,7 @@ def test_a_sound_reward_is_not_blamed_for_a_model_that_never_succeeds(never_righ
     record = part(never_right, name, code)
     assert [item["code"] for item in record["findings"]] == [code]
     assert "The model has never succeeded: the task's answer earns" in message(record, code)
-    assert "warm_start.*" in message(record, code)
+    assert "warm_start.data imitates" in message(record, code)
     assert audit(record)["task_answer"]["reward"] >= 0.99
     assert audit(record)["empty"]["wins"] == 0
 

@@ -20,6 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from skyrl_verifiers.backends.local.network import Compute, load_language_model
 from skyrl_verifiers.backends.local.teacher import LocalTeacher
+from skyrl_verifiers.commands.check.evidence import ERROR, NEVER_SUCCEEDS, WARNING, Finding
+from skyrl_verifiers.commands.check.teacher import before_the_teachers_chats, given_the_teacher
 from skyrl_verifiers.commands.inputs.teacher import check_teacher
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.resolve import require_comparison, resolve, warnings_about
@@ -87,6 +89,8 @@ def test_naming_a_teacher_is_enough_and_presets_for_a_reward_give_way():
         (f"{A}opd.kl_coef=0", "nothing is trained"),
         (f"{A}opd.kl_coef=-1", "kl_coef must be >= 0"),
         ("filter=std", "chooses groups by a reward"),
+        ("filter=mine.py:keep", "chooses groups by a reward"),
+        (f"{A}advantage_estimator=mine.py:centre", "rewards that are all 0"),
         (f"{A}use_kl_in_reward=true", "would be the whole reward"),
         (f"{A}advantage_estimator=gae", "needs a task reward"),
         (f"{REWARDED} {A}zero_variance_filter=true", "zero_variance_filter must be False"),
@@ -103,6 +107,21 @@ def test_naming_a_teacher_is_enough_and_presets_for_a_reward_give_way():
 def test_settings_that_would_not_distil_are_refused(arguments, phrase):
     with pytest.raises(UserError, match=re.escape(phrase)):
         config(f"{T}model=big {arguments}")
+
+
+@pytest.mark.parametrize("code", ["no_signal", NEVER_SUCCEEDS])
+def test_check_does_not_fail_a_weak_model_that_has_a_teacher(code):
+    def severities(judge, arguments):
+        return [one.severity for one in judge([Finding(ERROR, code, "")], config(arguments))]
+
+    alone = "generator.n_samples_per_prompt=1"
+    assert severities(given_the_teacher, "") == [ERROR]
+    assert severities(given_the_teacher, f"{T}model=big") == []
+    assert severities(given_the_teacher, f"{T}model=big {REWARDED}") == [WARNING]
+    assert severities(given_the_teacher, f"{T}model=big {REWARDED} {alone}") == [ERROR]
+    assert severities(given_the_teacher, f"{T}model=big {REWARDED} {alone} {A}advantage_estimator=gae") == [WARNING]
+    assert severities(before_the_teachers_chats, "") == [WARNING]
+    assert severities(before_the_teachers_chats, alone) == [ERROR]
 
 
 def test_a_teacher_that_the_run_starts_claims_its_own_gpus():

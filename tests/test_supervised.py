@@ -237,6 +237,8 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path):
         ("[" * 5000 + "]" * 5000, "nested"),
         ({"conversations": []}, "no `messages`"),
         ({"messages": [HELLO]}, "no reply"),
+        ({"messages": [HELLO, says("assistant", None)]}, "no `content`"),
+        ({"messages": [{"role": "user", "text": "Hi"}, says("assistant", "Hi")]}, "no `content`"),
         ({"messages": [says("human", "Hi")]}, "`role`"),
         ({"messages": [says("user", [{"type": "image_url"}])]}, "image_url"),
         ({"messages": [HELLO, says("assistant", "", tool_calls=[{"name": "say", "arguments": "{"}])]}, "tool call"),
@@ -308,11 +310,11 @@ def test_every_branch_of_a_fork_is_kept_and_an_earlier_file_gives_its_last(tmp_p
     assert [one.chat for one in best_episodes(tmp_path, None, Reporter())] == forked[1:]
 
 
-def dataset(**questions):
+def dataset(source="env", **questions):
     tasks = [
         ExportedTask([says("system", "Rules."), says("user", text)], name, "{}") for name, text in questions.items()
     ]
-    return TaskDataset(pa.Table.from_pylist([task_row(task, "env", "env", "{}") for task in tasks], SCHEMA))
+    return TaskDataset(pa.Table.from_pylist([task_row(task, source, source, "{}") for task in tasks], SCHEMA))
 
 
 def is_kept(train, validation, *messages, task_id=None):
@@ -336,6 +338,18 @@ def test_a_validation_task_is_known_by_its_words_and_not_by_its_id():
     assert not is_kept(train, validation, "Reworded", task_id="v")
     assert is_kept(train, validation, rules, asked("What is 2 plus 22?"))
     assert is_kept(train, validation, rules, asked("Is 7 prime? What is 2 plus 2? Add."))
+
+
+def test_a_bare_question_is_known_though_all_are_worded_alike_or_mixed_with_others_or_have_no_spaces():
+    def mixed(sums, poems):
+        return TaskDataset(pa.concat_tables([dataset("sums", t=sums).table, dataset("poems", u=poems).table]))
+
+    asked = "Question: What is {} plus 2? Reply with a number.".format
+    train, validation = mixed(asked(1), "请回答。法国的首都是哪里"), mixed(asked(3), "请回答。中国的首都是哪里")
+    assert not is_kept(train, validation, "What is 3 plus 2?")
+    assert is_kept(train, validation, "What is 1 plus 2?")
+    assert not is_kept(train, validation, "请问中国的首都是哪里")
+    assert is_kept(train, validation, "请问法国的首都是哪里")
 
 
 def test_behind_a_shared_opening_only_a_known_training_task_is_safe():

@@ -7,6 +7,8 @@ from support.chat_server import chat_server, refused, said
 from support.packages import assert_refused
 from support.runs import episodes, largest_difference, metrics, quick
 
+from skyrl_verifiers.runs.rollouts import read_rollouts
+
 KEY = "teacher-k3y-0123456789"
 
 
@@ -59,22 +61,65 @@ def test_a_teacher_alone_gives_a_scored_run_and_chats_that_need_no_teacher(skyvf
     assert largest_difference(run / "model", run / "warm_start") == 0 < largest_difference(run / "model", tiny_model)
     assert "a warm-started model" in (run / "report.html").read_text()
 
+    for checkpoint in ("last", "best"):
+        exported = skyvf("export", run, "--output", checkpoint, "--checkpoint", checkpoint)
+        assert exported.returncode == 0, exported.stderr
+        assert largest_difference(home / checkpoint, run / "warm_start") == 0
+
     # The same chats and a validation task, in a run whose RL is refused, and then resumed.
     leak = {"messages": [*held_out[0], {"role": "assistant", "content": "x"}], "task_id": chats[0]["task_id"] + "0"}
     (home / "chats.jsonl").write_text("\n".join(map(json.dumps, [*chats, leak])))
     window = "generator.inference_engine.engine_init_kwargs.max_model_len"
-    stopped = skyvf(*train, "warm_start.data=chats.jsonl", "run_dir=again", f"{window}=100000")
+    (home / "mine.py").write_text("def keep(groups):\n    return list(groups)\n")
+    stopped = skyvf(*train, "warm_start.data=chats.jsonl", "run_dir=again", "filter=mine.py:keep", f"{window}=100000")
     assert_refused(stopped, f"Dropped 1 of {len(chats) + 1} chats", f"--resume {home}/again")
     assert record(home / "again")["losses"] == record(run)["losses"]
     resumed = skyvf("train", "--resume", "again", f"{window}=500", "trainer.max_training_steps=1")
     assert resumed.returncode == 0, resumed.stderr
     assert "Warm start" not in resumed.stderr
+    assert "has changed" not in resumed.stderr
     assert [row["step"] for row in metrics(home / "again")] == [0, 1]
 
     assert_refused(skyvf(*train, "warm_start.data=scored", "run_dir=third", f"{window}=100000"), "Dropped 0 of")
     assert record(home / "third")["losses"] == record(run)["losses"]
     unfair = skyvf("eval", "--model", run, "data.val_data=tasks/train.parquet", "--tasks", 1)
     assert f"trained on {len(chats)} of these 24 tasks" in unfair.stderr
+
+
+@pytest.mark.slow
+def test_a_lora_warm_start_alone_is_exported_merged_though_nothing_was_scored(skyvf, home, tiny_model):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+    (home / "chats.jsonl").write_text(json.dumps({"messages": chat}))
+    alone = ["warm_start.data=chats.jsonl", "trainer.max_training_steps=0", "trainer.eval_interval=-1"]
+    done = skyvf(
+        "train", "reverse-words", *quick(tiny_model), *alone, "trainer.policy.model.lora.rank=2", "run_dir=run"
+    )
+    assert done.returncode == 0, done.stderr
+    assert_refused(skyvf("export", "run", "--output", "out", "--adapter"), "no adapter of step 0")
+    assert skyvf("export", "run", "--output", "out").returncode == 0
+    assert largest_difference(home / "out", home / "run/warm_start") == 0 < largest_difference(home / "out", tiny_model)
+
+
+@pytest.mark.slow
+def test_each_episode_that_was_paid_for_is_kept_if_the_teacher_is_stopped(skyvf, home, tiny_model):
+    def at_first(request):
+        return said("Yes") if len(seen) <= 1 + 3 else refused(400, "You must provide a chat template.")
+
+    with chat_server(at_first) as (url, seen):
+        teacher = [f"warm_start.teacher.base_url={url}", "rollout.max_concurrent=1", "run_dir=run"]
+        assert_refused(skyvf("train", "reverse-words", *quick(tiny_model), *teacher), "teacher's episodes are kept")
+    assert [row["stop_reason"] for row in read_rollouts(home / "run/teacher/rollouts", 0, "teacher")] == ["stop"] * 3
+
+
+@pytest.mark.slow
+def test_check_takes_the_users_epochs_in_place_of_a_recipes_steps(skyvf, home):
+    few = ["warm_start.epochs=1", "env.data_dir=tasks", "scratch.num_layers=1", "rollout.max_turns=1"]
+    assert skyvf("prepare", "sokoban", "--num-train", 4, "--num-eval", 1, "--output-dir", "tasks").returncode == 0
+    result = skyvf(
+        "check", "sokoban", "--config-name", "sokoban_cpu", *few, "generator.n_samples_per_prompt=2", "--json"
+    )
+    assert "1 supervised step on 4 of the oracle's episodes" in result.stderr
+    assert "short_warm_start" not in [finding["code"] for finding in json.loads(result.stdout)["findings"]]
 
 
 @pytest.mark.parametrize(

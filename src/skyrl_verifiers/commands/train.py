@@ -53,7 +53,8 @@ def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary
 def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.held(), _logging_to(run, reporter) as worker_log:
         own = load_own(resolve(settings))
-        warn_if_changed(own, run.read_start().get("functions", {}), reporter)
+        # A run that stopped after its warm start has not used them yet.
+        warn_if_changed(own, run.read_start().get("functions", own.fingerprints), reporter)
         inputs = resumed_run_inputs(settings, run.read_start(), reporter)
         checkpoints = Checkpoints(Path(inputs.cfg.trainer.ckpt_path))
         checkpoints.check_owner(inputs.run_id)
@@ -205,7 +206,7 @@ class _Training:
         run, checkpointer = self._run, self._trainer.checkpointer
         last = checkpointer.trained.step
         keep_only(run, {leader.step for leader in leaders(run, evaluations_in(run.read_metrics()))[-1:]} - {last})
-        if checkpointer.committed.step == last:
+        if checkpointer.committed.step == last > 0:  # A warm start alone has no checkpoint.
             if CHECKPOINTS_KEPT not in self._inputs.settings.chosen:
                 checkpointer.folders.keep_last(1)
             self._backend.share_weights(checkpointer.folders.folder(last), run.model)

@@ -121,14 +121,19 @@ class Runner:
         await asyncio.gather(*(pool.started() for pool in pools))
 
     async def play(
-        self, requests: list[EpisodeRequest], policy: Policy, label: str | None = None, zero_cut_off: bool = False
+        self,
+        requests: list[EpisodeRequest],
+        policy: Policy,
+        label: str | None = None,
+        zero_cut_off: bool = False,
+        ended: Callable[[Episode], None] = lambda episode: None,
     ) -> list[Episode]:
         """The episodes, in the order of the requests. Progress is shown under `label`, if there is one.
 
-        With `zero_cut_off`, an episode that a limit ended has the reward 0.
+        With `zero_cut_off`, an episode that a limit ended has the reward 0. `ended` hears of each at once, as played.
         """
         with self._reporter.progress(label, len(requests)) if label else nullcontext(lambda: None) as advance:
-            episodes = await self._play_groups(requests, policy, advance)
+            episodes = await self._play_groups(requests, policy, advance, ended)
         self._warn_of_reward_errors(episodes)
         return list(map(zero_truncated, episodes)) if zero_cut_off else episodes
 
@@ -157,7 +162,11 @@ class Runner:
         return self._pools[key]
 
     async def _play_groups(
-        self, requests: list[EpisodeRequest], policy: Policy, advance: Callable[[], None]
+        self,
+        requests: list[EpisodeRequest],
+        policy: Policy,
+        advance: Callable[[], None],
+        ended: Callable[[Episode], None],
     ) -> list[Episode]:
         groups: dict[object, list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
@@ -175,6 +184,7 @@ class Runner:
                 played = await self._play_together([requests[index] for index in indices], policy)
             for index, episode in zip(indices, played, strict=True):
                 episodes[index] = episode
+                ended(episode)
                 advance()
 
         running = [asyncio.create_task(play_group(indices)) for indices in groups.values()]

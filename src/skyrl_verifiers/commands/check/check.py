@@ -24,9 +24,11 @@ from skyrl_verifiers.commands.check.findings import judge
 from skyrl_verifiers.commands.check.judges import models_called
 from skyrl_verifiers.commands.check.rehearsal import Rehearsal
 from skyrl_verifiers.commands.check.splits import Splits, split_findings, splits_of
+from skyrl_verifiers.commands.check.teacher import before_the_teachers_chats
 from skyrl_verifiers.commands.evaluate.models import refuse_initial_adapter
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.commands.new_run import new_run_inputs
+from skyrl_verifiers.commands.warm_start.stage import asks_for_warm_start
 from skyrl_verifiers.config.resolve import resolve, warnings_about
 from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.settings import Settings
@@ -115,7 +117,8 @@ def _flat(section: dict[str, Any] | None) -> dict[str, Any]:
 
 def run_check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
     """A recipe's warm start is cut short, unless the weaker model that this gives could be why the check fails."""
-    steps = resolve(settings).warm_start.steps
+    options = resolve(settings).warm_start
+    steps = 0 if options.epochs or options.teacher.base_url else options.steps  # With either, they are not taken.
     if steps > SHORT_WARM_START and WARM_START not in settings.chosen:
         outcome = _check(settings.updated({WARM_START: SHORT_WARM_START}), groups, reporter)
         if not any(finding.code in OF_A_WEAK_MODEL for finding in outcome.errors):
@@ -143,6 +146,8 @@ def _check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
                 raise
             return replace(bare, findings=[Finding(ERROR, error.flaw, str(error)), *bare.findings])
     found = [finding for evidence in seen.values() for finding in judge(evidence, inputs.cfg)]
+    if cfg.warm_start.teacher.base_url and asks_for_warm_start(settings, cfg.warm_start, Reporter()):
+        found = before_the_teachers_chats(found, inputs.cfg)
     return replace(
         bare,
         findings=sorted([*found, *bare.findings], key=lambda finding: finding.severity != ERROR),

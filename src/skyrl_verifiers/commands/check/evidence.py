@@ -58,7 +58,8 @@ def attempt_of(episode: Episode) -> Played:
 
 
 def for_a_weak_model(evidence: Evidence) -> str:
-    source = "warm_start.steps imitates the oracle" if ORACLE in evidence.baselines else "set the warm_start.* keys"
+    others = "warm_start.data imitates your chats, and warm_start.teacher.base_url a stronger model"
+    source = "warm_start.steps imitates the oracle" if ORACLE in evidence.baselines else others
     return (
         f"Begin with supervised training ({source}; see docs/supervised.md), set trainer.policy.model.path to a "
         "stronger model, or choose easier tasks with env.args."

@@ -75,6 +75,8 @@ def weights_of_run(run: RunFolder, cfg: RunConfig, checkpoint: str, notes: list[
     checkpoints, kept = Checkpoints(Path(cfg.trainer.ckpt_path)), best_folders(run)
     # A run that was extended and then stopped still has the model of its first end, so that is not enough.
     final = rows[-1]["step"] if rows and run.status() == "finished" else None
+    if cfg.trainer.max_training_steps == 0 and not any(row["step"] for row in rows):  # A warm start alone.
+        return Weights("model", str(run.model) if run.model.is_dir() else base, step=0)
 
     def at(step: int) -> Weights | None:
         ended = step == final and run.model.is_dir()

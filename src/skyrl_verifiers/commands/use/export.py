@@ -69,7 +69,7 @@ def _check_adapter(trained: TrainedModel) -> None:
     if lora.rank <= 0:
         raise UserError(f"This run trained all of its weights, so it has no adapter. {fix}")
     if trained.weights.kind == "model":
-        cause = "The best model is the one before training" if trained.weights.step == 0 else "It was not kept"
+        cause = "That is the model that RL begins with" if trained.weights.step == 0 else "It was not kept"
         raise UserError(f"There is no adapter of step {trained.weights.step}. {cause}. {fix}")
     if lora.init_method.lower().startswith(CHANGE_THE_BASE):
         raise UserError(f"lora.init_method={lora.init_method} changed the weights under the adapter too. {fix}")

@@ -95,6 +95,10 @@ def _message(given: Any) -> Message:
     if given.get("function_call"):
         raise UserError("a message has a `function_call`. Give it as `tool_calls`.")
     role = given["role"]
+    # Its text is under another name, or is missing from a table. It would be trained as an empty message.
+    others = ("tool_calls", "refusal", *REASONING)
+    if given.get("content") is None and not any(map(given.get, others)) and (role != "tool" or "content" not in given):
+        raise UserError(f'a message with the role {role} has no `content`. Give its text, or "" if it has none.')
     message = {"role": role, "content": _text(given.get("content"), role) or _text(given.get("refusal"), role)}
     if role != "assistant":
         return message | {name: str(given[name]) for name in ("name", "tool_call_id") if given.get(name)}

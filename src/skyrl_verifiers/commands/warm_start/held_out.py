@@ -15,7 +15,9 @@ from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.types import Message
 
 Words = tuple[str, ...]
-WORD = re.compile(r"\w+|[^\w\s]")
+# Thai, Japanese and Chinese put no spaces between words, so there each character counts as one.
+WORD = re.compile(r"[^\W\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]+|\S")
+SENTENCE_ENDS = frozenset(".:?!\u3002\uff1a\uff1f\uff01")
 # A shorter question occurs in other texts by chance, so it counts only as a whole message.
 FEWEST_WORDS = 5
 
@@ -25,7 +27,10 @@ def without_validation(
 ) -> list[Demonstration]:
     """`openings` are the first messages of the validation tasks whose stored prompts are blank."""
     prompts, held_out = list(train.prompts()), [*validation.prompts(), *openings]
-    questions = Questions(_telling(held_out, prompts))
+    theirs, ours = _by_source(validation), _by_source(train)
+    parts = [*((own, ours.get(source, [])) for source, own in theirs.items()), (openings, [])]
+    shared = {_words(message) for prompt in prompts for message in prompt}
+    questions = Questions(words for own, peers in parts for words in _telling(own, peers, shared))
     by_id = dict(zip(train.ordered_ids(), prompts, strict=True))
     lengths = sorted({len(prompt) for prompt in prompts})
     only_in_training = set(map(prompt_hash, prompts)) - set(map(prompt_hash, held_out))
@@ -68,11 +73,21 @@ class Questions:
         )
 
 
-def _telling(held_out: list[list[Message]], train: list[list[Message]]) -> Iterator[Words]:
+def _by_source(tasks: TaskDataset) -> dict[str, list[list[Message]]]:
+    """Each environment of a mix has instructions of its own."""
+    found = defaultdict(list)
+    for source, prompt in zip(tasks.table["data_source"].to_pylist(), tasks.prompts(), strict=True):
+        found[source].append(prompt)
+    return found
+
+
+def _telling(held_out: list[list[Message]], train: list[list[Message]], shared: set[Words]) -> Iterator[Words]:
     """What each validation task says that no training task does. If there is nothing, then its last message."""
-    shared = {_words(message) for prompt in train for message in prompt}
     lasts = [_words(prompt[-1]) for prompt in (*held_out, *train) if not is_blank(prompt)]
-    start, end = len(_common_start(lasts)), len(_common_start([words[::-1] for words in lasts]))
+    head, tail = _common_start(lasts), _common_start([words[::-1] for words in lasts])
+    # Questions may all begin and end alike too, as with "What is" and "?". So they are also cut at whole sentences.
+    start = max((place + 1 for place, word in enumerate(head) if word in SENTENCE_ENDS), default=0)
+    end = max((place for place, word in enumerate(tail) if word in SENTENCE_ENDS), default=0)
     for prompt in held_out:
         if is_blank(prompt):
             continue
@@ -82,6 +97,7 @@ def _telling(held_out: list[list[Message]], train: list[list[Message]]) -> Itera
         ]
         yield from own or [last]
         if last in own:
+            yield last[len(head) : len(last) - len(tail)]
             yield last[start : len(last) - end]
 
 

@@ -2,8 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from itertools import batched
 from random import Random
@@ -21,6 +21,7 @@ from skyrl_verifiers.rollout.server import ServerPolicy, request_settings
 from skyrl_verifiers.rollout.server_client import FLAGS, SettingNames, address_of, connected
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.rollouts import write_rollouts
+from skyrl_verifiers.types import Episode
 
 TEACHER = "warm_start.teacher"
 KEYS = SettingNames(f"{TEACHER}.base_url", f"{TEACHER}.api_key_var")
@@ -51,17 +52,29 @@ def play_teacher(cfg: RunConfig, tasks: TaskDataset, run: RunFolder, reporter: R
             async with _runner(cfg, run, reporter) as runner:
                 for number, part in enumerate(batched(rows, SAVED_TOGETHER)):
                     label = f"The teacher plays ({number * SAVED_TOGETHER + len(part):,} of {len(rows):,} tasks)"
-                    episodes = await runner.play(episode_requests((tasks[row] for row in part), 1), policy, label)
+                    requests = episode_requests((tasks[row] for row in part), 1)
+                    with _saved(run, number) as episodes:
+                        await runner.play(requests, policy, label, ended=episodes.append)
                     if all(episode.failure for episode in episodes):
                         cause = f"{len(episodes)} of the teacher's episodes failed. {commonest_failure(episodes)}"
                         if not number:
                             raise UserError(f"All {cause}")
                         reporter.warn(f"The last {cause} It plays no more.")
                         return
-                    run.teacher.mkdir(exist_ok=True)
-                    write_rollouts(run.teacher / "rollouts", number, "teacher", episodes)
 
     asyncio.run(play())
+
+
+@contextmanager
+def _saved(run: RunFolder, number: int) -> Iterator[list[Episode]]:
+    """What is put in the list is written however the block ends."""
+    episodes: list[Episode] = []
+    try:
+        yield episodes
+    finally:
+        if not all(episode.failure for episode in episodes):
+            run.teacher.mkdir(exist_ok=True)
+            write_rollouts(run.teacher / "rollouts", number, "teacher", episodes)
 
 
 def first_requests(cfg: RunConfig, items: list[Item], run: RunFolder, reporter: Reporter) -> list[ChatRequest]:
