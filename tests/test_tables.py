@@ -193,7 +193,6 @@ def test_python_warms_a_model_on_a_table_and_it_is_used_with_and_without_rl(
     (home / table).unlink()
     assert "Exported step 0 as a whole model" in done("export", folder, "--output", "warm").stdout
     assert largest_difference("warm", folder / "warm_start") == 0 < largest_difference("warm", tiny_model)
-    assert_refused(skyvf("export", folder, "--output", "none", "--adapter"), "took no step of RL")
     assert "as in training: Be brief." in done("chat", folder, "Ticket 1", "--max-tokens", 2).stderr
     scored = json.loads(done("eval", folder, "--json").stdout)
     assert scored["reward"]["mean"] == pytest.approx(row["eval/all/avg_score"])

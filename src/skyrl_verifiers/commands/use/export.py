@@ -68,8 +68,6 @@ def _check_adapter(trained: TrainedModel) -> None:
     lora, fix = trained.cfg.trainer.policy.model.lora, "Leave --adapter out to export the whole model."
     if lora.rank <= 0:
         raise UserError(f"This run trained all of its weights, so it has no adapter. {fix}")
-    if trained.cfg.trainer.max_training_steps == 0:
-        raise UserError(f"This run took no step of RL, and its warm start's adapter has been merged. {fix}")
     if trained.weights.kind == "model":
         cause = "That is the model that RL begins with" if trained.weights.step == 0 else "It was not kept"
         raise UserError(f"There is no adapter of step {trained.weights.step}. {cause}. {fix}")
