@@ -173,6 +173,15 @@ def test_only_datasets_that_really_exist_are_used(prepare, answers, tmp_path):
             "def load_environment(): return vf.SingleTurnEnv(dataset=rows([1]), rubric=vf.Rubric(funcs=[proved]))",
             "It needs the program no-such-prover",
         ),
+        (
+            "def prove(_):\n"
+            "    try: return 1 - __import__('subprocess').call(['no-such-prover'])\n"
+            "    except Exception: return -1\n"
+            "from concurrent.futures import ThreadPoolExecutor\n"
+            "def proved(completions, **_): return list(ThreadPoolExecutor().map(prove, completions))\n"
+            "def load_environment(): return vf.SingleTurnEnv(dataset=rows([1]), rubric=vf.Rubric(funcs=[proved]))",
+            "It needs the program no-such-prover",
+        ),
     ],
 )
 def test_what_no_release_would_fix_ends_the_search_at_once(skyvf, home, empty_store, ending, phrase):

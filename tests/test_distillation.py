@@ -20,6 +20,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from skyrl_verifiers.backends.local.network import Compute, load_language_model
 from skyrl_verifiers.backends.local.teacher import LocalTeacher
+from skyrl_verifiers.commands.check.evidence import ERROR, NEVER_SUCCEEDS, WARNING, Finding
+from skyrl_verifiers.commands.check.teacher import given_the_teacher
 from skyrl_verifiers.commands.inputs.teacher import check_teacher
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.resolve import require_comparison, resolve, warnings_about
@@ -103,6 +105,12 @@ def test_naming_a_teacher_is_enough_and_presets_for_a_reward_give_way():
 def test_settings_that_would_not_distil_are_refused(arguments, phrase):
     with pytest.raises(UserError, match=re.escape(phrase)):
         config(f"{T}model=big {arguments}")
+
+
+@pytest.mark.parametrize(("arguments", "severities"), [("", []), (REWARDED, [WARNING])])
+def test_a_student_that_never_succeeds_passes_the_check(arguments, severities):
+    found = given_the_teacher([Finding(ERROR, NEVER_SUCCEEDS, "")], config(f"{T}model=big {arguments}"))
+    assert [one.severity for one in found] == severities
 
 
 def test_a_teacher_that_the_run_starts_claims_its_own_gpus():

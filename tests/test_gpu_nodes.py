@@ -57,6 +57,14 @@ def test_a_folder_travels_without_its_hidden_files_and_a_bundled_environment_mus
     assert copies.find_copy(Store(), words, "another release") is None
 
 
+def test_a_copy_needs_the_python_that_its_lock_was_made_for(tmp_path):
+    (tmp_path / "venv/lib/python3.40").mkdir(parents=True)
+    (tmp_path / "requirements.lock").touch()
+    parcel = copies.pack(replace(bundled("reverse-words"), kind="wheel", build=tmp_path))
+    with pytest.raises(UserError, match=r"uv python install 3\.40"):
+        copies.build_copy(Store(tmp_path / "there"), parcel)
+
+
 async def test_the_gateway_listens_on_the_address_that_it_is_given_and_no_other():
     gateway = Gateway("127.0.0.2")
     async with gateway.serving(), aiohttp.ClientSession() as http:

@@ -295,7 +295,13 @@ CHILDREN = """
     '''
     with keeping_ledger() as ledger:
         assert subprocess.check_output([sys.executable, "-c", child], env=dict(os.environ)) == b"served\\n"
-    assert [one["answered"] for one in ledger.calls] == [False, True, True] and "503" in ledger.problem
+    assert [one["answered"] for one in ledger.calls] == [False, True, True, False] and "503" in ledger.problem
+    # It is now unknown which of two providers the key is for.
+    os.environ["OPENAI_API_BASE"] = provider + "/other"
+    with keeping_ledger() as ledger:
+        subprocess.check_output([sys.executable, "-c", child])
+    assert [one["answered"] for one in ledger.calls] == [True, True, False, False]
+    assert "does not serve /embeddings" in ledger.problem
     assert os.environ["OPENAI_BASE_URL"] == provider and secret.encode() not in subprocess.check_output(["env"])
     assert b"OPENAI_BASE_URL=own" in subprocess.check_output(["env"], env={"OPENAI_BASE_URL": "own"})
 """
@@ -319,7 +325,7 @@ async def test_a_child_process_reaches_the_judge_and_is_watched():
         words = gateway.base_url, gateway.secret, str(provider.make_url("/v1"))
         await asyncio.to_thread(run, sys.executable, "-c", textwrap.dedent(CHILDREN), *words)
     assert reached == [("/v1/embeddings", "Bearer their-key")]
-    assert [(request.body["model"], request.headers.get("Authorization")) for request in seen] == [("mine", None)] * 2
+    assert [(request.body["model"], request.headers.get("Authorization")) for request in seen] == [("mine", None)] * 4
 
 
 async def test_a_lazy_judge_is_loaded_once_at_its_first_call(monkeypatch):

@@ -71,6 +71,15 @@ def test_an_edit_gives_a_new_copy_and_the_old_one_goes_once_it_is_unused(home):
         assert list(second.parent.iterdir()) == [second]
 
 
+def test_the_copy_has_a_folder_that_is_kept_empty_for_data(home):
+    environment, module = built(home, "folder")
+    for name in ("data", ".git"):
+        module.with_name(name).mkdir()
+        (module.with_name(name) / ".gitkeep").touch()
+    with writable_copy(environment) as (_, places):
+        assert sorted(path.name for path in Path(places[str(module.parent)]).rglob("*")) == ["data", "notebook.py"]
+
+
 def test_only_a_write_beside_the_code_calls_for_a_copy(home):
     environment, module = built(home, "folder")
     causes = {

@@ -10,12 +10,15 @@ import os
 import re
 import secrets
 import shutil
+import sys
+import sysconfig
 from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.environment import Environment, source_files
+from skyrl_verifiers.environments.pythons import find_python
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import locked, making_folder, read_text, write_record
@@ -24,6 +27,7 @@ from skyrl_verifiers.names import bundled_folders
 FORMAT_VERSION = 1
 MARKER = "copy.json"
 LARGEST_PACKED = 1 << 30
+OUR_PYTHON = sysconfig.get_python_version()
 LOCAL_REQUIREMENT = re.compile(r"(?m)^(-e |[\w.\[\],-]+ @ )(file://\S+)")
 
 
@@ -36,6 +40,8 @@ class PackedEnvironment:
     """Where under `files/` each of the lock's local URLs leads."""
     files: dict[str, tuple[int, bytes]]
     """The mode and the content of each."""
+    python: str = OUR_PYTHON
+    """The version that the lock was made for."""
 
 
 def identity(environment: Environment) -> str:
@@ -62,7 +68,8 @@ def pack(environment: Environment) -> PackedEnvironment:
             "put the folder and SKYVF_HOME on a disk that the nodes share."
         )
     files = {name: (file.stat().st_mode & 0o777, file.read_bytes()) for name, file in sources.items()}
-    return PackedEnvironment(environment, identity(environment), lock, places, files)
+    pythons = (folder.name.removeprefix("python") for folder in environment.build.glob("venv/lib/python*"))
+    return PackedEnvironment(environment, identity(environment), lock, places, files, next(pythons, OUR_PYTHON))
 
 
 def find_copy(store: Store, environment: Environment, wanted: str) -> Environment | None:
@@ -103,8 +110,10 @@ def _build(build: Path, packed: PackedEnvironment) -> None:
         file.chmod(mode)
     lock = LOCAL_REQUIREMENT.sub(lambda at: at[1] + (build / "files" / packed.places[at[2]]).as_uri(), packed.lock)
     (build / virtualenv.LOCK_FILE).write_text(lock, encoding="utf-8")
+    version = packed.python
+    python = sys.executable if version == OUR_PYTHON else find_python(version, packed.environment.id, version)
     try:
-        virtualenv.create_empty(build)
+        virtualenv.create_empty(build, python)
         virtualenv.sync(build)
     except virtualenv.UvError as error:
         raise UserError(

@@ -65,10 +65,16 @@ def build_files_hash(folder: Path) -> str:
     return hashlib.sha256(" ".join(hashes).encode()).hexdigest()
 
 
-def source_files(folder: Path) -> Iterator[Path]:
-    """An environment's code and data, in a fixed order. Hidden files and outputs are left out."""
+def source_folders(folder: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each with the names of all its files."""
     for parent, folders, names in folder.walk():
         folders[:] = sorted(name for name in folders if _holds_source(parent / name))
+        yield parent, names
+
+
+def source_files(folder: Path) -> Iterator[Path]:
+    """An environment's code and data, in a fixed order. Hidden files and outputs are left out."""
+    for parent, names in source_folders(folder):
         for path in (parent / name for name in sorted(names) if not name.startswith(".")):
             if path.is_file() and os.access(path, os.R_OK):
                 yield path

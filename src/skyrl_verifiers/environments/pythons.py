@@ -32,7 +32,7 @@ def find_python(version: str, name: str, requires_python: str) -> str:
     if found.returncode:
         raise NoFittingPython(
             f"{name} needs Python {requires_python}, so put Python {version} on your PATH or run "
-            f"`uv python install {version}`, and install again."
+            f"`uv python install {version}`, and try again."
         )
     return found.stdout.strip()
 

@@ -17,7 +17,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 from skyrl_verifiers.environments.access import environment_folders
-from skyrl_verifiers.environments.environment import Environment, folder_fingerprint, source_files
+from skyrl_verifiers.environments.environment import Environment, folder_fingerprint, source_files, source_folders
 from skyrl_verifiers.files import locked, making_folder
 
 # A child process, such as `git clone`, is refused without a report. Its command or its error then has the path.
@@ -55,7 +55,8 @@ def _places(environment: Environment) -> list[Path]:
 
 def _own_files(environment: Environment, place: Path) -> Iterable[Path]:
     if place in environment_folders(environment):
-        return list(source_files(place))
+        # An empty folder may be the very one that it writes to.
+        return [*(folder for folder, _ in source_folders(place)), *source_files(place)]
     listed = (file for one in distributions(name=environment.name, path=[str(place)]) for file in one.files or ())
     return [place / file for file in listed if not (file.is_absolute() or ".." in file.parts)]
 
@@ -65,8 +66,11 @@ def _make(copy: Path, files: dict[Path, Iterable[Path]]) -> None:
     for number, (place, own) in enumerate(files.items()):
         for file in own:
             target = unfinished / str(number) / file.relative_to(place)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy2(file, target, follow_symlinks=False)  # A link may lead to a file that is withheld.
+            if file.is_dir():
+                target.mkdir(parents=True, exist_ok=True)
+            else:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy2(file, target, follow_symlinks=False)  # A link may lead to a file that is withheld.
     try:
         unfinished.rename(copy)
     except OSError:  # Where folders cannot be locked, another command may have been quicker.

@@ -14,8 +14,9 @@ from typing import Any
 from urllib.error import HTTPError
 
 from skyrl_verifiers.errors import describe
-from skyrl_verifiers.worker.judge_calls import JUDGE_ROUTE
+from skyrl_verifiers.worker.judge_calls import JUDGE_ROUTE, refuse_call
 from skyrl_verifiers.worker.replies import error_body
+from skyrl_verifiers.worker.traffic import Outgoing
 from skyrl_verifiers.worker.wire import JUDGE_PATH
 
 ADDRESS_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL")
@@ -34,6 +35,13 @@ def redirect_children(gateway: str) -> None:
         start(process, *args, env=env, **options)  # type: ignore[call-overload]
 
     subprocess.Popen.__init__ = starting  # type: ignore[method-assign, assignment]
+
+
+def _provider_of(authorization: str | None) -> str | None:
+    """Only if that is certain. Some clients read `OPENAI_API_BASE` and others ignore it, so it must not differ."""
+    usual = (os.environ.get("OPENAI_BASE_URL") or OPENAI).rstrip("/")
+    agrees = (os.environ.get("OPENAI_API_BASE") or usual).rstrip("/") == usual
+    return usual if agrees and authorization == f"Bearer {os.environ.get('OPENAI_API_KEY')}" else None
 
 
 class ChildServer(ThreadingHTTPServer):
@@ -74,11 +82,11 @@ class _ChildHandler(BaseHTTPRequestHandler):
         headers, key = {"Content-Type": self.headers["Content-Type"] or ""}, self.headers["Authorization"]
         if route := JUDGE_ROUTE.search(path.partition("?")[0]):
             url, proxies = self.server.gateway + JUDGE_PATH + route[1], dict[str, str]()
-        elif key == f"Bearer {os.environ.get('OPENAI_API_KEY')}":  # Such as embeddings. They go where they would have.
-            usual = os.environ.get("OPENAI_BASE_URL") or os.environ.get("OPENAI_API_BASE") or OPENAI
-            url, proxies = usual.rstrip("/") + path, urllib.request.getproxies()
+        elif provider := _provider_of(key):  # Such as embeddings. They go where they would have.
+            url, proxies = provider + path, urllib.request.getproxies()
         else:
-            raise PermissionError(f"The judge does not serve {path}. Give the client its provider's address.")
+            call = Outgoing(self.command, f"http://127.0.0.1{path}", headers, body or b"")
+            refuse_call(call, f"The judge does not serve {path}. Give the client its provider's address.")
         request = urllib.request.Request(url, body, headers, method=self.command)
         if not route:
             request.add_unredirected_header("Authorization", key)

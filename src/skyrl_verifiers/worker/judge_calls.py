@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 from skyrl_verifiers.errors import describe
@@ -120,10 +120,19 @@ class CallRouter:
             headers[EPISODE_HEADER] = ledger.episode if (ledger := _LEDGER.get()) else ""
             return Route(self.gateway + JUDGE_PATH + route[1], headers, ended)
         if missing := re.search(rf"{NO_KEY}(\w+)", " ".join(map(str, [request.url, *request.headers.values()]))):
-            error = ConnectionRefusedError(f"It calls {_host(request)}{path} with no key. Export {missing[1]}.")
-            ended(Incoming(error=error))
-            raise error
+            _refuse(ended, f"It calls {_host(request)}{path} with no key. Export {missing[1]}.")
         return Route(ended=ended) if model else None
+
+
+def refuse_call(request: Outgoing, why: str) -> NoReturn:
+    """In place of sending it. If it is a call to a model, that stays unanswered."""
+    model = model_called(request)
+    _refuse(_recorder(request, model, _to_judge) if model else lambda incoming: None, why)
+
+
+def _refuse(ended: Callable[[Incoming], None], why: str) -> NoReturn:
+    ended(Incoming(error=(error := ConnectionRefusedError(why))))
+    raise error
 
 
 def model_called(request: Outgoing) -> str | None:

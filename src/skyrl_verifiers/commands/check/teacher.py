@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from skyrl_verifiers.commands.check.evidence import WARNING, Finding
+from skyrl_verifiers.commands.check.evidence import NEVER_SUCCEEDS, WARNING, Finding
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.teacher import TASK_REWARD, has_teacher, trains_on_reward
 
-NO_SIGNAL = ("no_signal", "constant_reward", "little_signal")
+NO_SIGNAL = ("no_signal", "constant_reward", "little_signal", NEVER_SUCCEEDS)
 MISLEADING_REWARD = ("trivial_reply_wins", "trivial_reply_beats_model", "length_only")
 # They are errors because a reply that is cut off earns nothing. A teacher still scores its tokens.
 LIMITS = ("reply_limit", "context_limit", "turn_limit")

@@ -84,7 +84,9 @@ class GroupPlayer:
                     require_finite("rubric", one.reward, *(step for step in one.steps if step is not None))
             return scores
 
-        scores = await run_scorer("rubric", score, cards)
+        scores = await run_scorer(
+            "rubric", score, cards, pays=lambda given: any(one.reward > 0 for one in given if one.reward)
+        )
         for index, (episode, rollout) in enumerate(ended):
             card = episode.card
             if card.failure:

@@ -8,17 +8,20 @@ from contextvars import ContextVar
 from typing import Any
 
 from skyrl_verifiers.worker.denials import in_generated_code
+from skyrl_verifiers.worker.threads import follow_into_threads
 
-MISSING_PROGRAMS: ContextVar[list[FileNotFoundError]] = ContextVar("missing_programs")
+MISSING_PROGRAMS: ContextVar[list[FileNotFoundError] | None] = ContextVar("missing_programs", default=None)
 
 
 @functools.cache
 def watch_programs() -> None:
+    follow_into_threads(MISSING_PROGRAMS)
     start = subprocess.Popen.__init__
 
     @functools.wraps(start)
     def starting(*args: Any, **named: Any) -> None:
-        missing = MISSING_PROGRAMS.get([])
+        if (missing := MISSING_PROGRAMS.get()) is None:
+            missing = []
         try:
             start(*args, **named)
         except FileNotFoundError as error:

@@ -52,13 +52,14 @@ async def _score_each(rubric: Any, states: list[Any], **limits: Any) -> None:
     """Verifiers' `score_group` does not call a rubric's own `score_rollout`."""
     scorer = f"rubric {type(rubric).__name__}"
 
-    async def score(state: Any) -> None:
+    async def score(state: Any) -> Any:
         await rubric.score_rollout(state, **limits)
         require_finite(scorer, state["reward"])
+        return state["reward"]
 
     async def score_or_fail(state: Any) -> None:
         """No release scores an error that comes out of this method."""
-        await run_scorer(scorer, functools.partial(score, state), cards := cards_of(state))
+        await run_scorer(scorer, functools.partial(score, state), cards := cards_of(state), pays=_pays)
         if any(card.failure for card in cards):
             state["reward"], state["metrics"] = 0.0, {}  # For the rubrics round this one to add up.
 
@@ -141,7 +142,8 @@ def _guarded(function: Callable[..., Any], only_a_metric: bool) -> Callable[...,
         name, cards = guarded.__name__, cards_of(state)
         void = {name} if only_a_metric else set()
         try:
-            result = await run_scorer(f"function '{name}'", functools.partial(call, args, kwargs), cards, is_machinery)
+            scoring = functools.partial(call, args, kwargs)
+            result = await run_scorer(f"function '{name}'", scoring, cards, is_machinery, _pays)
         except Exception as error:
             for card in cards:
                 card.reward_errors[name] = describe(error)
@@ -159,6 +161,10 @@ def _guarded(function: Callable[..., Any], only_a_metric: bool) -> Callable[...,
         guarded.__signature__ = signature.replace(parameters=[*parameters, state])  # type: ignore[attr-defined]
     guarded.skyvf_unguarded = function  # type: ignore[attr-defined]
     return guarded
+
+
+def _pays(result: Any) -> bool:
+    return any(is_finite(reward) and reward > 0 for reward in _listed(result))
 
 
 def _listed(result: Any) -> list[Any]:

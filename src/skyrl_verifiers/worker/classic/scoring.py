@@ -31,15 +31,19 @@ async def run_scorer[Score](
     score: Callable[[], Awaitable[Score]],
     cards: list[Scorecard],
     is_failure: Callable[[Exception], bool] = bool,
+    pays: Callable[[Score], bool] = bool,
 ) -> Score | None:
-    """None, if it fails every time: the episodes have then failed. An error that is no failure is raised."""
+    """None, if it fails every time: the episodes have then failed. An error that is no failure is raised.
+
+    A scorer that missed a program can do without it if its score `pays` something all the same.
+    """
 
     async def attempt() -> Score:
         token = _SWALLOWED.set(swallowed := list[BaseException]())
         programs_token = MISSING_PROGRAMS.set(missing := list[FileNotFoundError]())
         try:
             result = await score()
-            swallowed += [] if result else missing  # If it gave a reward all the same, it can do without.
+            swallowed += missing if missing and not pays(result) else []
         except ScorerFailed:
             raise
         except Exception as error:
