@@ -178,4 +178,4 @@ def test_two_arms_and_three_seeds_name_the_better_arm(skyvf, home):
     scores = [metrics(run)[-1]["eval/all/avg_score"] for run in runs]
     assert max(scores[:3]) < min(scores[3:])
     assert (home / "sweep/report.html").is_file()
-    print(second.stdout)
+    assert "lr=0.02 is the better of 2 arms." in second.stdout

@@ -51,14 +51,22 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, encoding="utf-8")
 
 
+def record_text(version: int, record: dict[str, Any]) -> str:
+    return json.dumps({"format_version": version, **record}, indent=2) + "\n"
+
+
 def write_record(path: Path, version: int, record: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format_version": version, **record}, indent=2) + "\n")
+    write_text(path, record_text(version, record))
 
 
 def read_record(path: Path, version: int) -> dict[str, Any]:
-    """Read what `write_record` wrote. A file from a later release is refused rather than misread."""
+    return parse_record(read_text(path), str(path), version)
+
+
+def parse_record(text: str, path: str, version: int) -> dict[str, Any]:
+    """Read what `record_text` gave. A file from a later release is refused rather than misread."""
     try:
-        record: dict[str, Any] = json.loads(read_text(path))
+        record: dict[str, Any] = json.loads(text)
         newer = record.pop("format_version") > version
     except json.JSONDecodeError as error:
         raise UserError(

@@ -87,6 +87,11 @@ def build_parser() -> argparse.ArgumentParser:
     text = "train briefly, and report whether the model learned and how far the sampler's and trainer's logprobs differ"
     add_train_arguments(_command(actions, "test", "gpu:test", text))
 
+    slurm = _command(commands, "slurm", "slurm:slurm", "print a batch script that trains under Slurm")
+    slurm.usage = "%(prog)s ENV_ID [--config-name NAME | --config FILE] [-m] [key=value ...] > FILE"
+    _add_settings(slurm)
+    _add_multirun(slurm)
+
     text = "print the code that makes a shell complete skyvf's arguments"
     completion = _command(commands, "completion", "completion:print_code", text)
     completion.add_argument("shell", choices=("bash", "zsh", "fish"))
@@ -147,7 +152,7 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
         "%(prog)s [ENV_ID] [--config-name NAME | --config FILE | --resume RUN_DIR] [--dry-run] [key=value ...]"
     )
     source = _add_settings(parser)
-    source.add_argument("--resume", metavar="RUN_DIR", help="continue a run from its last checkpoint")
+    source.add_argument("--resume", metavar="RUN_DIR", help="continue a run or a sweep, from its folder or its bucket")
     parser.add_argument("--dry-run", action="store_true", help="print the resolved config, and do nothing else")
 
 

@@ -12,14 +12,16 @@ from rich.text import Text
 
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray import machine_checks, runtime
+from skyrl_verifiers.buckets import BucketPath, bucket_url, is_url
 from skyrl_verifiers.cli.figures import excerpt
 from skyrl_verifiers.cli.settings import loading_skyrl, require_environments, show_only, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.config.functions import SEARCH_PATH, FunctionName, own_functions
-from skyrl_verifiers.config.settings import compose_settings, stacked_settings
+from skyrl_verifiers.config.settings import compose_settings, parse_overrides, stacked_settings
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.runs.folder import RunFolder
+from skyrl_verifiers.runs.mirror import Mirror
 
 if TYPE_CHECKING:
     from skyrl_verifiers.runs.summary import Summary
@@ -34,10 +36,13 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         raise UserError(f"A resumed run keeps its environment. Leave '{env_id}' out.")
     notes: list[str] = []
     if args.resume:
-        run = RunFolder(absolute(args.resume))
-        start = run.read_start()
         with stacked_settings(None, None, None, [], overrides):
             pass  # Only the names can be judged yet, as the run's own settings lie under these.
+        if is_url(args.resume):
+            run, overrides = _from_bucket(args.resume, overrides, terminal)
+        else:
+            run = RunFolder(absolute(args.resume))
+        start = run.read_start()
     else:
         settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides, notes)
         if not args.dry_run:
@@ -87,6 +92,15 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     }
     _print_summary(run, summary, named_sentences(answers), terminal)
     return summary
+
+
+def _from_bucket(url: str, overrides: list[str], terminal: Terminal) -> tuple[RunFolder, list[str]]:
+    """The run's folder, and the overrides without `run_dir`, which here says where to put that."""
+    with terminal.progress("Fetching the run folder"):
+        run = Mirror(BucketPath(bucket_url("--resume", url))).folder_for(
+            parse_overrides(overrides).values.get("run_dir")
+        )
+    return run, [word for word in overrides if "run_dir" not in parse_overrides([word]).values]
 
 
 def _pass_folders_on(functions: Iterable[FunctionName]) -> None:

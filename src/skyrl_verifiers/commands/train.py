@@ -12,6 +12,7 @@ from typing import IO
 from loguru import logger
 
 from skyrl_verifiers.backends.base import Backend, backend_for
+from skyrl_verifiers.buckets import BucketPath, is_url
 from skyrl_verifiers.commands.inputs.models import format_of, save_chat_files
 from skyrl_verifiers.commands.inputs.resume import resumed_run_inputs
 from skyrl_verifiers.commands.new_run import new_run_inputs
@@ -25,10 +26,11 @@ from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.saving import prepare_for_saving
 from skyrl_verifiers.rollout.sandbox_check import check_sandboxes
 from skyrl_verifiers.runs.best import keep_only, leaders
-from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
+from skyrl_verifiers.runs.checkpoints import Progress, checkpoints_at
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.held_out import HELD_OUT, evaluations_in
 from skyrl_verifiers.runs.inputs import RunInputs
+from skyrl_verifiers.runs.mirror import Mirror
 from skyrl_verifiers.runs.summary import Summary, summarise
 from skyrl_verifiers.trainer.best_keeper import BestKeeper
 from skyrl_verifiers.trainer.context import RunContext
@@ -40,10 +42,12 @@ CHECKPOINTS_KEPT = "trainer.max_ckpts_to_keep"
 
 def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.created(), _logging_to(run, reporter) as worker_log:
-        own = load_own(resolve(settings))
+        own = load_own(cfg := resolve(settings))
+        if is_url(cfg.trainer.ckpt_path):
+            BucketPath(cfg.trainer.ckpt_path).require_writable()
 
         def context(inputs: RunInputs) -> RunContext:
-            Checkpoints(Path(inputs.cfg.trainer.ckpt_path)).check_owner(inputs.run_id)
+            checkpoints_at(inputs.cfg.trainer.ckpt_path).check_owner(inputs.run_id)
             return RunContext(inputs, run, Progress(), reporter, worker_log, own)
 
         inputs = new_run_inputs(settings, run, reporter, lambda cold: backend_for(context(cold)))
@@ -52,11 +56,15 @@ def start_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary
 
 def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summary:
     with run.held(), _logging_to(run, reporter) as worker_log:
-        own = load_own(resolve(settings))
+        own = load_own(cfg := resolve(settings))
+        checkpoints = checkpoints_at(cfg.trainer.ckpt_path)
+        if isinstance(checkpoints.path, BucketPath):
+            checkpoints.path.require_writable()
+            checkpoints.check_owner(run.read_start()["run_id"])
+            Mirror(checkpoints.path).download(run)
         # A run that stopped after its warm start has not used them yet.
         warn_if_changed(own, run.read_start().get("functions", own.fingerprints), reporter)
         inputs = resumed_run_inputs(settings, run.read_start(), reporter)
-        checkpoints = Checkpoints(Path(inputs.cfg.trainer.ckpt_path))
         checkpoints.check_owner(inputs.run_id)
         start = checkpoints.latest() or Progress()
         if run.status() == "finished" and start.step < summarise(run, "finished").steps:
@@ -102,6 +110,9 @@ class _Training:
         self._inputs, self._start = backend.run.inputs, backend.run.start
         self._run, self._reporter = backend.run.folder, backend.run.reporter
         self._report = LiveReport(self._run, self._reporter)
+        trainer = self._inputs.cfg.trainer
+        mirrored = is_url(trainer.ckpt_path) and trainer.ckpt_interval > 0
+        self._mirror = Mirror(BucketPath(trainer.ckpt_path)) if mirrored else None
         self._begun = False
 
     def finish(self) -> Summary:
@@ -124,7 +135,15 @@ class _Training:
             self._end("failed")
             raise
         self._loggers.finished = True
-        return self._end("finished")
+        summary = self._end("finished")
+        try:
+            self._copy_to_bucket()
+        except StorageError as error:
+            again = self._backend.run.resume_command()
+            raise RunError(
+                f"{error}\nThe run has finished, but its model is only on disk. To copy it:\n  {again}"
+            ) from error
+        return summary
 
     async def _train(self) -> None:
         trainer, data, start = self._trainer, self._inputs.data, self._start
@@ -164,6 +183,7 @@ class _Training:
         self._best = BestKeeper(run, self._start.step, self._backend.save_trained)
         self._loggers.listeners.append(self._best.step_logged)
         trainer.checkpointer.before_update = self._keep_best
+        trainer.checkpointer.before_commit = self._copy_to_bucket
         prepare_for_saving(format_of(inputs.tokenizer, cfg), cfg.rollout.append_only)  # SkyRL saves the tokenizer too.
         write_text(run.config, inputs.settings.heading() + as_yaml(cfg))
         run.write_start(inputs.record() | {"functions": self._backend.run.own.fingerprints})
@@ -193,6 +213,10 @@ class _Training:
         if self._inputs.cfg.trainer.ckpt_interval > 0:
             self._best.keep(self._trainer.checkpointer.trained.step, self._trainer.checkpointer.committed.step)
 
+    def _copy_to_bucket(self) -> None:
+        if self._mirror:
+            self._mirror.upload(self._run)
+
     def _save_model(self) -> None:
         run = self._run
         shutil.rmtree(run.unfinished, ignore_errors=True)
@@ -209,7 +233,8 @@ class _Training:
         if checkpointer.committed.step == last > 0:  # A warm start alone has no checkpoint.
             if CHECKPOINTS_KEPT not in self._inputs.settings.chosen:
                 checkpointer.folders.keep_last(1)
-            self._backend.share_weights(checkpointer.folders.folder(last), run.model)
+            if isinstance(folder := checkpointer.folders.folder(last), Path):
+                self._backend.share_weights(folder, run.model)
 
     def _stop(self, status: str) -> str:
         """Save what can be saved, and say how to go on. Whatever happens, the checkpoint before still stands."""

@@ -5,6 +5,7 @@ import secrets
 from datetime import datetime
 from typing import Any
 
+from skyrl_verifiers.buckets import bucket_url, is_url
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.keys import Values, default_values, overlay
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
@@ -24,6 +25,7 @@ PROCESSED_LOGPROBS = "processed_logprobs"
 MEGATRON_SCHEDULER = "constant_with_warmup"
 MAX_LORA_RANK = "trainer.policy.model.lora.max_lora_rank"
 VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+CHECKPOINTS = "trainer.ckpt_path"
 
 
 class Derivation:
@@ -62,11 +64,16 @@ def _paths(config: Derivation) -> None:
     config.fill("trainer.run_name", run_dir.name)
     config.fill("environment.env_class", name)
     for key, folder in IN_RUN_FOLDER.items():
-        if "://" in config.values.get(key, ""):
-            raise UserError(f"{key} must be a folder on disk, not {config[key]}. Mount the bucket, and give that path.")
         config.fill(key, str(run_dir / folder))
     for key in ("run_dir", "env.data_dir", *IN_RUN_FOLDER):
-        config.values[key] = str(absolute(config[key]))
+        if not is_url(config[key]):
+            config.values[key] = str(absolute(config[key]))
+        elif key == CHECKPOINTS:
+            config.values[key] = bucket_url(key, config[key])
+        else:
+            raise UserError(
+                f"{key} must be a folder on disk. To keep a run in a bucket, give the URL as {CHECKPOINTS}."
+            )
     if "data.train_data" not in config.values and not (config["env.mix"] or config["env.validation"]):
         config.fill("data.val_data", [f"{config['env.data_dir']}/{VALIDATION_FILE}"])
     config.fill("data.train_data", [] if config["env.mix"] else [f"{config['env.data_dir']}/{TRAIN_FILE}"])

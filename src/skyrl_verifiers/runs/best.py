@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 from skyrl_verifiers.errors import count
@@ -66,7 +67,7 @@ def _episodes(run: RunFolder, evaluation: HeldOutReward) -> HeldOut | None:
     return next(map(read_held_out, files), None)
 
 
-def best_folders(run: RunFolder) -> Checkpoints:
+def best_folders(run: RunFolder) -> Checkpoints[Path]:
     """They are named like checkpoints. One gets its name only when it is whole."""
     return Checkpoints(run.best)
 

@@ -3,22 +3,22 @@
 A step is trained, then written, then logged. Its checkpoint counts only once all three have happened.
 """
 
-import shutil
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from contextlib import suppress
 
 from skyrl.train.config import TrainerConfig
 from skyrl.train.utils.deadline import StepTimeoutError
 
+from skyrl_verifiers.buckets import is_url
 from skyrl_verifiers.errors import StorageError, describe
-from skyrl_verifiers.runs.checkpoints import Checkpoints, Progress
+from skyrl_verifiers.runs.checkpoints import Progress, checkpoints_at
 
 
 class Checkpointer:
     """`save_models` writes the models as they are now."""
 
     def __init__(self, cfg: TrainerConfig, start: Progress, save_models: Callable[[], None]) -> None:
-        self.folders = Checkpoints(Path(cfg.ckpt_path))
+        self.folders = checkpoints_at(cfg.ckpt_path)
         self._cfg, self._save_models = cfg, save_models
         self.trained = start
         """The last step whose update has ended."""
@@ -28,6 +28,8 @@ class Checkpointer:
         """The last step that has a whole checkpoint."""
         self.before_update: Callable[[], None] = lambda: None
         """The trainer calls it while the weights are still those of `trained`."""
+        self.before_commit: Callable[[], None] = lambda: None
+        """It is called when a step is written and logged, and its checkpoint is about to count."""
         self._written = start.step
         self._unwritable = False
         self._updates_when_trained = 0
@@ -49,19 +51,26 @@ class Checkpointer:
             return
         try:
             self._save_models()
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as the second.
-            folder = self.folders.folder(step)
-            shutil.rmtree(folder, ignore_errors=True)  # It may hold the last free space.
+        except Exception as error:
+            in_bucket = is_url(self._cfg.ckpt_path)
+            # torch reports a full disk as the second. A bucket's library has kinds of its own.
+            if not (in_bucket or isinstance(error, OSError | RuntimeError)):
+                raise
+            with suppress(OSError, StorageError):
+                self.folders.delete(step)  # It may hold the last free space.
             self._unwritable = True
             if isinstance(error, StepTimeoutError):
                 raise
+            fix = "If the disk is full, free some space, or lower trainer.max_ckpts_to_keep."
+            if in_bucket:
+                fix = "Check the bucket and your credentials, and that TMPDIR has room for one checkpoint."
             raise StorageError(
-                f"The checkpoint {folder} could not be written. {describe(error)[-500:]}\nIf the disk is full, free "
-                "some space, or lower trainer.max_ckpts_to_keep."
+                f"The checkpoint {self.folders.folder(step)} could not be written. {describe(error)[-500:]}\n{fix}"
             ) from error
         self._written = step
 
     def commit(self) -> None:
         if self.committed.step < self._written == self.logged.step:
+            self.before_commit()
             self.folders.commit(self.logged, self._cfg.max_ckpts_to_keep)
             self.committed = self.logged

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sized
+from unittest.mock import patch
 
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
 from skyrl.train.trainer import RayPPOTrainer
@@ -14,12 +15,24 @@ from skyrl_verifiers.trainer import updates
 from skyrl_verifiers.trainer.batch import Span
 
 
+class _Address(str):
+    """In place of `Path`, which makes s3:/bucket of s3://bucket when SkyRL resumes."""
+
+    @property
+    def name(self) -> str:
+        return self.rpartition("/")[2]
+
+
 class HookedTrainer(RayPPOTrainer):
     """SkyRL's trainer, with the private methods that we override."""
 
     def build_task_loader(self) -> tuple[Sized, int]:
         """The source of training batches, and the number of steps in the run."""
         raise NotImplementedError
+
+    def load_checkpoints(self) -> tuple[object, ...]:
+        with patch(f"{RayPPOTrainer.__module__}.Path", _Address):
+            return super().load_checkpoints()
 
     def _skip_policy_forward(self, training_input: TrainingInputBatch) -> bool:
         if has_teacher(self.cfg):  # Its term is taken against the old logprobs, whatever the loss compares with.

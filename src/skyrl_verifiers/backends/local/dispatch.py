@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 from skyrl.backends.skyrl_train.distributed.dispatch import WorkerOutput
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+from skyrl.backends.skyrl_train.utils.io import io
 from skyrl.train.config import TrainerConfig
 from transformers import PreTrainedTokenizerBase
 
@@ -12,6 +13,7 @@ from skyrl_verifiers.backends.local.batches import passes, score_responses
 from skyrl_verifiers.backends.local.engine import LocalEngine
 from skyrl_verifiers.backends.local.learner import CriticLearner, Learner, PolicyLearner
 from skyrl_verifiers.backends.local.network import LanguageModel, Network, load_critic, load_language_model
+from skyrl_verifiers.buckets import on_disk
 
 
 class LocalDispatch:
@@ -72,15 +74,19 @@ class LocalDispatch:
         return norm
 
     def save_checkpoint(self, model: str, folder: str, tokenizer: PreTrainedTokenizerBase | None = None) -> None:
-        self.learners[model].save(Path(folder))
+        with io.local_work_dir(folder) as local:
+            self.learners[model].save(Path(local))
         if model == "policy" and self._cfg.update_ref_every_epoch and "ref" in self.networks:
-            self.networks["ref"].export(Path(folder).with_name("ref"))
+            with io.local_work_dir(_reference_beside(folder)) as local:
+                self.networks["ref"].export(Path(local))
 
     def load_checkpoint(self, model: str, folder: str, **what_to_load: bool) -> None:
-        self.learners[model].load(Path(folder))
+        with on_disk(folder) as local:
+            self.learners[model].load(local)
         self._engine.weight_version = self.learners["policy"].num_updates
-        if model == "policy" and "ref" in self.networks and (reference := Path(folder).with_name("ref")).is_dir():
-            self.init_model("ref", str(reference))
+        if model == "policy" and "ref" in self.networks and io.exists(reference := _reference_beside(folder)):
+            with on_disk(reference) as local:
+                self.init_model("ref", str(local))
 
     def save_hf_model(self, model: str, folder: str, tokenizer: PreTrainedTokenizerBase) -> None:
         self.networks[model].export(Path(folder))
@@ -101,3 +107,7 @@ class LocalDispatch:
         return None
 
     init_weight_sync_state = empty_cache = finalize_pending_saves = _nothing_to_do
+
+
+def _reference_beside(policy: str) -> str:
+    return f"{policy.rpartition('/')[0]}/ref"

@@ -32,6 +32,7 @@ from skyrl_verifiers.backends.ray.internals import (
 from skyrl_verifiers.backends.ray.references import References
 from skyrl_verifiers.backends.ray.supervised import imitate_on_ranks
 from skyrl_verifiers.backends.ray.teacher import launched_teacher
+from skyrl_verifiers.buckets import is_url
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.errors import RunError, count, describe
 from skyrl_verifiers.rollout.pool import WorkerPlacement
@@ -53,7 +54,9 @@ class RayBackend(Backend):
     def __init__(self, run: RunContext) -> None:
         super().__init__(run)
         self._cfg = run.inputs.cfg
-        self._references = References(Path(self._cfg.trainer.ckpt_path) / "references")
+        checkpoints = self._cfg.trainer.ckpt_path
+        # The workers load a reference from a disk. In the run folder, it reaches the bucket with the rest.
+        self._references = References((run.folder.path if is_url(checkpoints) else Path(checkpoints)) / "references")
 
     def check(self) -> None:
         with self._checked():

@@ -19,6 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from skyrl.env_vars import SKYRL_RAY_PG_TIMEOUT_IN_S
 from skyrl.train.utils.utils import run_p2p_access_check
 
+from skyrl_verifiers import buckets
 from skyrl_verifiers.backends.ray import engine_key, job_secrets, server_patches
 from skyrl_verifiers.backends.ray.internals import restricted_ray, worker_variables
 from skyrl_verifiers.config import placement
@@ -74,6 +75,8 @@ def connected(cfg: RunConfig) -> Iterator[None]:
     server_patches.apply()
     with patch.dict(os.environ, own), restricted_ray(loopback):
         variables = worker_variables(cfg, lambda: _peer_access(cfg, address)) | own
+        if buckets.is_url(cfg.trainer.ckpt_path):  # Each rank writes its own shard there.
+            variables |= {name: value for name, value in os.environ.items() if name.startswith(buckets.VARIABLES)}
         variables["SKYRL_LOG_FILE"] = str(Path(cfg.trainer.log_path) / f"infra-{datetime.now():%y%m%d_%H%M%S}.log")
         # The workers of a Ray that we start inherit our variables.
         sent = {name: value for name, value in variables.items() if address or os.environ.get(name) != value}

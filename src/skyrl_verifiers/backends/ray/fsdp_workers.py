@@ -1,9 +1,12 @@
 """SkyRL's FSDP workers, with their defects mended. Every rank imports this module, so it leaves the trainer out."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import ray
+from skyrl.backends.skyrl_train.distributed.fsdp_strategy import FSDPStrategy
+from skyrl.backends.skyrl_train.utils.io import io
 from skyrl.backends.skyrl_train.workers import worker
 from skyrl.train.config import TrainerConfig
 from torch.nn import Module
@@ -21,6 +24,7 @@ class PatchedWorker:
         # On every rank but the first, the critic imports this from where transformers no longer has it.
         vars(modeling_utils).setdefault("no_init_weights", initialization.no_init_weights)
         worker.get_microbatch_iterator = partial(MicroBatches, packed=self.cfg.remove_microbatch_padding)
+        FSDPStrategy._save_lora_adapters = _save_adapter
         if PreTrainedConfig.get_config_dict(model_path)[0].get("model_type") == "gpt_oss":
             _keep_gpt_oss_attention()
         super().init_model(model_path, *args, **kwargs)  # type: ignore[misc]
@@ -32,6 +36,14 @@ class PatchedReference(PatchedWorker):
     def init_model(self, *args: Any, **kwargs: Any) -> None:
         super().init_model(*args, **kwargs)
         score_at(self.model, self.cfg.algorithm.temperature)
+
+
+def _save_adapter(
+    strategy: FSDPStrategy, model: Module, folder: str, save: Any = FSDPStrategy._save_lora_adapters
+) -> None:
+    """SkyRL hands a bucket's URL to safetensors, which takes only a path. Only the first rank writes."""
+    with io.local_work_dir(folder) if strategy.is_rank_0() else nullcontext(folder) as local:
+        save(strategy, model, local)
 
 
 def _keep_gpt_oss_attention() -> None:

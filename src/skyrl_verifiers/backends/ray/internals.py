@@ -16,10 +16,14 @@ from unittest.mock import patch
 import ray
 from loguru import logger
 from ray._private import ray_constants, services
+from ray._private.node import Node
+from ray._private.parameter import RayParams
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import RemoteInferenceClient
 from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.entrypoints.main_base import BasePPOExp
 from skyrl.train.utils import utils as skyrl_utils
+
+from skyrl_verifiers.buckets import is_url
 
 # SkyRL forwards these for its trainer and its own generators. Our trainer runs in this process.
 TRAINER_ONLY = ("WANDB_", "MLFLOW_", "DAYTONA_", "MODAL_", "UV_")
@@ -27,7 +31,14 @@ TRAINER_ONLY = ("WANDB_", "MLFLOW_", "DAYTONA_", "MODAL_", "UV_")
 
 def set_up_trainer(experiment: BasePPOExp) -> None:
     """The first half of `BasePPOExp.run`. The second neither closes the generator nor stops the router."""
-    experiment._setup_trainer()
+    makedirs = os.makedirs
+
+    def unless_a_url(path: Any, *args: Any, **named: Any) -> None:
+        if not is_url(str(path)):  # SkyRL would make a folder that is named `s3:`.
+            makedirs(path, *args, **named)
+
+    with patch.object(os, "makedirs", unless_a_url):
+        experiment._setup_trainer()
 
 
 def stop_router(experiment: BasePPOExp) -> None:
@@ -92,3 +103,22 @@ def restricted_ray(loopback: bool) -> Iterator[None]:
             patch.object(services, "start_api_server", start_in_that_home),
         ):
             yield
+
+
+@contextmanager
+def ray_node(head: str | None, cpus: int, folder: str) -> Iterator[str]:
+    """A node that joins `head`, or is one. Yields the head's address.
+
+    `ray start` would also open a Ray Client server, and would take fixed ports that another job may hold.
+    """
+    role: dict[str, Any] = {"gcs_address": head} if head else {"gcs_server_port": 0, "include_dashboard": False}
+    address = services.get_node_ip_address(head) if head else services.get_node_ip_address()
+    options = RayParams(node_ip_address=address, num_cpus=cpus, temp_dir=folder, dashboard_agent_listen_port=0, **role)
+    # With statistics off, a head that no driver started still posts one report.
+    silent = {} if os.environ.get("RAY_USAGE_STATS_ENABLED") == "1" else {"RAY_USAGE_STATS_REPORT_URL": "disabled"}
+    with restricted_ray(loopback=False), patch.dict(os.environ, silent):
+        started = Node(options, head=head is None, shutdown_at_exit=False, spawn_reaper=True)
+        try:
+            yield started.gcs_address
+        finally:
+            started.kill_all_processes(check_alive=False, allow_graceful=False, wait=True)

@@ -16,6 +16,7 @@ from skyrl.backends.skyrl_train.inference_servers.utils import build_frozen_vllm
 from transformers import AutoConfig
 
 from skyrl_verifiers.backends.ray import cluster, machine_checks
+from skyrl_verifiers.buckets import BucketPath, is_url
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.architecture import trusts_remote_code
 from skyrl_verifiers.config.renamed import ENGINE
@@ -95,12 +96,14 @@ def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
     trainer = cfg.trainer
     models = [getattr(trainer, role).model.path for role in placement.roles(placement.reading(cfg))]
     models += [trainer.teacher.model] * placement.launches_teacher(placement.reading(cfg))
+    in_bucket = is_url(trainer.ckpt_path)
+    checkpoints = run.path if in_bucket else Path(trainer.ckpt_path)
     with (
-        making_folder(Path(trainer.ckpt_path)),
+        making_folder(checkpoints),
         tempfile.NamedTemporaryFile(dir=run.path, prefix=".shared-") as in_run,
-        tempfile.NamedTemporaryFile(dir=trainer.ckpt_path, prefix=".shared-") as by_checkpoints,
+        tempfile.NamedTemporaryFile(dir=checkpoints, prefix=".shared-") as by_checkpoints,
     ):
-        paths = {in_run.name: str(run.path), by_checkpoints.name: trainer.ckpt_path}
+        paths = {in_run.name: str(run.path), by_checkpoints.name: str(checkpoints)}
         paths |= {path: path for path in models if Path(path).is_dir()}
         task = ray.remote(machine_checks.report_node)
         reports = [task.options(**node.pinned).remote(trainer.strategy, list(paths)) for node in others]
@@ -122,6 +125,15 @@ def check_nodes(cfg: RunConfig, run: RunFolder) -> None:
                     f"The node {node.address} does not see {paths[path]}. Put run_dir, trainer.ckpt_path and any "
                     "model folder on a disk that every node with a GPU mounts at the same path."
                 )
+            if in_bucket:
+                _require_bucket_from(node, BucketPath(trainer.ckpt_path))
+
+
+def _require_bucket_from(node: cluster.Node, bucket: BucketPath) -> None:
+    try:
+        ray.get(ray.remote(BucketPath.require_writable).options(**node.pinned).remote(bucket))
+    except RayError as error:
+        raise UserError(f"On the node {node.address}: {getattr(error, 'cause', error)}") from error
 
 
 def play_scripted(inputs: RunInputs, worker_log: IO[str], workers: WorkerPlacement) -> None:

@@ -14,12 +14,13 @@ from skyrl_verifiers.backends.local.learner import Learner
 from skyrl_verifiers.backends.local.network import LanguageModel
 from skyrl_verifiers.backends.local.state import STATE_FILE
 from skyrl_verifiers.backends.ray.export import adapter_folder
+from skyrl_verifiers.buckets import BucketPath, on_disk
 from skyrl_verifiers.commands.inputs.models import ADAPTER_KEY, tokenizer_at
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.runs.best import best_folders, best_step
-from skyrl_verifiers.runs.checkpoints import MARKER, Checkpoints
+from skyrl_verifiers.runs.checkpoints import MARKER, checkpoints_at
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.held_out import evaluations_in
 
@@ -72,7 +73,7 @@ def weights_named(name: str, base: str | None) -> Weights:
 def weights_of_run(run: RunFolder, cfg: RunConfig, checkpoint: str, notes: list[str], adapter: bool = False) -> Weights:
     """`checkpoint` is last or best. With `adapter`, weights that are not merged come first."""
     rows, base = run.read_metrics(), cfg.trainer.policy.model.path
-    checkpoints, kept = Checkpoints(Path(cfg.trainer.ckpt_path)), best_folders(run)
+    checkpoints, kept = checkpoints_at(cfg.trainer.ckpt_path), best_folders(run)
     # A run that was extended and then stopped still has the model of its first end, so that is not enough.
     final = rows[-1]["step"] if rows and run.status() == "finished" else None
     if cfg.trainer.max_training_steps == 0 and not any(row["step"] for row in rows):  # A warm start alone.
@@ -116,7 +117,7 @@ def weights_of_run(run: RunFolder, cfg: RunConfig, checkpoint: str, notes: list[
     )
 
 
-def _checkpoint(folder: Path, base: str) -> Weights:
+def _checkpoint(folder: Path | BucketPath, base: str) -> Weights:
     if not (folder / "policy" / STATE_FILE).is_file():
         raise UserError(
             f"{folder} is cut into shards for GPUs, and only `skyvf train --resume` reads it. Finish the run, or take "
@@ -141,7 +142,8 @@ def load_weights(weights: Weights, cfg: RunConfig) -> LanguageModel:
     role.model = replace(role.model, path=weights.base or weights.path, lora=lora)
     policy = load_policy(cfg)
     if weights.kind == "checkpoint":
-        Learner(policy, cfg.trainer, role.optimizer_config, 1).load(Path(weights.path) / "policy")
+        with on_disk(f"{weights.path}/policy") as folder:
+            Learner(policy, cfg.trainer, role.optimizer_config, 1).load(folder)
     return _with_adapter(policy, weights) if weights.kind == "adapter" else policy
 
 
