@@ -14,6 +14,8 @@ from support.reports import before_and_after, chat, data_of, log, new_run, playe
 from skyrl_verifiers.data.schema import VERSION_KEY
 from skyrl_verifiers.report import curves
 from skyrl_verifiers.report.live import LiveReport
+from skyrl_verifiers.report.reader import RunReader
+from skyrl_verifiers.report.sizes import size
 from skyrl_verifiers.report.transcript import shortened
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.runs.rollouts import RolloutFile, write_rollouts
@@ -93,7 +95,7 @@ def test_each_environment_and_agent_has_its_own_answer_though_they_share_task_id
     assert "But fewer tasks were solved" in answers["up", ""]["sentence"]
 
 
-def test_several_runs_are_compared_with_the_first_and_by_their_keys(report, tmp_path):
+def test_several_runs_are_compared_by_their_keys(report, tmp_path):
     paths = [tmp_path / name / "run" for name in "ab"]
     configs = [{"lr": n, "seed": 1, "ckpt_path": f"{path}/checkpoints"} for n, path in enumerate(paths)]
     runs = [
@@ -102,14 +104,14 @@ def test_several_runs_are_compared_with_the_first_and_by_their_keys(report, tmp_
     ]
     data = report(*runs)
     assert [one["name"] for one in data["runs"]] == ["a/run", "b/run"]
-    assert data["headline"] == "Of 2 runs, 1 improved and 1 did not change."
-    assert data["runs"][1]["answers"][0]["lead"]["change"] == "+0.70"
+    assert data["learned"] == "Of 2 runs, 1 improved and 1 did not change."
+    assert "which is 0.70 above" in data["comparison"]["results"][0]["sentence"]
     differing = {row["key"]: row["values"] for row in data["settings"]["rows"] if row["kind"] == "differs"}
     assert differing == {"lr": ["0", "1"], "extra": [None, "true"]}
 
     for one in runs:
         (one.rollouts / "step-000000-eval.parquet").unlink()
-    assert report(*runs)["headline"] == "Against the first run, 1 ended higher."
+    assert report(*runs)["headline"].startswith("lr=1 scored highest")
 
 
 def test_a_run_that_is_going_dead_damaged_or_moved_is_read(report, tmp_path):
@@ -152,7 +154,6 @@ def test_wrong_input_is_refused_and_nothing_is_lost(skyvf, home):
     kept = contents(home)
     assert_refused(skyvf("report", "missing"), "is not a folder")
     assert_refused(skyvf("report", "empty"), "is not a run folder")
-    assert_refused(skyvf("report", "runs"), "holds runs", "runs/*")
     assert_refused(skyvf("report", "runs/one", "--output", "empty"), "is a folder")
     assert_refused(skyvf("report", "runs/one", "--output", folder.metrics), "is left alone")
     assert_refused(skyvf("report", "runs/one", "--output", folder.metrics / "page.html"), "Cannot create")
@@ -205,8 +206,8 @@ def test_100_000_episodes_and_thousands_of_steps_fit_alone_and_beside_others(rep
     costly = "<\x01\N{GRINNING FACE}" * 20_000  # Each of these takes four to six bytes in the page.
     texts = [chat("Short"), chat(costly, costly), chat("Turn") * 3000]
 
-    def batch(size):
-        return [played(n, rng.random(), messages=texts[n % 3 if n < 30 else 0]) for n in range(size)]
+    def batch(tasks):
+        return [played(n, rng.random(), messages=texts[n % 3 if n < 30 else 0]) for n in range(tasks)]
 
     log(folder, 0, held_out=batch(1000))
     log(folder, 1, [*batch(999), played("rare", 0.5, stop="length")])
@@ -219,8 +220,13 @@ def test_100_000_episodes_and_thousands_of_steps_fit_alone_and_beside_others(rep
     log(folder, 3000, [*batch(999), played("last", "broken")], batch(1000))
 
     (shown,) = report(folder)["runs"]
-    assert "a sample, from 28 of the 102 files" in shown["sampling"]["episodes"]
-    assert "of the 1,000 pairs are here, drawn at random" in shown["sampling"]["pairs"]
+    assert "of the 102 files in rollouts/" in shown["sampling"]["episodes"]
+    lost = shown["left_out"]
+    assert (
+        len(shown["episodes"]) + sum(part["count"] for part in lost["episodes"]) + 1000 * lost["steps"]["train"]
+        == 102_000
+    )
+    assert "of the 1,000 pairs are here, those that changed most first" in shown["sampling"]["pairs"]
     assert "mean of up to 8 logged values" in shown["sampling"]["curves"]
     assert shown["answers"][0]["reward"]["tasks"] == 1000
     assert {episode["stop"] for episode in shown["episodes"]} == {"stop", "length", "error"}
@@ -234,6 +240,31 @@ def test_100_000_episodes_and_thousands_of_steps_fit_alone_and_beside_others(rep
         assert shown["episodes"]
         assert shown["pairs"]
         assert "reward/avg_raw_reward" in shown["curves"]
+
+
+def test_a_run_that_fits_the_page_is_there_whole(report, tmp_path):
+    """It has more files than are spread over a run, and an evaluation that is larger than an even share."""
+    folder = new_run(tmp_path / "run")
+    for step in range(51):
+        held_out = [played(n, step * (n < 11), messages=chat(f"{n} " * 200)) for n in range(520 * (step in (0, 50)))]
+        log(folder, step, [played("a", 1.0)] * bool(step), held_out)
+    (shown,) = report(folder)["runs"]
+    assert (shown["sampling"]["episodes"], len(shown["episodes"])) == ("All 1,090 episodes are here.", 1090)
+    assert [pair["change"] for pair in shown["pairs"]] == [1] * 11 + [0] * 509
+
+
+def test_if_room_is_short_the_worst_and_the_changed_come_first_and_the_rest_is_counted(tmp_path):
+    folder = new_run(tmp_path / "run")
+    for step in range(2):  # A change that six digits would not show is a change too.
+        rewards = [1 + step * 1e-9] + [1.0] * 188 + [1 - step * (n + 1) for n in range(11)]
+        log(folder, step, held_out=[played(n, x, messages=chat(f"{n} " * 200)) for n, x in enumerate(rewards)])
+    shown = RunReader(folder).read(200_000)
+    assert size(shown) <= 200_000
+    assert sorted(one["reward"] for one in shown["episodes"])[:11] == list(range(-10, 1))
+    assert len(shown["episodes"]) + sum(part["count"] for part in shown["left_out"]["episodes"]) == 400
+    assert {part["least"] for part in shown["left_out"]["episodes"]} == {1}
+    assert sorted(pair["change"] for pair in shown["pairs"][:12]) == [-1] * 11 + [1]
+    assert shown["left_out"]["pairs"] == [{"change": 0, "environment": "game", "count": 200 - len(shown["pairs"])}]
 
 
 def test_an_environment_that_invents_metrics_crowds_nothing_out(report, tmp_path):

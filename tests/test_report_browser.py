@@ -1,13 +1,16 @@
 """The page in headless Chromium."""
 
 import json
+import os
+import re
 import shutil
 from dataclasses import replace
 
 import pytest
 from playwright.sync_api import sync_playwright
-from support.reports import chat, log, new_run, played
+from support.reports import chat, log, new_run, played, swept, warm_started
 
+from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.types import Failure
 
 BOARD = "\n".join(["#" * 90, "#P" + "_" * 87 + "#", "#" * 90])
@@ -45,7 +48,9 @@ def show(browser, skyvf, tmp_path):
         page.on("console", lambda message: trouble.append(message.text))
         page.on("pageerror", lambda error: trouble.append(error.stack))
         page.on("dialog", lambda dialog: trouble.append(dialog.message) or dialog.dismiss())
-        page.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
+        page.on(
+            "request", lambda request: request.url.partition("#")[0] == file.as_uri() or trouble.append(request.url)
+        )
         page.goto(file.as_uri())
         page.printed = result.stdout + result.stderr
         return page
@@ -78,6 +83,33 @@ def chart(page, title):
 
 def traces(page, title):
     return chart(page, title).locator(".plot").evaluate("node => Object.fromEntries(node.data.map(t => [t.name, t.y]))")
+
+
+def point_at(page, title, step):
+    """Move the pointer to where the axis has that step, and return the label that appears."""
+    plot = chart(page, title).locator(".plot")
+    plot.scroll_into_view_if_needed()
+    area, offset = (
+        plot.locator(".nsewdrag").bounding_box(),
+        plot.evaluate(f"node => node._fullLayout.xaxis.l2p({step})"),
+    )
+    page.mouse.move(area["x"] + offset, area["y"] + area["height"] / 2)
+    return chart(page, title).locator(".tip")
+
+
+def contrast(ink, ground):
+    """WCAG's ratio of two opaque colours, written as `rgb(r, g, b)`."""
+
+    def luminance(colour):
+        parts = [int(part) / 255 for part in re.fullmatch(r"rgb\((\d+), (\d+), (\d+)\)", colour).groups()]
+        linear = [x / 12.92 if x <= 0.04045 else ((x + 0.055) / 1.055) ** 2.4 for x in parts]
+        return 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2] + 0.05
+
+    return max(luminance(ink), luminance(ground)) / min(luminance(ink), luminance(ground))
+
+
+def style(part, name):
+    return part.evaluate("(node, name) => getComputedStyle(node)[name]", name)
 
 
 def test_the_charts_draw_and_follow_the_environment_the_theme_and_the_width(show, tmp_path):
@@ -173,16 +205,23 @@ def test_runs_are_overlaid_and_markup_stays_text_everywhere(show, tmp_path):
     shown = MARKUP + "</script><!--<script>alert(2)</script>\\u001b\\u202e"
     assert shown in page.inner_text("#pairs .opening")
     assert chart(page, MARKUP).count() == 1
-    for selector in (".who", "#curves .legend", "#pairs .call h4", "#pairs .call pre", "#pairs .chips", ".runs"):
+    for selector in (
+        ".arm .who",
+        ".sentence",
+        ".result:not(.arm) .who",
+        "#curves .legend",
+        "#pairs .call h4",
+        "#pairs .call pre",
+        "#pairs .chips",
+        ".runs",
+    ):
         assert MARKUP in page.locator(selector).first.inner_text(), selector
     page.select_option("#episodes [name=stop]", "error")
     for kind in ("error", "traceback", "retried"):
         assert MARKUP in page.inner_text(f"#episodes .{kind} pre")
 
     assert f"…{MARKUP[-23:]}" in chart(page, "Seconds in all").locator(".ytick").all_text_contents()
-    chart(page, "Reward").locator(".nsewdrag").hover(position={"x": 12, "y": 60}, force=True)
-    page.wait_for_selector(".hoverlayer .legendtext")
-    assert f"{MARKUP}, held out : 0" in page.locator(".hoverlayer .legendtext").all_text_contents()
+    assert f"{MARKUP}, held out 0" in point_at(page, "Reward", 0).locator("p").all_text_contents()
     assert page.locator("main img, main a, main script").count() == 0
     assert MARKUP in page.printed
 
@@ -192,3 +231,142 @@ def test_a_run_with_nothing_in_it_yet_says_so(show, tmp_path):
     text = page.inner_text("main")
     for words in ("holds no evaluation", "never recorded an end", "No step has been logged", "holds no episodes"):
         assert words in text
+
+
+def test_the_address_the_links_and_the_keyboard_lead_to_an_episode(show, tmp_path):
+    page = show(mix(tmp_path / "run"))
+    episode, rows = page.locator(".episode"), page.locator("#episodes .row")
+    for key in ("Tab", "Tab", "Tab", "Enter", "ArrowDown"):
+        page.keyboard.press(key)
+    assert rows.nth(1).evaluate("node => node === document.activeElement && node.ariaCurrent") == "true"
+    page.keyboard.press("Tab")
+    assert episode.evaluate("node => node === document.activeElement")
+
+    page.select_option("#episodes [name=environment]", "maze")
+    page.locator("#episodes [name=search]").press_sequentially("Reply 3 ")
+    assert rows.count() == 8
+    first = episode.inner_text()
+    rows.nth(5).click()
+    opened = episode.inner_text()
+    assert "Riddle 5 of maze" in opened
+    address = page.url
+    episode.get_by_text("This task before and after training").click()
+    assert "Riddle 5 of maze" in page.inner_text("#pairs .opening")
+    assert page.locator("#pairs .side pre").all_inner_texts() == ["Reply 0\n", "Reply 3\n"]
+    assert abs(page.locator("#pairs").bounding_box()["y"]) < 50
+
+    page.go_back()
+    assert (page.url, episode.inner_text()) == (address, opened)
+    page.go_back()
+    assert episode.inner_text() == first
+    page.go_back()  # The whole search is one step.
+    assert (page.input_value("#episodes [name=search]"), rows.count()) == ("", 26)
+
+    page.goto("about:blank")
+    page.goto(address)
+    assert (episode.inner_text(), rows.count()) == (opened, 8)
+    assert page.input_value("#episodes [name=environment]") == "maze"
+    assert 0 <= episode.bounding_box()["y"] < page.viewport_size["height"]
+    episode.get_by_text("All 2 episodes of this task").click()
+    assert "Riddle 5 of maze" in episode.inner_text()
+    page.evaluate("location.hash = '#episodes?episodes.open=eval-99-0&episodes.run=7'")
+    episode.get_by_text("does not hold").wait_for()
+
+
+def test_a_sweep_shows_its_best_arm_and_each_spread_also_on_a_phone(show, tmp_path):
+    for algo, level in (("ppo", 0.2), ("topr", 0.8)):
+        for seed in range(3):
+            swept(tmp_path / f"sweep/{algo}-{seed}", algo, seed, [level + seed / 100 + n / 100 for n in range(11)])
+    swept(tmp_path / "sweep/ppo-9", "ppo", 9, [5.0] * 11, status="failed")
+    page = show(RunFolder(tmp_path / "sweep"))
+    assert page.inner_text("h1") == "algo=topr is the better of 2 arms."
+    assert page.locator(".arm .who").all_inner_texts() == ["algo=topr\nbest", "algo=ppo\nbehind"]
+    assert page.locator(".seeds .point").count() == 6
+    assert page.inner_text(".remarks") == "ppo-9 is left out, as it failed."
+    drawn = traces(page, "Reward")
+    assert drawn["algo=ppo, held out"] == pytest.approx([0, 0.26])
+    assert drawn["ppo-9, held out"] == [0, 5]
+    assert drawn["spread"] == pytest.approx([0, 0.85, 0.87, 0])
+
+    page.set_viewport_size({"width": 375, "height": 700})
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 375 && !!document.querySelector('.stacked')")
+    assert (
+        page.locator(".differs td").evaluate_all("all => Math.max(...all.map(x => x.getBoundingClientRect().right))")
+        < 375
+    )
+    assert page.locator(".scrolls").first.evaluate("node => node.scrollWidth <= node.clientWidth")
+
+
+@pytest.mark.slow
+def test_warm_starts_of_two_lengths_differ_and_any_key_can_be_searched(show, tmp_path):
+    page = show(*(warm_started(tmp_path / name, steps, [0.5] * 8) for name, steps in (("short", 10), ("long", 40))))
+    assert page.locator(".differs td").all_inner_texts() == ["warm_start.steps", "10", "40"]
+    assert "rose from 0.10 after the warm start to 0.50" in page.locator(".words").first.inner_text()
+    for words, key in (
+        (" Policy.Model ", "trainer.policy.model.path"),
+        ("40", "warm_start.steps"),
+        ("epochs ", "warm_start.epochs"),
+    ):
+        page.fill("#settings [name=search]", words)
+        assert page.locator("#settings td:first-child:visible").all_inner_texts() == [key]
+
+
+@pytest.mark.slow
+def test_the_filters_find_all_that_the_tiles_count_and_the_rows_of_a_game_differ(show, tmp_path):
+    run, rules = new_run(tmp_path / "run"), "Push each box onto a goal. " * 150
+    for step in range(31):
+        games = []
+        for n in range(150 if step in (0, 30) else 4):
+            board = f"{rules}\n######\n#{n:04b}#\n######"
+            moves = [*chat(board, "Up"), *chat("Reward: 0", "Left" if n % 2 else "Right"), *chat("Reward: 0", "Down")]
+            games.append(played(n, -1.0 if step and n < 11 else 17 / 30, messages=moves))
+        log(run, step, games[:4] if step else (), games if step in (0, 30) else ())
+    page = show(run)
+    assert "11 lower" in page.inner_text(".tiles")
+    page.select_option("#pairs [name=change]", "-1")
+    assert page.inner_text("#pairs .position") == "1 of 11"
+    assert "would match" not in page.inner_text("#pairs .note")
+    page.select_option("#episodes [name=phase]", "eval")
+    page.fill("#episodes [name=most]", "0")
+    rows = page.locator("#episodes .row")
+    assert len(set(rows.locator(".excerpt.was").all_inner_texts())) == rows.count() == 11
+    assert rows.first.locator(".excerpt").all_inner_texts() == ["#0000# ######", "Up \u203a Right \u203a Down"]
+    assert "may match" not in page.inner_text("#episodes .note")
+    for end in ("least", "most"):
+        page.fill(f"#episodes [name={end}]", "0.567")
+    assert set(rows.locator("> b").all_inner_texts()) == {"0.567"}
+
+
+@pytest.mark.slow
+def test_a_run_of_several_agents_that_is_at_step_1000_can_be_read_in_the_dark(show, tmp_path):
+    run, text = new_run(tmp_path / "run", status="running"), chat("Your move. " * 1000)
+    duels = [played(n, {"x": n, "o": -n}, messages=text) for n in range(8)]
+    log(run, 0, held_out=duels)
+    log(run, 1, duels, metrics=TRAINER)
+    for step in range(2, 1000):
+        os.link(run.rollouts / "step-000001-train.parquet", run.rollouts / f"step-{step:06d}-train.parquet")
+    run.write_metrics(run.read_metrics() + [{"step": n, "reward/avg_raw_reward": n} for n in range(2, 1000)])
+    log(run, 1000, duels, duels, {"reward/avg_raw_reward": 1000})
+    with run.held():
+        page = show(run)
+    assert (page.inner_text(".badge"), "still going" in page.inner_text(".warnings")) == ("Running", True)
+    assert page.locator(".result .who").all_inner_texts() == ["game, o\nNo change", "game, x\nNo change"]
+    assert "agent x" in page.inner_text(".episode .facts")
+    assert re.search(r"Left out, and may match: .*9\d\d whole steps", page.inner_text("#episodes .note"))
+
+    page.emulate_media(color_scheme="dark")
+    for step in (5, 500, 995):  # The first and the last are within the marker of an evaluation.
+        tip = point_at(page, "Reward", step)
+        named, value = re.match(r"Step (\d+)training (\d+)", tip.text_content()).groups()
+        assert abs(int(named) - step) <= 1  # A pixel is about one step wide.
+        assert abs(int(value) - int(named)) <= 1
+    assert "held out 0 at step 1,000" in tip.text_content()
+    assert contrast(style(tip, "color"), style(tip, "backgroundColor")) > 7
+    assert (
+        contrast(style(page.locator(".rule"), "backgroundColor"), style(chart(page, "Reward"), "backgroundColor")) > 3
+    )
+    bars = chart(page, "Seconds in all")
+    bars.locator(".bars path").first.hover(force=True)
+    label = bars.locator(".hovertext")
+    assert label.text_content() == "Sampling: 2.0 s"
+    assert contrast(style(label.locator("text"), "fill"), style(label.locator("path"), "fill")) > 7

@@ -68,7 +68,7 @@ def paired_gain[Key: Hashable](
     mean, count = fmean(changes), len(changes)
     change = Estimate(mean, None, None, count)
     if count > 1:
-        margin = _quantile(count) * math.sqrt(variance(changes) / count)
+        margin = student_quantile(count - 1) * math.sqrt(variance(changes) / count)
         change = Estimate(mean, mean - margin, mean + margin, count)
     estimate = share_of if shares else mean_of
     first, last = (estimate([side[task] for task in tasks]) for side in (before, after))
@@ -85,7 +85,7 @@ def _estimate(means: list[float], least: float, most: float) -> Estimate:
         return Estimate(mean, None, None, count)
     share, spread = min(max((mean - least) / span, 0.0), 1.0), variance(means) / span**2
     size = count * share * (1 - share) / spread if spread and 0 < share < 1 else count
-    weight = _quantile(count) ** 2 / size
+    weight = student_quantile(count - 1) ** 2 / size
     middle = (share + weight / 2) / (1 + weight)
     margin = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
     low, high = (least + span * min(max(end, 0.0), 1.0) for end in (middle - margin, middle + margin))
@@ -93,15 +93,14 @@ def _estimate(means: list[float], least: float, most: float) -> Estimate:
 
 
 @cache
-def _quantile(count: int) -> float:
-    """Student's, by Newton's method, since SciPy would add 110 MB to the install for this one number.
+def student_quantile(freedom: int, confidence: float = CONFIDENCE) -> float:
+    """Two-sided, by Newton's method, since SciPy would add 110 MB to the install for this one number.
 
     With t = sqrt(freedom) * tan(angle), the angle's density is proportional to cos(angle) ** (freedom - 1).
     """
-    freedom = count - 1
-    wanted = CONFIDENCE * _cosine_integral(freedom - 1, math.pi / 2)
-    angle = math.atan(NormalDist().inv_cdf((1 + CONFIDENCE) / 2) / math.sqrt(freedom))
-    for _ in range(8):
+    wanted = confidence * _cosine_integral(freedom - 1, math.pi / 2)
+    angle = math.atan(NormalDist().inv_cdf((1 + confidence) / 2) / math.sqrt(freedom))
+    for _ in range(24):
         angle += (wanted - _cosine_integral(freedom - 1, angle)) / math.cos(angle) ** (freedom - 1)
     return math.sqrt(freedom) * math.tan(angle)
 

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import yaml
 
+from skyrl_verifiers.files import write_record
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.rollouts import write_rollouts
 from skyrl_verifiers.types import Episode, Failure, Row, Task, Trajectory
@@ -25,10 +26,10 @@ def played(task, reward, env="game", sample=0, messages=None, stop="stop", metri
     return Episode(Task(env, "{}", str(task), "{}"), f"verifiers/{env}", str(task), sample, trajectories, failure, 0.1)
 
 
-def new_run(path, status="finished", config=None):
+def new_run(path, status="finished", config=None, start=None):
     run = RunFolder(path)
     path.mkdir(parents=True)
-    run.write_start({})
+    run.write_start(start or {})
     run.config.write_text(yaml.safe_dump({"run_dir": str(path), **(config or {"backend": "local"})}))
     if status:
         run.write_summary({"status": status})
@@ -54,6 +55,24 @@ def before_and_after(path, before, after, **options):
     log(run, 0, held_out=[played(task, reward) for task, reward in enumerate(before)])
     log(run, 1, [played("a", 0.0)])
     log(run, 2, [played("b", 1.0)], [played(task, reward) for task, reward in enumerate(after)])
+    return run
+
+
+def swept(path, algo, seed, after, **options):
+    """A run as a sweep leaves it, with the keys that follow from its algo and from its folder."""
+    trainer = {"seed": seed, "run_name": path.name, "ckpt_path": f"/elsewhere/{path.name}"}
+    config = {"trainer": trainer | {"algorithm": {"policy_loss_type": f"loss of {algo}"}}, "algo": {"name": algo}}
+    options = {"start": {"written": ["algo.name", "trainer.seed"]}} | options
+    return before_and_after(path, [0.0] * len(after), after, **options | {"config": config | options.get("config", {})})
+
+
+def warm_started(path, steps, after, seed=1, **record):
+    """As its config is saved: the model is the warmed one, and no warm start is asked for."""
+    model = {"model": {"path": f"{path}/warm_start"}}
+    config = {"trainer": {"seed": seed, "policy": model, "ref": model}, "warm_start": {"steps": 0, "epochs": None}}
+    run = before_and_after(path, [0.1] * len(after), after, config=config, start={"chosen": ["trainer.seed"]})
+    run.warm_start.mkdir()
+    write_record(run.warm_start / "warm_start.json", 1, {"model": "Qwen/Qwen3-0.6B", "steps": steps, **record})
     return run
 
 

@@ -61,8 +61,10 @@ def build_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--output-dir", metavar="DIR", help="where to save the episodes and the result")
     evaluate.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
 
-    report = _command(commands, "report", "report:report", "write a page about one run, or about several side by side")
-    report.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run folder, finished or not")
+    report = _command(
+        commands, "report", "report:report", "write a page about one run, or say which of several is best"
+    )
+    report.add_argument("run_dirs", nargs="+", metavar="RUN_DIR", help="a run folder, or a folder of runs")
     report.add_argument("--output", metavar="FILE", help="where to write the page")
 
     export = _command(commands, "export", "use:export", "write a run's model to a folder that other programs load")

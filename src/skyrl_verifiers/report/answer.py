@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from skyrl_verifiers.errors import count
 from skyrl_verifiers.estimates import FEWEST_CHANGED_TASKS, Gain, mean_of, paired_gain
+from skyrl_verifiers.report.settings import read_settings
 from skyrl_verifiers.report.sizes import Record, label, number
 from skyrl_verifiers.report.teacher import with_teacher
 from skyrl_verifiers.report.transcript import environment_name
@@ -16,11 +17,12 @@ from skyrl_verifiers.runs.summary import Summary
 from skyrl_verifiers.runs.verdict import Verdict, held_out_gain, verdict_of
 
 MINUS = "\N{MINUS SIGN}"
+WARMED = " after the warm start"
 ALONE = {
-    Verdict.BETTER: "The model improved on held-out tasks.",
-    Verdict.WORSE: "The model got worse on held-out tasks.",
-    Verdict.NOISE: "The change on held-out tasks could be noise.",
-    Verdict.SAME: "The held-out reward did not change.",
+    Verdict.BETTER: "The model improved on held-out tasks{}.",
+    Verdict.WORSE: "The model got worse on held-out tasks{}.",
+    Verdict.NOISE: "The change on held-out tasks{} could be noise.",
+    Verdict.SAME: "The held-out reward did not change{}.",
     Verdict.UNKNOWN: "There is no before and after to compare.",
 }
 AMONG = {
@@ -30,16 +32,10 @@ AMONG = {
     Verdict.SAME: "did not change",
     Verdict.UNKNOWN: "had no before and after",
 }
-AGAINST = {
-    Verdict.BETTER: "ended higher",
-    Verdict.WORSE: "ended lower",
-    Verdict.NOISE: "showed no clear difference",
-    Verdict.SAME: "ended the same",
-}
 
 
-def answers(before: HeldOut | None, after: HeldOut | None, rival: HeldOut | None) -> Iterator[Record]:
-    """`rival` is the last evaluation of the run that this one is compared with."""
+def answers(before: HeldOut | None, after: HeldOut | None, warmed: bool) -> Iterator[Record]:
+    """`warmed` says that `before` is of a warm-started model."""
     sides = [side for side in (before, after) if side]
     if not sides:
         sentence = "The run folder holds no evaluation. It needs validation tasks, and trainer.eval_interval above 0."
@@ -48,15 +44,13 @@ def answers(before: HeldOut | None, after: HeldOut | None, rival: HeldOut | None
         agents = sorted({key[2] for side in sides for key in side.tasks if key[0] == source}) or [""]
         for agent in agents:
             names = {"environment": environment_name(source), "agent": label(agent) if len(agents) > 1 else ""}
-            found = _paired(before, after, source, agent) if before and after else None
+            found = _paired(before, after, source, agent, warmed) if before and after else None
             answer = names | (
-                found or {"verdict": Verdict.UNKNOWN, "sentence": _unpaired(before, after, source, agent)}
+                found or {"verdict": Verdict.UNKNOWN, "sentence": _unpaired(before, after, source, agent, warmed)}
             )
             if after and not found and (rewards := after.rewards(source, agent)):
                 mean = mean_of(rewards.values())
-                answer["after"] = _written(mean.mean, _digits(mean.mean, mean.low, mean.high))
-            if after and rival and (lead := paired_gain(rival.rewards(source, agent), after.rewards(source, agent))):
-                answer["lead"] = _figures(lead)
+                answer["after"] = written(mean.mean, digits_for(mean.mean, mean.low, mean.high))
             yield answer
 
 
@@ -64,7 +58,9 @@ def run_answers(run: RunFolder, summary: Summary) -> list[Record]:
     """Of a run that has just ended. There are none unless it was evaluated before and after."""
     files = {file.step: file for file in list_rollouts(run.rollouts) if file.phase == "eval"}
     sides = [read_held_out(files[side.step]) for side in (summary.before, summary.after) if side and side.step in files]
-    return with_teacher(list(answers(sides[0], sides[1], None)), run) if len(sides) == 2 else []
+    if len(sides) < 2:
+        return []
+    return with_teacher(list(answers(sides[0], sides[1], read_settings(run).warmed)), run)
 
 
 def named_sentences(found: Sequence[Record], run: str = "") -> Iterator[str]:
@@ -75,11 +71,12 @@ def named_sentences(found: Sequence[Record], run: str = "") -> Iterator[str]:
         yield f"{about}: {answer['sentence']}" if about else answer["sentence"]
 
 
-def headline(found: Sequence[Record], num_runs: int) -> str:
+def headline(found: Sequence[Record], num_runs: int, warmed: bool) -> str:
+    since = WARMED if warmed else ""
     if num_runs == 1 and found and "headline" in found[0]:
         return found[0]["headline"]
     if len(found) == 1:
-        return ALONE[found[0]["verdict"]]
+        return ALONE[found[0]["verdict"]].format(since)
     if num_runs > 1:
         noun = "runs" if len(found) == num_runs else "results"
     else:
@@ -87,25 +84,25 @@ def headline(found: Sequence[Record], num_runs: int) -> str:
         noun = "environments" if environments == len(found) else "agents" if environments == 1 else "results"
     tally = Counter(answer["verdict"] for answer in found)
     if tally[Verdict.UNKNOWN] == len(found):
-        leads = Counter(answer["lead"]["verdict"] for answer in found if "lead" in answer)
-        return f"Against the first run, {_listed(leads, AGAINST)}." if leads else ALONE[Verdict.UNKNOWN]
+        return ALONE[Verdict.UNKNOWN]
     if len(tally) == 1:
-        return f"{'Both' if len(found) == 2 else f'All {len(found)}'} {noun} {AMONG[found[0]['verdict']]}."
-    return f"Of {len(found)} {noun}, {_listed(tally, AMONG)}."
+        return f"{'Both' if len(found) == 2 else f'All {len(found)}'} {noun} {AMONG[found[0]['verdict']]}{since}."
+    parts = [f"{tally[verdict]} {words}" for verdict, words in AMONG.items() if tally[verdict]]
+    return f"Of {len(found)} {noun}, {listed(parts)}{since}."
 
 
-def _listed(tally: Counter[Verdict], words: dict[Verdict, str]) -> str:
-    *parts, last = (f"{tally[verdict]} {words[verdict]}" for verdict in words if tally[verdict])
+def listed(items: Sequence[str]) -> str:
+    *parts, last = items
     return f"{', '.join(parts)} and {last}" if parts else last
 
 
-def _paired(before: HeldOut, after: HeldOut, source: str, agent: str) -> Record | None:
+def _paired(before: HeldOut, after: HeldOut, source: str, agent: str, warmed: bool) -> Record | None:
     first, last = before.rewards(source, agent), after.rewards(source, agent)
     if (gain := held_out_gain(before, after, source, agent)) is None:
         return None
     reward = _figures(gain)
     answer: Record = {"verdict": reward["verdict"], "step": after.file.step, "reward": reward}
-    sentences = [_sentence(gain, reward, after.file.step)]
+    sentences = [_sentence(gain, reward, after.file.step, warmed)]
     if solved := paired_gain(before.successes(source, agent), after.successes(source, agent), shares=True):
         answer["success"] = _figures(solved, shares=True)
         if verdict_of(solved) == Verdict.WORSE and verdict_of(gain) != Verdict.WORSE:
@@ -117,15 +114,16 @@ def _paired(before: HeldOut, after: HeldOut, source: str, agent: str) -> Record 
     return answer | {"sentence": " ".join(sentences)}
 
 
-def _sentence(gain: Gain, shown: Record, step: int) -> str:
-    tasks, steps = gain.change.tasks, count(step, "step")
+def _sentence(gain: Gain, shown: Record, step: int, warmed: bool) -> str:
+    tasks, steps, since = gain.change.tasks, count(step, "step"), WARMED if warmed else ""
     where = f"On the same {tasks:,} held-out tasks" if tasks > 1 else "On the one held-out task"
     if verdict_of(gain) == Verdict.SAME:
-        return f"{where}, mean reward was {shown['before']} before and after {steps}. No task's reward changed."
+        when = f"{WARMED}, and also" if warmed else " before and"
+        return f"{where}, mean reward was {shown['before']}{when} after {steps}. No task's reward changed."
     verb = {Verdict.BETTER: "rose", Verdict.WORSE: "fell"}.get(verdict_of(gain), "went")
     interval = f" (95% interval {shown['interval']})" if shown["interval"] else ""
     opening = (
-        f"{where}, mean reward {verb} from {shown['before']} to {shown['after']} in {steps}, "
+        f"{where}, mean reward {verb} from {shown['before']}{since} to {shown['after']} in {steps}, "
         f"a change of {shown['change']}{interval}."
     )
     changed = gain.better + gain.worse
@@ -136,19 +134,19 @@ def _sentence(gain: Gain, shown: Record, step: int) -> str:
     return f"{opening} The interval includes zero, so this could be noise."
 
 
-def _unpaired(before: HeldOut | None, after: HeldOut | None, source: str, agent: str) -> str:
-    sentences = []
+def _unpaired(before: HeldOut | None, after: HeldOut | None, source: str, agent: str, warmed: bool) -> str:
+    sentences, at_first = [], WARMED.strip() if warmed else "before training"
     for side in (before, after):
         if side is None:
             continue
-        when = f"after {count(side.file.step, 'step')}" if side.file.step else "before training"
+        when = f"after {count(side.file.step, 'step')}" if side.file.step else at_first
         if rewards := side.rewards(source, agent):
             mean = mean_of(rewards.values())
-            digits = _digits(mean.mean, mean.low, mean.high)
-            ends = [_written(end, digits) for end in (mean.low, mean.high) if end is not None]
+            digits = digits_for(mean.mean, mean.low, mean.high)
+            ends = [written(end, digits) for end in (mean.low, mean.high) if end is not None]
             interval = f" (95% interval {' to '.join(ends)})" if ends else ""
             tasks = count(mean.tasks, "held-out task")
-            sentences.append(f"On {tasks}, mean reward was {_written(mean.mean, digits)} {when}{interval}.")
+            sentences.append(f"On {tasks}, mean reward was {written(mean.mean, digits)} {when}{interval}.")
         elif side.failed.get(source):
             sentences.append(f"Nothing was scored {when}, when {count(side.failed[source], 'episode')} failed.")
     if before and after:
@@ -161,15 +159,15 @@ def _unpaired(before: HeldOut | None, after: HeldOut | None, source: str, agent:
 def _figures(gain: Gain, shares: bool = False) -> Record:
     """Written out once, so that the sentence and the figures beside it agree. Shares are in percent."""
     change, scale, unit = gain.change, 100 if shares else 1, "%" if shares else ""
-    digits = 1 if shares else _digits(change.mean, change.low, change.high)
+    digits = 1 if shares else digits_for(change.mean, change.low, change.high)
     most = 1 if shares else math.inf  # No share can change by more.
     low, high = (None if end is None else min(max(end, -most), most) for end in (change.low, change.high))
-    ends = [_written(end * scale, digits, "+") for end in (low, high) if end is not None]
+    ends = [written(end * scale, digits, "+") for end in (low, high) if end is not None]
     return {
         "verdict": verdict_of(gain),
-        "before": _written(gain.before.mean * scale, digits) + unit,
-        "after": _written(gain.after.mean * scale, digits) + unit,
-        "change": _written(change.mean * scale, digits, "+"),
+        "before": written(gain.before.mean * scale, digits) + unit,
+        "after": written(gain.after.mean * scale, digits) + unit,
+        "change": written(change.mean * scale, digits, "+"),
         "interval": " to ".join(ends),
         "range": [number(low), number(change.mean), number(high)],
         "tasks": change.tasks,
@@ -178,12 +176,12 @@ def _figures(gain: Gain, shares: bool = False) -> Record:
     }
 
 
-def _digits(*values: float | None) -> int:
+def digits_for(*values: float | None) -> int:
     """Two decimals, or as many as keep the largest value's first two digits and the others' signs."""
     sizes = [abs(value) for value in values if value] or [1.0]
     leading = -math.floor(math.log10(max(sizes)))
     return min(max(2, leading + 1, min(-math.floor(math.log10(min(sizes))), leading + 3)), 12)
 
 
-def _written(value: float, digits: int, sign: str = "") -> str:
+def written(value: float, digits: int, sign: str = "") -> str:
     return f"{value:{sign}z,.{digits}f}".replace("-", MINUS)

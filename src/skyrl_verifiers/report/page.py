@@ -12,6 +12,7 @@ from pathlib import Path
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import replacing
 from skyrl_verifiers.report.answer import headline
+from skyrl_verifiers.report.comparison import Entrant, compare
 from skyrl_verifiers.report.reader import RunReader
 from skyrl_verifiers.report.settings import table
 from skyrl_verifiers.report.sizes import Record, encoded, label
@@ -19,8 +20,8 @@ from skyrl_verifiers.report.sizes import Record, encoded, label
 FORMAT_VERSION = 1
 LARGEST_PAGE = 9_800_000
 MOST_RUNS = 50
-SETTINGS_BYTES = 200_000
-SCRIPTS = ("dom.js", "answer.js", "charts.js", "episodes.js", "settings.js", "main.js")
+SETTINGS_BYTES = COMPARISON_BYTES = 200_000
+SCRIPTS = ("dom", "address", "answer", "arms", "charts", "hover", "episodes", "settings", "main")
 # In the head of every page that any release wrote.
 MARKS = (b"<title>Training report</title>", b"default-src 'none'; script-src 'nonce-")
 SLOT = re.compile(rb"\{\{(\w+)\}\}")
@@ -31,17 +32,21 @@ def write_page(path: Path, readers: dict[str, RunReader], status: str | None = N
     if path.exists() and not path.is_dir() and not _is_our_page(path):
         raise UserError(f"{path} exists and is not a report, so it is left alone. Move it, or give another --output.")
     parts = _fixed_parts()
-    room = (LARGEST_PAGE - sum(map(len, parts.values())) - SETTINGS_BYTES) // len(readers)
-    first = next(iter(readers.values()))
-    runs: list[Record] = []
-    for name, reader in readers.items():
-        rival = None if reader is first else first.last_evaluation
-        runs.append({"name": label(name), **reader.read(room, status, rival)})
+    room = LARGEST_PAGE - sum(map(len, parts.values())) - SETTINGS_BYTES - COMPARISON_BYTES * (len(readers) > 1)
+    runs = [{"name": label(name), **reader.read(room // len(readers), status)} for name, reader in readers.items()]
+    entrants = [
+        Entrant(run["name"], run["status"], run["steps"], reader.settings, reader.last_evaluation)
+        for run, reader in zip(runs, readers.values(), strict=True)
+    ]
+    comparison = compare(entrants, COMPARISON_BYTES) if len(runs) > 1 else None
+    learned = headline([one for run in runs for one in run["answers"]], len(runs), all(run["warmed"] for run in runs))
     data = {
         "format_version": FORMAT_VERSION,
         "written": f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         "release": version("skyrl-verifiers"),
-        "headline": headline([answer for run in runs for answer in run["answers"]], len(runs)),
+        "headline": (comparison and comparison["headline"]) or learned,
+        "learned": learned,
+        "comparison": comparison,
         "runs": runs,
         "settings": table([reader.settings for reader in readers.values()], SETTINGS_BYTES),
     }
@@ -76,5 +81,5 @@ def _fixed_parts() -> dict[str, bytes]:
         "frame": (assets / "page.html").read_bytes(),
         "style": (assets / "page.css").read_bytes(),
         "plotly": get_plotlyjs().encode(),
-        "script": b"\n".join((assets / name).read_bytes() for name in SCRIPTS),
+        "script": b"\n".join((assets / f"{name}.js").read_bytes() for name in SCRIPTS),
     }

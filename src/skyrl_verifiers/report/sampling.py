@@ -1,14 +1,14 @@
-"""Which episodes the page holds. The choice is the same each time, and opens a bounded number of files."""
+"""Which episodes the page holds. The choice is the same each time, and puts the worst and the changed first."""
 
 import hashlib
-import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, zip_longest
 
 from skyrl_verifiers.report.sizes import Record, number, size, within
-from skyrl_verifiers.report.transcript import COLUMNS, episode
+from skyrl_verifiers.report.transcript import COLUMNS, environment_name, episode
 from skyrl_verifiers.runs.held_out import HeldOut, TaskKey
 from skyrl_verifiers.runs.rollouts import RolloutFile, task_of
 
@@ -16,10 +16,11 @@ FILES = {"train": 32, "eval": 8, "scout": 4}
 """How many steps of each phase are spread over a run."""
 BYTES_A_FILE = 40_000
 """With less room than this for each file, fewer are opened."""
-MOST_EPISODES_A_FILE = 512
-MOST_PAIRS = 400
-LONGEST_EPISODE, SHORTEST_EPISODE = 24_000, 400
+FEWEST_EPISODES = 8
+LONGEST_EPISODE, READABLE_EPISODE, SHORTEST_EPISODE = 24_000, 2000, 400
 """In characters."""
+SMALLEST_RECORD = 150
+"""In bytes."""
 
 Hide = Callable[[str], str]
 
@@ -27,8 +28,12 @@ Hide = Callable[[str], str]
 @dataclass(frozen=True)
 class Sample:
     episodes: list[Record]
-    total: int
-    """How many the file has."""
+    left_out: list[Record]
+    """Counts of what did not fit, each with what the page's filters need to know of it."""
+
+    @cached_property
+    def size(self) -> int:
+        return size(self.episodes) + size(self.left_out)
 
 
 def chosen_files(files: Sequence[RolloutFile], failing_steps: Collection[int], room: int) -> list[RolloutFile]:
@@ -51,52 +56,75 @@ def file_share(files: int, chosen: int, room: int) -> int:
 
 
 def sample_file(file: RolloutFile, room: int, hide: Hide) -> Sample:
-    """First one episode of each environment and stop reason, and the best and the worst. Then others at random."""
+    """One of each environment and stop reason, and the best. Then, in turn: two of the worst, a failure and a draw."""
     kinds: dict[tuple[str, str], tuple[bytes, int]] = {}
-    draws, rewards = [], []
+    draws, rewards = [], {}
     for place, row in file.rows(["data_source", "task_id", "seat", "sample", "reward", "stop_reason"]):
         draws.append(draw := (_lot((*task_of(row), row["sample"])), place))
         kind = row["data_source"], row["stop_reason"]
         kinds[kind] = min(kinds.get(kind, draw), draw)
-        if number(row["reward"]) is not None:
-            rewards.append((row["reward"], place))
-    failures_first = [kinds[kind] for kind in sorted(kinds, key=lambda kind: kind[1] != "error")]
-    ends = [min(rewards), max(rewards)] if rewards else []
-    order = dict.fromkeys(place for _, place in (*failures_first, *ends, *heapq.nsmallest(MOST_EPISODES_A_FILE, draws)))
-    kept = _first_that_fit(file, list(order)[:MOST_EPISODES_A_FILE], room, hide)
-    return Sample([kept[place] | {"step": file.step, "phase": file.phase} for place in sorted(kept)], len(draws))
+        if (reward := number(row["reward"])) is not None:
+            rewards[place] = reward
+    drawn = [place for _, place in sorted(draws)]
+    worst = sorted((place for place in drawn if place in rewards), key=rewards.__getitem__)
+    failures_first = [kinds[kind][1] for kind in sorted(kinds, key=lambda kind: kind[1] != "error")]
+    turns = _in_turn([worst[::2], worst[1::2], [place for place in drawn if place not in rewards], drawn])
+    order = list(dict.fromkeys([*failures_first, *worst[:1], *worst[-1:], *turns]))
+    kept = _first_that_fit(file, order, room, _characters(room, FEWEST_EPISODES), hide)
+    lost = [reward for place, reward in rewards.items() if place not in kept]
+    where = {"step": file.step, "phase": file.phase}
+    left_out = {"count": len(drawn) - len(kept), "least": min(lost, default=None), "most": max(lost, default=None)}
+    return Sample([kept[place] | where for place in sorted(kept)], [where | left_out] if left_out["count"] else [])
 
 
 def sample_pairs(before: HeldOut, after: HeldOut, room: int, hide: Hide) -> Sample:
-    """Held-out tasks at random, from each environment and agent in turn. Each side is its first scored episode."""
-    groups: dict[tuple[str, str], list[TaskKey]] = defaultdict(list)
-    for task in sorted(before.tasks.keys() & after.tasks.keys(), key=_lot):
-        groups[task[0], task[2]].append(task)
-    tasks = [task for turn in zip_longest(*(groups[key] for key in sorted(groups))) for task in turn if task]
-    sides = []
+    """The tasks that changed most, down and up and from each environment and agent in turn, and then the worst others.
+
+    Each side is the task's first scored episode.
+    """
+    changes = {task: after.tasks[task].mean - one.mean for task, one in before.tasks.items() if task in after.tasks}
+    signs = {task: (change > 0) - (change < 0) for task, change in changes.items()}
+    groups: dict[tuple[int, str, str], list[TaskKey]] = defaultdict(list)
+    for task in sorted(changes, key=lambda task: (-abs(changes[task]), after.tasks[task].mean, _lot(task))):
+        groups[signs[task], task[0], task[2]].append(task)
+    changed = _in_turn(groups[key] for key in sorted(groups) if key[0])
+    tasks = changed + _in_turn(groups[key] for key in sorted(groups) if not key[0])
+    characters, sides = _characters(room // 3, max(len(changed), FEWEST_EPISODES)), []
     for scores in (before, after):
-        played = [scores.tasks[task] for task in tasks[:MOST_PAIRS]]
-        kept = _first_that_fit(scores.file, [one.place for one in played], room // 2, hide)
+        played = [scores.tasks[task] for task in tasks]
+        kept = _first_that_fit(scores.file, [one.place for one in played], room // 2, characters, hide)
         sides.append(
             [kept[one.place] | {"mean": number(one.mean), "tries": len(one.rewards)} for one in played[: len(kept)]]
         )
-    return Sample(
-        within(({"before": one, "after": other} for one, other in zip(*sides, strict=False)), room), len(tasks)
-    )
+    found = zip(tasks, *sides, strict=False)
+    pairs = within(({"change": signs[task], "before": one, "after": other} for task, one, other in found), room)
+    lost = Counter((signs[task], environment_name(task[0])) for task in tasks[len(pairs) :])
+    return Sample(pairs, [{"change": key[0], "environment": key[1], "count": lost[key]} for key in sorted(lost)])
 
 
-def _first_that_fit(file: RolloutFile, places: Sequence[int], room: int, hide: Hide) -> dict[int, Record]:
+def _in_turn[Item](queues: Iterable[Sequence[Item]]) -> list[Item]:
+    return [item for turn in zip_longest(*queues) for item in turn if item is not None]
+
+
+def _characters(room: int, episodes: int) -> int:
+    """How long an episode may be if so many are to fit. It is not cut to a stump for the sake of very many."""
+    shortest = min(max(room // FEWEST_EPISODES, SHORTEST_EPISODE), READABLE_EPISODE)
+    return min(max(room // episodes, shortest), LONGEST_EPISODE)
+
+
+def _first_that_fit(
+    file: RolloutFile, places: Sequence[int], room: int, characters: int, hide: Hide
+) -> dict[int, Record]:
     """The longest start of `places` that fits, found in one pass. What is known not to fit is not decoded."""
-    ranks = {place: rank for rank, place in enumerate(places)}
-    characters = min(max(room // 8, SHORTEST_EPISODE), LONGEST_EPISODE)
+    ranks = {place: rank for rank, place in enumerate(places[: max(room // SMALLEST_RECORD, 0)])}
     kept: dict[int, tuple[Record, int]] = {}
-    limit = len(places)
+    limit = len(ranks)
 
     def may_fit(place: int) -> bool:
         return ranks.get(place, limit) < limit
 
     for place, row in file.rows(COLUMNS, may_fit):
-        record = episode(row, characters, hide)
+        record = episode(row, characters, hide) | {"row": place}
         kept[ranks[place]] = record, size(record) + len(',"step":1000000,"phase":"train"')
         room -= kept[ranks[place]][1]
         while room < 0 and kept:

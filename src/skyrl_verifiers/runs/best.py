@@ -31,7 +31,8 @@ def best_step(run: RunFolder, evaluations: list[HeldOutReward]) -> BestStep | No
     if best == evaluations[-1]:
         note = f"Of {among}, none beats the last, at step {best.step:,}."
     elif best.step == 0:
-        note = f"The model before training is the best of {among}."
+        when = "as the warm start left it" if run.warm_start.is_dir() else "before training"
+        note = f"The model {when} is the best of {among}."
     else:
         note = (
             f"Step {best.step:,} is the best of {among}, with {best.reward:.3f}. It was picked by that score, so "

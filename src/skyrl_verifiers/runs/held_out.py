@@ -41,6 +41,8 @@ class HeldOut:
     tasks: dict[TaskKey, TaskScores]
     failed: dict[str, int]
     """For each environment of the evaluation."""
+    asked: dict[str, set[str]]
+    """Each environment's tasks, scored or not."""
 
     def rewards(self, source: str, agent: str) -> dict[str, list[float]]:
         return {key[1]: one.rewards for key, one in self.tasks.items() if key[::2] == (source, agent)}
@@ -68,12 +70,14 @@ def evaluations_in(metrics: Iterable[Mapping[str, Any]]) -> list[HeldOutReward]:
 def read_held_out(file: RolloutFile) -> HeldOut:
     tasks: dict[TaskKey, TaskScores] = {}
     failed: dict[str, int] = {}
+    asked: dict[str, set[str]] = {}
     for place, row in file.rows(["data_source", "task_id", "seat", "reward", "metrics"]):
         scored = row["reward"] is not None and math.isfinite(row["reward"])
         failed[row["data_source"]] = failed.get(row["data_source"], 0) + (not scored)
+        asked.setdefault(row["data_source"], set()).add(row["task_id"])
         if scored:
             played = tasks.setdefault(task_of(row), TaskScores(place))
             played.rewards.append(row["reward"])
             if (success := json.loads(row["metrics"] or "{}").get("success")) is not None:
                 played.successes.append(float(success >= 1))
-    return HeldOut(file, tasks, failed)
+    return HeldOut(file, tasks, failed, asked)

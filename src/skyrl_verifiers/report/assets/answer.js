@@ -19,10 +19,15 @@ const VERDICTS = {
 function showAnswer(section) {
   const rows = RUNS.flatMap((run) => run.answers.map((answer) => ({ run, answer })));
   add(section, SEVERAL ? null : facts(RUNS[0]), el("h1", DATA.headline));
+  if (SEVERAL) add(section, comparisonView(DATA.comparison), el("h3.group", "Each run, before and after training"));
   if (rows.length === 1) add(section, el("p.sentence", rows[0].answer.sentence), tiles(rows[0].answer));
   else add(section, results(rows));
-  add(section, RUNS.map((run) => run.best && el("p.note", SEVERAL && `${run.name}: `, run.best)));
-  add(section, RUNS.map((run) => run.overlap && el("p.note", SEVERAL && `${run.name}: `, run.overlap)));
+  for (const kind of ["best", "overlap"]) {
+    for (const text of distinct(RUNS.map((run) => run[kind])).filter(Boolean)) {
+      const names = RUNS.filter((run) => run[kind] === text).map((run) => run.name);
+      add(section, el("p.note", SEVERAL && `${names.length < RUNS.length ? names.join(", ") : "Each run"}: `, text));
+    }
+  }
   const warnings = RUNS.flatMap((run) =>
     [STATUSES[run.status][1], ...run.warnings].filter(Boolean).map((text) => el("li", SEVERAL && `${run.name}: `, text)),
   );
@@ -96,24 +101,16 @@ function intervalBar({ range: [low, mean, high], verdict }, [least, most]) {
 function results(rows) {
   const about = ({ environment, agent }) => [environment, agent].filter(Boolean).join(", ");
   const named = distinct(rows.map(({ answer }) => about(answer))).length > 1;
-  // If no run has a "before", the bars compare each with the first run.
-  const kind = rows.some(({ answer }) => answer.reward) ? "reward" : "lead";
   const bar = (answer) => {
-    const figures = answer[kind];
+    const figures = answer.reward;
     // Runs share an axis where they share an environment.
-    const alike = rows.map((row) => row.answer).filter((other) => other[kind] && about(other) === about(answer));
+    const alike = rows.map((row) => row.answer).filter((other) => other.reward && about(other) === about(answer));
     const words = el("p.small", figures.change, figures.interval && ` (${figures.interval})`);
-    return [intervalBar(figures, reachOf(alike.map((other) => other[kind]))), words];
+    return [intervalBar(figures, reachOf(alike.map((other) => other.reward))), words];
   };
   const result = ({ run, answer }) => {
-    const { reward, success, lead, verdict } = answer;
+    const { reward, success, verdict } = answer;
     const who = [SEVERAL && runLabel(run), named && el("span.run", about(answer))];
-    const versus = lead && [
-      `On ${count(lead.tasks, "shared task")}, its last reward differs from that of ${RUNS[0].name} by `,
-      el(`b.${lead.verdict}`, lead.change),
-      lead.interval && ` (${lead.interval})`,
-      lead.verdict === "noise" ? ", which could be noise." : ".",
-    ];
     return el(
       "div.result",
       el("div.who", who, el(`b.${verdict}`, VERDICTS[verdict])),
@@ -123,10 +120,9 @@ function results(rows) {
         answer.after && el("p.medium", answer.after),
         success && el("p.small", `success ${success.before} → ${success.after}`),
       ),
-      el("div", answer[kind] && bar(answer)),
-      el("p.words", answer.sentence, " ", versus),
+      el("div", reward && bar(answer)),
+      el("p.words", answer.sentence),
     );
   };
-  const seeds = "An interval covers the choice of held-out tasks, and not what another training seed would do.";
-  return [el("div.results", rows.map(result)), SEVERAL && el("p.note", seeds)];
+  return el("div.results", rows.map(result));
 }

@@ -46,13 +46,14 @@ function showCurves(section) {
     picked,
     distinct(RUNS.map((run) => run.sampling.curves)).map((text) => text && el("p.note", text)),
   );
-  scope.onchange = () => replaceCharts(byEnvironment, environmentCharts(scope.value));
-  metric.onchange = () => {
+  let drawn = null;
+  addressed("curves", [Object.assign(scope, { name: "environment" }), metric], (wanted) => {
+    restore(wanted, scope, metric);
+    if (drawn !== scope.value) replaceCharts(byEnvironment, environmentCharts((drawn = scope.value)));
     const key = metric.value;
     const lines = RUNS.map((run) => ({ run, curve: run.curves[key], held: key.startsWith("eval/") }));
     replaceCharts(picked, key && lineChart({ title: key }, lines.filter((line) => line.curve)));
-  };
-  scope.onchange();
+  });
   const title = environments.length > 1 ? "The trainer, over all environments" : "The trainer";
   const seconds = (RUNS[0].timings["timing/step"] ?? 0) + (RUNS[0].timings["timing/eval"] ?? 0);
   replaceCharts(whole, [
@@ -65,7 +66,9 @@ function showCurves(section) {
 function legend() {
   const training = RUNS.some((run) => run.steps >= FEWEST_SMOOTHED) ? "Training, raw and smoothed" : "Training";
   const kinds = [el("span.run", el("i.key"), training), el("span.run", el("i.key.held"), "Held out")];
-  return el(SEVERAL ? "p.legend.neutral" : "p.legend", SEVERAL && RUNS.map(runLabel), kinds);
+  const arms = SEVERAL && ARMS.map((arm, index) => swatched(colour(index), armName(arm)));
+  const band = ARMS.some((arm) => arm.counted.length > 1) && el("span.run", el("i.key.band"), "Lowest to highest seed");
+  return el(SEVERAL ? "p.legend.neutral" : "p.legend", arms, kinds, band);
 }
 
 function group(title, charts, spec = "") {
@@ -109,32 +112,70 @@ function chartOf(chart, scope) {
   return trained && chart.absent && el("figure", el("figcaption", chart.title), el("p.absent", chart.absent));
 }
 
-function lineChart({ title, share, fromZero }, lines) {
-  const values = lines.flatMap((line) => line.curve.y);
-  const yaxis = { rangemode: fromZero ? "tozero" : "normal", hoverformat: ".4~g" };
+function lineChart({ title, share, fromZero }, ofRuns) {
+  const values = ofRuns.flatMap((line) => line.curve.y);
+  const yaxis = { rangemode: fromZero ? "tozero" : "normal" };
   const percent = share && values.every((value) => value >= 0 && value <= 1);
-  if (percent) Object.assign(yaxis, { tickformat: ".1~%", hoverformat: ".1%" });
+  if (percent) yaxis.tickformat = ".1~%";
   if (values.every((value) => value === 0)) Object.assign(yaxis, { range: [-0.05, 1.05], dtick: 1 });
-  const smooth = lines.some(({ curve, held }) => !held && curve.x.length >= FEWEST_SMOOTHED);
+  const smooth = ofRuns.some(({ curve, held }) => !held && curve.x.length >= FEWEST_SMOOTHED);
+  const lines = byArm(ofRuns);
   const traces = () =>
-    lines.flatMap(({ run, curve, held }) => {
-      const index = RUNS.indexOf(run);
-      const ink = shade(colour(SEVERAL ? index : Number(held)));
-      const dash = held ? "dot" : DASHES[Math.floor(index / NUM_COLOURS) % DASHES.length];
+    lines.flatMap(({ name, ink, curve, held, dash, seeds }) => {
+      const color = shade(ink);
       const trace = {
         x: curve.x,
         y: curve.y,
-        name: escaped([SEVERAL && shortName(run, 60), held ? "held out" : "training"].filter(Boolean).join(", ")),
+        name: escaped(name),
         mode: curve.x.length === 1 || (held && curve.x.length <= 40) ? "lines+markers" : "lines",
-        line: { color: ink, width: held ? 1.5 : 1.75, dash },
-        marker: { color: ink, size: 8, line: { color: shade("--card"), width: 1.5 } },
+        line: { color, width: held ? 1.5 : 1.75, dash },
+        marker: { color, size: 8, line: { color: shade("--card"), width: 1.5 } },
         cliponaxis: false,
       };
-      if (held || !smooth || curve.x.length === 1) return trace;
-      const faint = { ...trace, opacity: SEVERAL ? 0.16 : 0.3, line: { color: ink, width: 1 } };
-      return [faint, { ...trace, y: smoothed(curve.y), hoverinfo: "skip" }];
+      const calm = smooth && !held && curve.x.length > 1 ? smoothed : null;
+      if (seeds) return [band(curve.x, calm ? seeds.map(calm) : seeds, color), { ...trace, y: calm?.(curve.y) ?? curve.y }];
+      const faint = { ...trace, opacity: SEVERAL ? 0.16 : 0.3, line: { color, width: 1 } };
+      return calm ? [faint, { ...trace, y: calm(curve.y) }] : trace;
     });
-  return plot(title, traces, { xaxis: stepAxis(), yaxis });
+  return stepPlot(title, traces, yaxis, lines, percent ? (value) => `${(100 * value).toFixed(1)}%` : figure);
+}
+
+// The runs that count for an arm become one line, on the steps that they all have. Any other run keeps its own.
+function byArm(lines) {
+  return ARMS.flatMap((arm, index) =>
+    [false, true].flatMap((held) => {
+      const own = lines.filter((line) => line.held === held && armOf(line.run) === index);
+      const line = (name, curve, apart) => ({
+        name: [SEVERAL && shortName(name, 60), held ? "held out" : "training"].filter(Boolean).join(", "),
+        ink: colour(SEVERAL ? index : Number(held)),
+        dash: held ? "dot" : DASHES[(Math.floor(index / NUM_COLOURS) + apart) % DASHES.length],
+        curve,
+        held,
+      });
+      const counted = own.filter(({ run }) => arm.counted.includes(RUNS.indexOf(run)));
+      const points = counted.map(({ curve }) => new Map(curve.x.map((x, at) => [x, curve.y[at]])));
+      const x = counted.length > 1 ? counted[0].curve.x.filter((step) => points.every((one) => one.has(step))) : [];
+      // Long curves of which some skip steps have their points at different places.
+      if (!x.length || counted.some(({ curve }) => curve.x.length > 2 * x.length)) {
+        return own.map(({ run, curve }) => line(run.name, curve, 0));
+      }
+      const seeds = points.map((one) => x.map((step) => one.get(step)));
+      const mean = (...all) => all.reduce((sum, value) => sum + value) / all.length;
+      const [y, low, high] = [mean, Math.min, Math.max].map((how) => across(seeds, how));
+      const others = own.filter((one) => !counted.includes(one)).map(({ run, curve }) => line(run.name, curve, 1));
+      return [{ ...line(arm.name, { x, y, low, high, width: counted[0].curve.width }, 0), seeds }, ...others];
+    }),
+  );
+}
+
+function across(seeds, how) {
+  return seeds[0].map((_, at) => how(...seeds.map((seed) => seed[at])));
+}
+
+function band(x, seeds, color) {
+  const y = [...across(seeds, Math.min), ...across(seeds, Math.max).reverse()];
+  const outline = { x: [...x, ...[...x].reverse()], y, mode: "lines", line: { width: 0 } };
+  return { ...outline, name: "spread", fill: "toself", fillcolor: color, opacity: 0.15 };
 }
 
 // A mean over about a sixth of the curve, which weighs near points most.
@@ -152,7 +193,7 @@ function smoothed(values) {
 }
 
 function stepAxis() {
-  const last = Math.max(1, ...RUNS.map((run) => run.steps));
+  const last = LAST_STEP;
   const caption = { text: "step", standoff: 4, font: { size: 11 } };
   return { range: [-0.02 * last, 1.02 * last], showgrid: false, title: caption, ...(last < 8 && { dtick: 1 }) };
 }
@@ -175,22 +216,29 @@ function timeCharts() {
       y: places,
       width: SEVERAL ? 0.6 : 0.35,
       marker: { color: shade(ink) },
-      hovertemplate: "%{x:,.1f} s",
+      hovertemplate: `${name}: %{x:,.1f} s<extra></extra>`,
     }));
-  const names = RUNS.map((run) => (SEVERAL ? escaped(shortName(run, 24)) : ""));
+  const names = RUNS.map((run) => (SEVERAL ? escaped(shortName(run.name, 24)) : ""));
   const yaxis = { tickvals: places, ticktext: names, range: [RUNS.length - 0.5, -0.5], showgrid: false };
   const overall = plot("Seconds in all", totals, { barmode: "stack", hovermode: "closest", yaxis });
   overall.querySelector(".plot").style.minHeight = `${RUNS.length * 22}px`;
+  const lines = phases
+    .map(({ name, keys, ink }) => ({ name, ink, curve: keys.map((one) => RUNS[0].curves[one]).find(Boolean) }))
+    .filter((line) => line.curve);
   const byStep = () =>
-    phases.flatMap(({ name, keys, ink }) => {
-      const curve = keys.map((one) => RUNS[0].curves[one]).find(Boolean);
-      if (!curve) return [];
+    lines.map(({ name, ink, curve }) => {
       const mode = ["Checkpoints", "Evaluation"].includes(name) || curve.x.length === 1 ? "markers" : "lines";
       const color = shade(ink);
       return { name, x: curve.x, y: curve.y, mode, marker: { color }, line: { color, width: 1.75 } };
     });
-  const layout = { xaxis: stepAxis(), yaxis: { rangemode: "tozero", hoverformat: ".3~g" } };
-  return [!SEVERAL && add(plot("Seconds in each step", byStep, layout), key()), add(overall, key())];
+  const each = () => stepPlot("Seconds in each step", byStep, { rangemode: "tozero" }, lines, figure);
+  return [!SEVERAL && add(each(), key()), add(overall, key())];
+}
+
+function stepPlot(title, traces, yaxis, lines, written) {
+  const chart = plot(title, traces, { xaxis: stepAxis(), yaxis });
+  followPointer(chart.querySelector(".plot"), lines, written);
+  return chart;
 }
 
 // A figure that is drawn once it is on the page, and again when the colours change.
@@ -205,12 +253,12 @@ function plot(title, traces, { xaxis, yaxis, ...rest }) {
       paper_bgcolor: "rgba(0,0,0,0)",
       plot_bgcolor: "rgba(0,0,0,0)",
       font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: shade("--faint") },
-      hoverlabel: { ...tooltip, namelength: -1 },
-      hovermode: "x unified",
+      hoverlabel: tooltip,
+      hovermode: false,
       // Dragging zooms, except where it has to scroll the page.
       dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom",
       showlegend: false,
-      xaxis: { ...axis, spikecolor: shade("--line"), spikethickness: 1, spikedash: "solid", ...xaxis },
+      xaxis: { ...axis, ...xaxis },
       yaxis: { ...axis, ...yaxis },
       ...rest,
     };
@@ -227,7 +275,7 @@ function replaceCharts(parent, children) {
   for (const node of fill(parent, children).querySelectorAll(".plot")) drawings.get(node)();
 }
 
-function shortName({ name }, longest) {
+function shortName(name, longest) {
   return name.length > longest ? `…${name.slice(1 - longest)}` : name;
 }
 

@@ -3,6 +3,8 @@
 const DATA = JSON.parse(document.getElementById("data").textContent);
 const RUNS = DATA.runs;
 const SEVERAL = RUNS.length > 1;
+const ARMS = DATA.comparison?.arms ?? [{ name: "", runs: [0], counted: [0] }];
+const LAST_STEP = Math.max(1, ...RUNS.map((run) => run.steps));
 const NUM_COLOURS = 8;
 // Control characters, and those that reorder a line, are spelled out.
 const UNSAFE = /[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
@@ -79,8 +81,21 @@ function swatched(ink, words) {
   return el("span.run", styled(el("i.swatch"), { background: `var(${ink})` }), words);
 }
 
+function armOf(run) {
+  return ARMS.findIndex((arm) => arm.runs.includes(RUNS.indexOf(run)));
+}
+
+// An arm of one run goes by that run's name.
+function armName(arm) {
+  return arm.runs.length > 1 ? arm.name : RUNS[arm.runs[0]].name;
+}
+
 function runLabel(run) {
-  return swatched(colour(RUNS.indexOf(run)), run.name);
+  return swatched(colour(armOf(run)), run.name);
+}
+
+function searched(control) {
+  return control.value.trim().toLowerCase();
 }
 
 function figure(value) {

@@ -13,6 +13,8 @@ const BLOCK_NAMES = {
   error: "Failure",
   traceback: "Traceback",
 };
+const GONE = "The address names something that this page does not hold. It may have been written again since.";
+const LIST_KEYS = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity };
 const OWN_BLOCKS = ["assistant", "reasoning", "call"];
 const SEVERAL_AGENTS = RUNS.some((run) => distinct(run.episodes.map((one) => one.agent).filter(Boolean)).length > 1);
 
@@ -22,43 +24,54 @@ function showPairs(section) {
     return section.remove();
   }
   const [run, environment, search] = [runMenu(), menu([]), input("search", "Any text")];
-  run.value = RUNS.findIndex((one) => one.pairs.length);
   const change = menu([[1, "Higher after"], [0, "The same"], [-1, "Lower after"]], "Any");
   const [position, view, note] = [el("span.position"), el("div.pair"), el("p.note")];
-  let [found, at] = [[], 0];
-  const move = (by) => {
-    at += by;
+  const firstRun = String(RUNS.findIndex((one) => one.pairs.length));
+  let [found, at, picked] = [[], 0, false];
+  const show = (absent = "No task here matches these filters.") => {
     previous.disabled = at <= 0;
     next.disabled = at >= found.length - 1;
-    fill(position, found.length ? `${at + 1} of ${figure(found.length)}` : "0 of 0");
-    fill(view, found.length ? pairView(found[at]) : el("p.absent", "No task here matches these filters."));
+    fill(position, `${figure(found.length && at + 1)} of ${figure(found.length)}`);
+    fill(view, found[at] ? pairView(found[at], RUNS[run.value]) : el("p.absent", absent));
+  };
+  const move = (by) => {
+    [at, picked] = [at + by, true];
+    show();
+    remember("pairs");
   };
   const [previous, next] = [button(".previous", () => move(-1), "Previous"), button(".next", () => move(1), "Next")];
-  const filters = el(
-    "div.filters",
-    SEVERAL && field("Run", "run", run),
-    distinct(RUNS.flatMap(environmentsOf)).length > 1 && field("Environment", "environment", environment),
+  const fields = [
+    field("Run", "run", run),
+    field("Environment", "environment", environment),
     field("Reward", "change", change),
     field("Search", "search", search),
-    el("div.stepper", position, previous, next),
-  );
-  filters.oninput = () => {
-    const { pairs, sampling } = RUNS[run.value];
+  ];
+  const needed = [SEVERAL, distinct(RUNS.flatMap(environmentsOf)).length > 1, true, true];
+  const refresh = (wanted) => {
+    restore(wanted && { run: firstRun, ...wanted }, run);
+    const { pairs, sampling, left_out: lost } = RUNS[run.value];
     setChoices(environment, distinct(pairs.map((pair) => pair.after.environment)).sort(), "All");
+    restore(wanted, environment, change, search);
+    const chosen = (name, sign) => allows(environment, name) && allows(change, sign);
+    const words = searched(search);
     found = pairs.filter(
-      ({ before, after }) =>
-        allows(environment, after.environment) &&
-        allows(change, Math.sign(after.mean - before.mean)) &&
-        (mentions(before, search.value) || mentions(after, search.value)),
+      (pair) => chosen(pair.after.environment, pair.change) && (mentions(pair.before, words) || mentions(pair.after, words)),
     );
-    fill(note, sampling.pairs);
-    move(-at);
+    picked = Boolean(wanted?.open);
+    at = picked ? found.findIndex((pair) => taskKey(pair.after) === wanted.open) : 0;
+    const missing = total(lost.pairs.filter((part) => chosen(part.environment, part.change)));
+    fill(note, missing > 0 && el("b", `${count(missing, "more task")} ${words ? "may match" : "would match"}. `), sampling.pairs);
+    show(at < 0 ? GONE : undefined);
   };
-  add(section, filters, view, note);
-  filters.oninput();
+  const stepper = el("div.stepper", position, previous, next);
+  add(section, el("div.filters", fields.filter((_, index) => needed[index]), stepper), view, note);
+  addressed("pairs", [run, environment, change, search], refresh, () => ({
+    run: run.value === firstRun ? "" : run.value,
+    open: picked && found[at] ? taskKey(found[at].after) : "",
+  }));
 }
 
-function pairView({ before, after }) {
+function pairView({ before, after }, run) {
   // What both were told before the model first spoke is shown once.
   let shared = 0;
   const same = (one, other) => one && !OWN_BLOCKS.includes(one.kind) && JSON.stringify(one) === JSON.stringify(other);
@@ -73,7 +86,7 @@ function pairView({ before, after }) {
     );
   return [
     el("div.opening", el("p.facts", identity(after)), before.blocks.slice(0, shared).map(blockView)),
-    side("Before", before),
+    side(run.warmed ? "Before RL, after the warm start" : "Before", before),
     side("After", after),
   ];
 }
@@ -84,17 +97,38 @@ function showEpisodes(section) {
   const [least, most, search] = [input("number", "Least"), input("number", "Most"), input("search", "Any text")];
   const order = menu([["lowest", "Lowest reward"], ["highest", "Highest reward"]], "Latest step");
   const [list, view, position, note] = [el("div.list"), el("div.episode"), el("span.position"), el("p.note")];
-  const open = (row, episode) => {
-    list.querySelector("[aria-current]")?.removeAttribute("aria-current");
-    row.setAttribute("aria-current", "true");
-    fill(view, episodeView(episode)).scrollTop = 0;
-  };
-  const extend = (found) => {
-    list.querySelector(".more")?.remove();
-    for (const episode of found.slice(0, PAGE)) {
-      add(list, button(".row", (event) => open(event.currentTarget, episode), summary(episode)));
+  const controls = [run, step, phase, environment, least, most, stop, search, order];
+  const more = button(".more", () => extend(list.querySelectorAll(".row").length + PAGE), "Show more");
+  let [found, at, picked] = [[], 0, false];
+  const extend = (length) => {
+    more.remove();
+    for (let place = list.children.length; place < Math.min(length, found.length); place += 1) {
+      const row = button(".row", () => pick(place), summary(found[place], RUNS[run.value]));
+      add(list, Object.assign(row, { tabIndex: -1 }));
     }
-    if (found.length > PAGE) add(list, button(".more", () => extend(found.slice(PAGE)), "Show more"));
+    if (list.children.length < found.length) add(list, Object.assign(more, { tabIndex: -1 }));
+  };
+  // The list is one stop for the Tab key, and the arrow keys move within it.
+  const open = (place) => {
+    extend(PAGE * Math.ceil((place + 1) / PAGE));
+    const [last, row] = [list.querySelector("[aria-current]"), list.children[(at = place)]];
+    if (last) Object.assign(last, { tabIndex: -1 }).removeAttribute("aria-current");
+    Object.assign(row, { tabIndex: 0 }).setAttribute("aria-current", "true");
+    const lowest = row.offsetTop + row.offsetHeight - list.clientHeight;
+    list.scrollTop = Math.min(Math.max(list.scrollTop, lowest), row.offsetTop);
+    fill(view, episodeView(found[place], run.value)).scrollTop = 0;
+  };
+  const pick = (place, source) => {
+    open(place);
+    picked = true;
+    list.children[place].focus({ preventScroll: true });
+    remember("episodes", source);
+  };
+  list.onkeydown = (event) => {
+    if (!(event.key in LIST_KEYS) || event.altKey || event.metaKey || !found.length) return;
+    event.preventDefault();
+    const rows = list.querySelectorAll(".row").length;
+    pick(Math.min(Math.max(at + LIST_KEYS[event.key], 0), rows, found.length - 1), list);
   };
   const filters = el(
     "div.filters",
@@ -108,52 +142,112 @@ function showEpisodes(section) {
     field("Search", "search", search),
     field("Order", "order", order),
   );
-  filters.oninput = () => {
-    const { episodes, sampling } = RUNS[run.value];
+  // Whether some reward from `low` to `high` is in the range, as it is or as the page rounds it.
+  const inRange = (low, high) =>
+    (least.value === "" || (high !== null && Math.max(high, rounded(high)) >= least.valueAsNumber)) &&
+    (most.value === "" || (low !== null && Math.min(low, rounded(low)) <= most.valueAsNumber));
+  const refresh = (wanted) => {
+    restore(wanted, run);
+    const { episodes, sampling, left_out: lost } = RUNS[run.value];
     const values = (name) => distinct(episodes.map((episode) => episode[name]));
     setChoices(step, values("step"), "All");
     setChoices(phase, values("phase").map((name) => [name, PHASE_NAMES[name]]), "All");
     setChoices(environment, values("environment").sort(), "All");
     setChoices(stop, values("stop").sort(), "All");
-    const found = episodes.filter(
+    restore(wanted, ...controls);
+    found = episodes.filter(
       (episode) =>
         [step, phase, environment, stop].every((select) => allows(select, episode[select.name])) &&
-        (least.value === "" || (episode.reward !== null && episode.reward >= least.valueAsNumber)) &&
-        (most.value === "" || (episode.reward !== null && episode.reward <= most.valueAsNumber)) &&
-        mentions(episode, search.value),
+        inRange(episode.reward, episode.reward) &&
+        mentions(episode, searched(search)),
     );
     const sign = { lowest: 1, highest: -1 }[order.value];
     const byReward = (a, b) => (a.reward === null) - (b.reward === null) || sign * (a.reward - b.reward);
     found.sort(sign ? byReward : (a, b) => b.step - a.step);
+    const chosen = (part) => allows(step, part.step) && allows(phase, part.phase) && inRange(part.least, part.most);
+    const steps = Object.entries(lost.steps).filter(([name]) => step.value === "" && allows(phase, name));
+    const missing = [
+      [total(lost.episodes.filter(chosen)), "more episode"],
+      [total(steps.map(([, amount]) => ({ count: amount }))), "whole step"],
+    ].flatMap(([amount, noun]) => (amount ? count(amount, noun) : []));
     fill(position, `${figure(found.length)} of ${count(episodes.length, "episode")} match. `);
-    fill(note, position, sampling.episodes);
+    fill(note, position, missing.length > 0 && el("b", `Left out, and may match: ${missing.join(" and ")}. `), sampling.episodes);
     fill(list).scrollTop = 0;
-    extend(found);
-    if (found.length) open(list.firstChild, found[0]);
+    const place = wanted?.open ? found.findIndex((episode) => episodeKey(episode) === wanted.open) : 0;
+    picked = Boolean(wanted?.open) && place >= 0;
+    if (found.length) open(Math.max(place, 0));
     else fill(view, el("p.absent", "No episode here matches these filters."));
+    if (place < 0) fill(view, el("p.absent", GONE));
   };
-  add(section, filters, el("div.browser", list, view), note);
-  filters.oninput();
+  add(section, filters, el("div.browser", list, Object.assign(view, { tabIndex: 0 })), note);
+  Object.assign(list, { ariaLabel: "Episodes. The arrow keys move between them.", role: "group" });
+  addressed("episodes", [Object.assign(run, { name: "run" }), ...controls.slice(1)], refresh, () => ({
+    run: run.value === "0" ? "" : run.value,
+    open: picked ? episodeKey(found[at]) : "",
+  }));
+}
+
+function episodeKey({ phase, step, row }) {
+  return `${phase}-${step}-${row}`;
+}
+
+function taskKey({ environment, task, agent }) {
+  return [environment, task, agent].join("~");
+}
+
+function total(parts) {
+  return parts.reduce((sum, part) => sum + part.count, 0);
+}
+
+function rounded(value) {
+  return Number(figure(value).replace("−", "-").replaceAll(",", ""));
 }
 
 function allows(select, value) {
   return select.value === "" || select.value === String(value);
 }
 
-function mentions(episode, words) {
-  const wanted = words.toLowerCase();
+function mentions(episode, wanted) {
   const holds = (text) => text?.toLowerCase().includes(wanted);
   return !wanted || holds(episode.task) || episode.blocks.some((block) => [block.text, block.end, block.name].some(holds));
 }
 
-function summary(episode) {
-  const last = episode.blocks.findLast((block) => block.kind === "error" || (OWN_BLOCKS.includes(block.kind) && block.text));
-  const about = [`Step ${episode.step}`, PHASE_NAMES[episode.phase].toLowerCase(), episode.stop !== "stop" && episode.stop];
+function summary(episode, run) {
+  const about = [`Step ${episode.step}`, PHASE_NAMES[episode.phase].toLowerCase(), `task ${episode.task.slice(0, 6)}`];
+  const failure = episode.blocks.find((block) => block.kind === "error");
+  const said = episode.blocks.filter((block) => ["assistant", "call"].includes(block.kind) && block.text);
+  const replies = failure ? [failure] : said.length ? said : episode.blocks.filter((block) => block.kind === "reasoning");
+  const texts = replies.map(({ kind, name, text }) => (kind === "call" ? `${name ?? ""}${text}` : text));
+  const remarks = [SEVERAL_AGENTS && episode.agent, episode.turns > 1 && `${episode.turns} turns`, episode.stop !== "stop" && episode.stop];
+  const prompt = oneLine(question(episode).slice(preamble(run, episode.environment)));
   return [
-    el("span.small", about.filter(Boolean).join(" · ")),
+    el("span.small", [...about, ...remarks].filter(Boolean).join(" · ")),
     episode.reward === null ? el("b.worse", "failed") : el("b", figure(episode.reward)),
-    el("span.excerpt", last?.text.slice(0, 120).trim() || "(no reply)"),
+    prompt && el("span.excerpt.was", prompt),
+    el("span.excerpt", oneLine(texts.map((text) => text.slice(0, 120)).join(" › ")) || "(no reply)"),
   ];
+}
+
+function oneLine(text) {
+  return text.slice(0, 400).replace(/\s+/g, " ").trim().slice(0, 120);
+}
+
+function question({ blocks }) {
+  return blocks.find((block) => block.kind === "user")?.text ?? "";
+}
+
+// How many characters of whole words all the environment's prompts begin with. They tell no two rows apart.
+function preamble(run, environment) {
+  run.preambles ??= new Map();
+  if (!run.preambles.has(environment)) {
+    const texts = run.episodes.filter((one) => one.environment === environment).map(question).filter(Boolean).sort();
+    const [first = "", last = ""] = [texts[0], texts.at(-1)];
+    let length = 0;
+    while (length < first.length && first[length] === last[length]) length += 1;
+    while (length > 0 && length < first.length && /\S/.test(first[length - 1])) length -= 1;
+    run.preambles.set(environment, length);
+  }
+  return run.preambles.get(environment);
 }
 
 function identity({ environment, task, agent }) {
@@ -161,12 +255,24 @@ function identity({ environment, task, agent }) {
   return parts.map((part) => part && el("span", part));
 }
 
-function episodeView(episode) {
-  const { reward } = episode;
+function episodeView(episode, run) {
+  const { reward, environment, task } = episode;
+  const paired = RUNS[run].pairs.some((pair) => taskKey(pair.after) === taskKey(episode));
+  const same = RUNS[run].episodes.filter((other) => other.task === task && other.environment === environment);
+  const links = [
+    paired && button(".link", () => goTo("pairs", { run, open: taskKey(episode) }), "This task before and after training"),
+    same.length > 1 &&
+      button(
+        ".link",
+        () => goTo("episodes", { run, environment, search: task, open: episodeKey(episode) }),
+        `All ${figure(same.length)} episodes of this task`,
+      ),
+  ];
   const score = reward === null ? el("b.worse", "failed, so it has no reward") : ["reward ", el("b", figure(reward))];
   return [
     el("h3", `${PHASE_NAMES[episode.phase]}, step ${episode.step}`, el("span.score", score)),
     el("p.facts", identity(episode), el("span", `sample ${episode.sample}`)),
+    el("p.links", links),
     episode.blocks.map(blockView),
     details(episode),
   ];

@@ -7,3 +7,11 @@ showPairs(document.getElementById("pairs"));
 showEpisodes(document.getElementById("episodes"));
 showSettings(document.getElementById("settings"));
 showCurves(document.getElementById("curves"));
+for (const link of document.querySelectorAll("nav a")) {
+  link.onclick = (event) => {
+    event.preventDefault();
+    goTo(link.hash.slice(1));
+  };
+}
+addEventListener("popstate", followAddress);
+followAddress();
