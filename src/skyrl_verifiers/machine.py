@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 
 QUERY = ("nvidia-smi", "--query-gpu=uuid,driver_version,compute_cap,name", "--format=csv,noheader")
+MEMORY_QUERY = ("nvidia-smi", "--query-gpu=uuid,memory.total", "--format=csv,noheader")
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,15 @@ def nvidia_gpus() -> list[Gpu]:
 
     # CUDA stops reading at the first entry that names no device.
     return [gpu for gpu in takewhile(bool, (named(name.strip()) for name in visible.split(","))) if gpu]
+
+
+def gpu_memory() -> list[int]:
+    """The bytes of each of those, unless one does not tell, as a card that shares the host's memory does not."""
+    if not (gpus := nvidia_gpus()):
+        return []
+    listing = subprocess.run(MEMORY_QUERY, capture_output=True, text=True, timeout=60).stdout
+    sizes = {uuid: int(mib) * 2**20 for uuid, mib in re.findall(r"(?m)^(\S+), (\d+) MiB$", listing)}
+    return [sizes[gpu.uuid] for gpu in gpus] if all(gpu.uuid in sizes for gpu in gpus) else []
 
 
 def cluster_address() -> str | None:

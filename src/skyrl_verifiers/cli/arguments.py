@@ -49,6 +49,12 @@ def build_parser() -> argparse.ArgumentParser:
     check.add_argument("--tasks", metavar="N", type=int, default=8, help="training tasks to play (default: 8)")
     check.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else")
 
+    plan = _command(commands, "plan", "plan:plan", "estimate a run's memory on GPUs, and propose settings that fit")
+    plan.usage = "%(prog)s [ENV_ID] [--gpus GPUS] [--row-tokens N] [options] [key=value ...]"
+    _add_settings(plan)
+    plan.add_argument("--gpus", metavar="GPUS", help="such as 8xH100, 2x8xH100 or 4x48GB (default: this machine's)")
+    plan.add_argument("--row-tokens", metavar="N", type=int, help="the longest episode, if you know it")
+
     evaluate = _command(commands, "eval", "evaluate:evaluate", "score a model on the validation tasks")
     evaluate.usage = "%(prog)s ENV_ID [--model NAME_OR_DIR] [--base-url URL] [options] [key=value ...]"
     _add_settings(evaluate)

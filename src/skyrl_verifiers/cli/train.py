@@ -13,6 +13,7 @@ from rich.text import Text
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray import machine_checks, runtime
 from skyrl_verifiers.cli.figures import excerpt
+from skyrl_verifiers.cli.plan import require_room
 from skyrl_verifiers.cli.settings import loading_skyrl, require_environments, show_only, split_words
 from skyrl_verifiers.cli.terminal import Terminal, plain
 from skyrl_verifiers.config.functions import SEARCH_PATH, FunctionName, own_functions
@@ -56,6 +57,8 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         require_comparison(cfg)
     if not args.dry_run:
         show_only(cfg.system.CUDA_VISIBLE_DEVICES, args.again)
+    if cfg.backend == "gpu" and not args.resume:
+        require_room(settings, cfg, args.dry_run, terminal)
     if cfg.backend == "gpu" and not args.dry_run:
         bfloat16 = cfg.trainer.bf16 or cfg.generator.inference_engine.model_dtype == "bfloat16"
         _pass_folders_on(own_functions(settings.values).values())

@@ -10,6 +10,7 @@ from skyrl_verifiers.commands.inputs.data import Silent
 from skyrl_verifiers.commands.inputs.data_files import with_data_paths
 from skyrl_verifiers.commands.inputs.models import with_absolute_paths, with_trained_history
 from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
+from skyrl_verifiers.commands.plan import fitted_to_memory
 from skyrl_verifiers.commands.warm_start.sources import gather
 from skyrl_verifiers.commands.warm_start.stage import (
     asks_for_warm_start,
@@ -56,6 +57,8 @@ def new_run_inputs(
         tokenizer = fetch_tokenizer(cfg, reporter)
         settings = with_data_paths(settings, run.data, reporter)
     inputs = run_inputs(secrets.token_hex(8), settings, tokenizer, reporter)
+    if backend_of:
+        inputs = fitted_to_memory(inputs, reporter)
     if cfg.curriculum.name == "accel":
         require_mutation(inputs.data.train, reporter)
     if not warms:

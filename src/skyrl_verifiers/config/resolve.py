@@ -54,6 +54,7 @@ POSITIVE = (
     "trainer.algorithm.temperature",
     "local.pack_tokens",
     "local.cache_tokens",
+    "gpu.memory_gib",
     *(
         f"trainer.placement.{role}_num_{unit}"
         for role in ("policy", "ref", "critic")

@@ -57,6 +57,10 @@ class GpuConfig:
     scripted_rollout: bool = True
     """Play a task against a scripted model before any GPU is claimed. Turn it off for an environment that fails only on
     scripted replies."""
+    check_memory: bool = True
+    """Fit unset keys to the GPUs' memory, and refuse a run that cannot fit."""
+    memory_gib: float | None = None
+    """The memory of each GPU, for that check. By default it is that of this machine's, and unknown on a cluster."""
 
 
 @dataclass
