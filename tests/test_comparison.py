@@ -114,7 +114,8 @@ def test_a_sweep_of_two_arms_and_three_seeds_names_the_better(compared, tmp_path
         in result["sentence"]
     )
     assert "unlikely to come from the choice of seeds and tasks" in result["sentence"]
-    assert found["printed"].splitlines()[-2].split()[:4] == ["algo=ppo", f"{mean - 0.5:.2f}", "3", "seeds:"]
+    name, behind, *spread = found["printed"].splitlines()[-2].split()
+    assert (name, float(behind), spread[:2]) == ("algo=ppo", pytest.approx(mean - 0.5, abs=0.0051), ["3", "seeds:"])
 
 
 def test_a_lead_over_one_arm_of_two_is_no_win(compared, tmp_path):

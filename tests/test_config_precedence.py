@@ -71,7 +71,9 @@ def test_a_runs_own_renderer_is_chosen_again_and_one_that_the_user_wrote_stays(c
 def test_a_resumed_run_still_knows_what_the_user_wrote(composed, home):
     first = composed("", f"{BATCH}=16", f"{MINI}=16")
     settings = composed(first.heading() + as_yaml(resolve(first)))
-    start = RunInputs("id", settings, None, None, SimpleNamespace(record=dict), {}).record()
+    start = RunInputs(
+        "id", settings, None, None, SimpleNamespace(record=dict, one_of_each_environment=list), {}
+    ).record()
     assert stored_settings(RunFolder(home), start).updated({BATCH: 64}).values[MINI] == 16
 
 

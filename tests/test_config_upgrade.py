@@ -67,7 +67,7 @@ def test_skyrls_own_defaults_can_be_chosen():
         ("local gpu", f"{A}.enable_sample_support_replay=true", "enable_sample_support_replay off"),
         ("local gpu", "generator.inference_engine.enable_return_routed_experts=true", "enable_return_routed_experts"),
         ("local gpu", "trainer.grafana_annotations.enabled=true", "grafana_annotations.enabled off"),
-        ("local gpu", f"{A}.opd.kl_coef=1", f"Unknown config key '{A}.opd.kl_coef'"),
+        ("local gpu", f"{A}.opd.kl_coef=2", "do nothing without a teacher"),
         ("local gpu", f"{LORA}.rank=8 {LORA}.init_adapter_path=mine", "init_adapter_path"),
         ("local", f"{LORA}.rank=8 {LORA}.train_mlp=false", "target_modules"),
         ("gpu", f"{LORA}.rank=8 {LORA}.train_mlp=false {LORA}.train_attn=false", "train_attn"),

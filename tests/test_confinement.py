@@ -135,6 +135,7 @@ def test_an_error_that_shows_a_withheld_path_or_variable_gets_the_setting(home, 
     with worker_command(bundled("reverse-words"), {}) as command:
         assert "SKYVF_ALLOW_READ" in command.advice(f"FileNotFoundError: Unable to find '{home}/tasks.csv'")
         assert "SKYVF_ALLOW_READ" in command.advice("[Errno 2] No such file or directory: 'tasks.csv'")
+        assert command.advice(f"The environment's command `cat '{home}/tasks.csv'` failed in a sandbox.") == ""
         assert "MY_DATA_URL. To pass it on, add it to SKYVF_ALLOW_VARIABLES" in command.advice(
             "KeyError: 'MY_DATA_URL'"
         )

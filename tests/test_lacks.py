@@ -25,6 +25,7 @@ def raised_by(*command):
     ("error", "words"),
     [
         (raised_by("no-such-prover"), "program no-such-prover"),
+        (RuntimeError("Read-only file system (os error 30)"), "SKYVF_ALLOW_WRITE"),
         (ConnectionError("It calls host/embeddings with no key. Export OPENAI_API_KEY."), "export OPENAI_API_KEY."),
         (RuntimeError(subprocess.getoutput("no-such-prover")), "program no-such-prover"),
         (ConnectionError("Couldn't reach 'some/rows' on the Hub (ProxyError)"), "dataset some/rows"),

@@ -1,10 +1,10 @@
 """`skyvf plan`, and what `skyvf train` does with the same figures. benchmarks/memory.py measures their error."""
 
-import os
 import re
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 import transformers as hf
@@ -163,8 +163,10 @@ EXAMPLES = {
 def test_skyrls_examples_are_accepted_on_h100s(name):
     plan = planner_for(EXAMPLES[name][0], *EXAMPLES[name][1])
     limit = longest_row(plan.cfg, plan.window)
-    print(name, limit, plan.longest_that_fits({}, limit), plan.propose(limit, plan.remedies))
     assert plan.hopeless({}) == []
+    # These count rows in a micro-batch, which would be too many tokens if every row reached the limit.
+    smaller = {TOKENS: 8192} if name in ("dapo 7B", "livecodebench", "sql") else {}
+    assert (plan.propose(limit, plan.remedies), plan.excess(smaller, limit)) == (smaller, 0)
 
 
 @pytest.mark.parametrize(
@@ -183,7 +185,6 @@ def test_other_names_are_refused_with_an_example(text):
 
 def test_a_plan_shows_each_part_and_the_override_that_uses_the_gpus(skyvf, model):
     result = skyvf("plan", "--gpus", "8xH100", model("Qwen2.5-1.5B"))
-    print(result.stdout, result.stderr)
     assert result.returncode == 0
     assert "Rows of up to 9,216 tokens" in result.stdout
     assert re.search(r"\nweights +0\.7 +0\.7 +0\.4 +0\.7\n", result.stdout)
@@ -199,7 +200,6 @@ def test_a_plan_shows_each_part_and_the_override_that_uses_the_gpus(skyvf, model
 )
 def test_a_proposal_fits_once_it_is_pasted(skyvf, model, name, gpus, keys):
     result = skyvf("plan", "--gpus", gpus, model(name))
-    print(result.stdout, result.stderr)
     proposals = [line.split() for line in result.stdout.partition("It may not fit")[2].splitlines() if "=" in line]
     assert {word.partition("=")[0] for words in proposals for word in words} == keys
     for words in proposals:
@@ -208,7 +208,6 @@ def test_a_proposal_fits_once_it_is_pasted(skyvf, model, name, gpus, keys):
 
 def test_72b_does_not_fit_on_one_card(skyvf, model):
     result = skyvf("plan", "--gpus", "1x80GB", model("Qwen2.5-72B"))
-    print(result.stdout, result.stderr)
     assert_refused(result, "Nothing fits", "Choose a smaller model")
     assert re.search(r"engine's weights .* 135\.4\n", result.stdout)
 
@@ -249,7 +248,7 @@ def test_train_refuses_72b_before_it_installs_anything(one_h100, skyvf, model, m
     assert machine.gpu_memory() == [81559 * 2**20]
     words = ["train", "reverse-words", model("Qwen2.5-72B")]
     assert_refused(skyvf(*words), "cannot fit on GPUs of 79.6 GiB", "gpu.check_memory=false")
-    assert os.listdir() == []
+    assert list(Path().iterdir()) == []
     dry = skyvf(*words, "--dry-run")
     assert (dry.returncode, yaml.safe_load(dry.stdout)["backend"], "cannot fit" in dry.stderr) == (0, "gpu", True)
     with pytest.raises(Installing):
@@ -272,9 +271,9 @@ def test_train_changes_only_what_is_unset_and_never_what_is_learned():
         return planner_for(name, *overrides, card=card).automatic(1024)
 
     assert automatic("Qwen2.5-1.5B") == {}
-    assert automatic("Qwen2.5-1.5B", card=36 * GIB).keys() == {TOKENS}
-    assert automatic("Qwen2.5-1.5B", f"{TOKENS}=8192", card=36 * GIB) == {}
-    assert automatic("Qwen2.5-1.5B", "trainer.micro_train_batch_size_per_gpu=16", card=36 * GIB) == {}
+    assert automatic("Qwen2.5-0.5B", card=14 * GIB).keys() == {TOKENS}
+    assert automatic("Qwen2.5-0.5B", f"{TOKENS}=8192", card=14 * GIB) == {}
+    assert automatic("Qwen2.5-0.5B", "trainer.micro_train_batch_size_per_gpu=16", card=14 * GIB) == {}
     assert automatic("Qwen2.5-7B") == {OFFLOAD: True}
     assert automatic("Qwen2.5-7B", f"{OFFLOAD}=false").keys().isdisjoint({OFFLOAD, LORA})
     many = [f"{GPUS}=8", f"{NODES}=4"]
@@ -284,11 +283,10 @@ def test_train_changes_only_what_is_unset_and_never_what_is_learned():
 
 @pytest.mark.slow
 def test_a_run_and_its_plan_use_the_environments_prompts(skyvf, home, tokenizer, model):
-    override = model("Qwen2.5-1.5B")
+    override = model("Qwen2.5-0.5B")
     tokenizer.save_pretrained(override.partition("=")[2])
-    words = [override, "gpu.memory_gib=36", f"{TOKENS}=8192", "generator.sampling_params.max_generate_length=1000"]
-    shown = skyvf("plan", "reverse-words", "--gpus", "36GB", "trainer.train_batch_size=64", *words)
-    print(shown.stdout, shown.stderr)
+    words = [override, "gpu.memory_gib=14", f"{TOKENS}=8192", "generator.sampling_params.max_generate_length=1000"]
+    shown = skyvf("plan", "reverse-words", "--gpus", "14GB", "trainer.train_batch_size=64", *words)
     rows, prompt = re.search(r"up to 1,0(\d\d) tokens, from a longest prompt of (\d+)", shown.stdout).groups()
     assert int(rows) == int(prompt) > 10
     proposed = int(re.search(rf"{TOKENS}=(\d+)", shown.stdout)[1])
@@ -305,7 +303,7 @@ def test_a_run_and_its_plan_use_the_environments_prompts(skyvf, home, tokenizer,
 
 @pytest.mark.slow
 def test_the_benchmark_holds_the_stated_error():
-    command = [sys.executable, ROOT / "benchmarks/memory.py", "--only", "real | SmolLM2-135M | 1 | 2 x 128"]
+    command = [sys.executable, ROOT / "benchmarks/memory.py", "--only", "traced | Qwen2.5-1.5B"]
     with quiet_variables() as variables:
         result = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

@@ -87,6 +87,8 @@ def test_only_a_write_beside_the_code_calls_for_a_copy(home):
         f"CalledProcessError: Command '['git', 'clone', 'u', '{module.parent}/rules']'. ({module}, line 2)": True,
         f"CalledProcessError: Command '['git', 'clone', 'u', '/tmp/rules']'. ({module}, line 2)": False,
         f"The environment is confined, and may not write to {module.parent}-data. To allow that, add it": False,
+        "InternalError: Read-only file system (os error 30) (/lib/store/rust.py, line 2)": True,
+        f"OSError: [Errno 30] Read-only file system: '/opt/rows' ({module}, line 2)": False,
         f"FileNotFoundError: No such file: '{module.parent}/rows.csv' ({module}, line 2)": False,
     }
     assert {cause: was_refused_beside_code(environment, cause) for cause in causes} == causes

@@ -152,8 +152,8 @@ def way_out(planner: Planner, row_tokens: int) -> str:
     if not planner.excess(changes, row_tokens):
         return f"It would fit with {as_overrides(changes)}"
     if longest := planner.longest_that_fits(None, row_tokens):
-        changes = as_overrides(planner.propose(longest, planner.remedies))
-        return f"Rows of up to {count(longest, 'token')} would fit{f' with {changes}' if changes else '.'}"
+        words = as_overrides(planner.propose(longest, planner.remedies))
+        return f"Rows of up to {count(longest, 'token')} would fit{f' with {words}' if words else '.'}"
     return f"Choose a smaller model, or give it more GPUs with {GPUS}."
 
 

@@ -45,7 +45,7 @@ class HubError(UserError):
 
 
 @dataclass(frozen=True)
-class Download:
+class Fetched:
     path: Path
     """A wheel, or the folder of an unpacked source archive."""
     url: str
@@ -64,7 +64,7 @@ class Hub:
         if self._key:
             remember(self._key)
 
-    def download(self, env_id: str, folder: Path) -> Download:
+    def download(self, env_id: str, folder: Path) -> Fetched:
         """`env_id` is `owner/name`, perhaps with `@version`."""
         version = env_id.partition("@")[2]
         details = self._details(env_id, version or "latest")
@@ -117,7 +117,7 @@ class Hub:
             return wheels_on(url, page.getvalue().decode(errors="replace"))
         return []
 
-    def _fetch(self, url: str, details: dict[str, Any], env_id: str, folder: Path) -> Download:
+    def _fetch(self, url: str, details: dict[str, Any], env_id: str, folder: Path) -> Fetched:
         parts = urlsplit(url)
         is_wheel = parts.path.endswith(".whl")
         file = folder / (Path(unquote(parts.path)).name if is_wheel else "source.tar.gz")
@@ -132,7 +132,7 @@ class Hub:
         path = file if is_wheel else _unpack(file, env_id)
         # A query may be a signature, which is a key of sorts.
         recorded = parts._replace(query="", fragment="").geturl()
-        return Download(path, recorded, digest, list(details.get("url_dependencies") or []))
+        return Fetched(path, recorded, digest, list(details.get("url_dependencies") or []))
 
     def published(self, env_id: str, version: str) -> date | None:
         """When a version was published. It only orders guesses, so it may be unknown."""

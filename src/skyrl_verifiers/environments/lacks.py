@@ -17,6 +17,9 @@ LACKS = {
     r"DockerException|connect to (?:the )?Docker": (
         "It needs Docker: start that, and add its socket to the variable SKYVF_ALLOW_WRITE, which gives root access."
     ),
+    r"Read-only file system(?!: )": (
+        "It writes to a folder that it was not given: add that to the variable SKYVF_ALLOW_WRITE."
+    ),
     r"NoSuchDriverException": "It needs a browser and Selenium's driver for it: put both on your PATH.",
     r"GatedRepo|gated (?:dataset|repo)": "It needs gated data from Hugging Face: ask for access there.",
     r"Couldn't reach '([^']+)' on the Hub|Dataset '([^']+)' doesn't exist"

@@ -22,11 +22,14 @@ from skyrl_verifiers.files import locked, making_folder
 
 # A child process, such as `git clone`, is refused without a report. Its command or its error then has the path.
 OF_A_WRITE = r"(may not write to |Read-only file system: '|Command '.*)"
+# Compiled code, such as a database, does not even name the path.
+OF_SOME_WRITE = r"Read-only file system(?!: )"
 
 
 def was_refused_beside_code(environment: Environment, cause: str) -> bool:
     places = "|".join(re.escape(str(one)) for place in _places(environment) for one in (place, place.resolve()))
-    return bool(places and re.search(rf"{OF_A_WRITE}({places})(?![\w-])", cause.rpartition(" (/")[0] or cause))
+    pattern = rf"{OF_A_WRITE}({places})(?![\w-])|{OF_SOME_WRITE}"
+    return bool(places and re.search(pattern, cause.rpartition(" (/")[0] or cause))
 
 
 @contextmanager

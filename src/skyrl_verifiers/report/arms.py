@@ -68,9 +68,8 @@ def _names(arms: Sequence[Traits], runs: Sequence[ShownSettings]) -> list[str]:
     def kinds(some: list[str]) -> int:
         return len({tuple(arm[key] for key in some) for arm in arms})
 
-    for key in keys:
-        if kinds([*told, key]) > kinds(told):
-            told.append(key)
+    while kinds(told) < len(arms):
+        told.append(max(keys, key=lambda key: kinds([*told, key])))
     names = [" ".join(_spelt(key, arm[key]) for key in told) or "the same settings" for arm in arms]
     return [f"{name} ({place})" if names.count(name) > 1 else name for place, name in enumerate(names, 1)]
 

@@ -53,7 +53,7 @@ class SweepFolder:
     def read(self) -> Sweep:
         record = read_record(self.record, FORMAT_VERSION)
         try:
-            return Sweep(**record | {"runs": [SweptRun(**run) for run in record["runs"]]})
+            return Sweep(runs=[SweptRun(**run) for run in record.pop("runs")], **record)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.record} is damaged. Restore it, or resume its runs one by one.") from error
 

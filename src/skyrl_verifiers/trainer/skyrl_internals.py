@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sized
+from typing import Any
 from unittest.mock import patch
 
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
@@ -30,7 +31,7 @@ class HookedTrainer(RayPPOTrainer):
         """The source of training batches, and the number of steps in the run."""
         raise NotImplementedError
 
-    def load_checkpoints(self) -> tuple[object, ...]:
+    def load_checkpoints(self) -> tuple[Any, ...]:
         with patch(f"{RayPPOTrainer.__module__}.Path", _Address):
             return super().load_checkpoints()
 

@@ -53,6 +53,8 @@ class View:
 
     def advice(self, text: str) -> str:
         """How to grant the first path that an error names, if the user has that path and the worker has not."""
+        if "failed in a sandbox" in text:  # That has files of its own, which no grant changes.
+            return ""
         for path in map(Path, re.findall(QUOTED_PATH, text)):
             if os.path.exists(path) and not holds_home(path) and not self.allows(path):  # noqa: PTH110 - long names
                 return denial(path.resolve(), write=False)

@@ -284,8 +284,9 @@ class Sandbox:
             OFFLINE.search(result.stderr),
         )
         if sum(map(bool, signs)) >= 2:
-            cause = f"The environment's command `{command[:200]}` failed in a sandbox. {result.texts[1].strip()[-300:]}"
-            raise self.unusable(f"{cause} {NO_NETWORK}", fatal and not network)
+            cause = f"The environment's command `{command[:200]}` failed in a sandbox."
+            said = f" It ended with: {last[-300:]}" if (last := result.texts[1].strip().rpartition("\n")[2]) else ""
+            raise self.unusable(f"{cause} {NO_NETWORK}{said}", fatal and not network)
 
     def _check_download(self, command: str, result: CommandResult) -> None:
         """The policy can make any command fail and say anything. So an outage counts only if it is seen again."""
