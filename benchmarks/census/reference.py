@@ -96,12 +96,18 @@ async def play_group(env: Any, rows: list[Row], url: str, model: str) -> list[di
     ]
 
 
-async def play_round(job: dict[str, Any], number: int) -> list[dict[str, Any]]:
+def load(job: dict[str, Any]) -> tuple[Any, list[Row]]:
+    """While no event loop runs, since an environment may run one of its own."""
+    asyncio.set_event_loop(asyncio.new_event_loop())
     seed(0)  # An environment may draw its tasks as it loads, and they must be those that were exported.
     env = importlib.import_module(job["module"]).load_environment(**job["args"])
     tasks = find_tasks(env, job["prompts"])
     seed(None)
     number_episodes(env)
+    return env, tasks
+
+
+async def play_round(job: dict[str, Any], number: int, env: Any, tasks: list[Row]) -> list[dict[str, Any]]:
     played = []
     for place, task in enumerate(tasks):
         rows = [copy.deepcopy(task) for _ in range(job["episodes"])]
@@ -122,9 +128,9 @@ def borrow_sandboxes(job: dict[str, Any]) -> None:
     use_sandboxes(job["sandbox"], [job["module"]])
 
 
-async def play_rounds(job: dict[str, Any]) -> list[list[dict[str, Any]]]:
+def play_rounds(job: dict[str, Any]) -> list[list[dict[str, Any]]]:
     borrow_sandboxes(job)
-    return [await play_round(job, number) for number in range(job["rounds"])]
+    return [asyncio.run(play_round(job, number, *load(job))) for number in range(job["rounds"])]
 
 
 if __name__ == "__main__":
@@ -132,7 +138,7 @@ if __name__ == "__main__":
     with os.fdopen(os.dup(1), "w") as answer:
         os.dup2(2, 1)  # Environments print.
         try:
-            found = {"rounds": asyncio.run(play_rounds(json.load(sys.stdin)))}
+            found = {"rounds": play_rounds(json.load(sys.stdin))}
         except Exception as error:
             traceback.print_exc()
             found = {"error": f"{type(error).__name__}: {error}"}

@@ -101,6 +101,7 @@ def load_environment(
     kind: str = "",
     judge_api_key: str = "",
 ):
+    asyncio.get_event_loop().run_until_complete(asyncio.sleep(0))  # As one does that checks a service first.
     if kind == "odd":
         return vf.SingleTurnEnv(dataset=odd_rows(), rubric=vf.Rubric(funcs=[shape]))
     if kind == "group":

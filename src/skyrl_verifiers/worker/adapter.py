@@ -42,6 +42,9 @@ class Adapter(Protocol):
     def misfit(self) -> TrialResult:
         """After a trial episode that went well: any reason why this release may still not be the environment's."""
 
+    def prepare(self, args: dict[str, Any]) -> None:
+        """Before `serving`, while no event loop runs. An environment may run one of its own as it loads."""
+
     def serving(
         self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int
     ) -> AbstractAsyncContextManager[Play]:

@@ -126,7 +126,10 @@ def _do(setup: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
     gc.enable()
     if setup["op"] == "serve":
         os.environ[GATEWAY_KEY_VARIABLE] = setup["secret"]
-        asyncio.run(_serve(adapter, setup, channel, inbox))
+        keys = Keys(setup["args"])
+        channel.hide = keys.hide
+        adapter.prepare(keys.args)
+        asyncio.run(_serve(adapter, setup, keys, channel, inbox))
         return
     channel.send(asdict(Description(module, adapter.api, importlib.metadata.version("verifiers"), adapter.split)))
     if (request := inbox.get()) is None:
@@ -179,7 +182,7 @@ def _serve_extras(module: str, keys: Keys, channel: Channel, inbox: Inbox) -> No
             channel.send(_exported(task, keys) if task else {})
 
 
-async def _serve(adapter: Adapter, setup: dict[str, Any], channel: Channel, inbox: Inbox) -> None:
+async def _serve(adapter: Adapter, setup: dict[str, Any], keys: Keys, channel: Channel, inbox: Inbox) -> None:
     loop = asyncio.get_running_loop()
     messages: asyncio.Queue[dict[str, Any] | None] = asyncio.Queue()
 
@@ -187,8 +190,6 @@ async def _serve(adapter: Adapter, setup: dict[str, Any], channel: Channel, inbo
         while not loop.is_closed():
             loop.call_soon_threadsafe(messages.put_nowait, inbox.get())
 
-    keys = Keys(setup["args"])
-    channel.hide = keys.hide
     running: dict[int, asyncio.Task[None]] = {}
     entrance = asyncio.Lock()
 

@@ -44,6 +44,9 @@ class ClassicAdapter:
         plain = _is_plain(env)
         return TaskStream((classic_task(row, plain) for row in rows), part, parts, single_turn=is_single_turn(env))
 
+    def prepare(self, args: dict[str, Any]) -> None:
+        self._load(args)
+
     @asynccontextmanager
     async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int) -> AsyncIterator[Play]:
         env = self._load(args)

@@ -41,6 +41,9 @@ class V1Adapter:
     def misfit(self) -> TrialResult:
         return TrialResult()
 
+    def prepare(self, args: dict[str, Any]) -> None:
+        """Verifiers itself builds a v1 environment inside the loop."""
+
     @asynccontextmanager
     async def serving(self, args: dict[str, Any], base_url: str, allow_code: bool, retries: int) -> AsyncIterator[Play]:
         cache_factory_signatures()
