@@ -83,7 +83,7 @@ def a_run(path, url):
 def test_the_copy_follows_the_folder_and_only_changes_are_sent(store, url, tmp_path, monkeypatch):
     mirror, first = Mirror(BucketPath(url)), a_run(tmp_path / "first", url)
     mirror.upload(first)
-    second = mirror.folder_for(str(tmp_path / "second"))
+    mirror.download(second := mirror.folder_for(str(tmp_path / "second")))
     assert (second.best / "1/weights").read_text() == "best/1/weights"
     shutil.rmtree(second.best)
     second.append_metrics(2, {})
@@ -93,7 +93,11 @@ def test_the_copy_follows_the_folder_and_only_changes_are_sent(store, url, tmp_p
     mirror.upload(second)
     assert sent == [second.metrics]
     assert inside(store, f"{url}/run") == ["metrics.jsonl", "rollouts/train-1.parquet", "run.json"]
-    assert mirror.folder_for(None).read_metrics() == first.read_metrics() == [{"step": 1}, {"step": 2}]
+    (checkpoints := checkpoints_at(url)).claim("one")
+    checkpoints.commit(Progress(2), keep=1)
+    first.write_summary({"status": "finished"})
+    mirror.download(mirror.folder_for(None))
+    assert (first.read_metrics(), first.status()) == ([{"step": 1}, {"step": 2}], None)
 
 
 def test_a_fetch_writes_over_no_other_files_and_no_later_result(store, url, tmp_path):
@@ -103,7 +107,8 @@ def test_a_fetch_writes_over_no_other_files_and_no_later_result(store, url, tmp_
         mirror.folder_for(str(tmp_path))
     run.append_metrics(2, {})
     run.write_summary({"status": "finished"})
-    assert len(mirror.folder_for(None).read_metrics()) == 2
+    mirror.download(run)
+    assert len(run.read_metrics()) == 2
     store.pipe_file(f"{url}/files.json", json.dumps({"format_version": 1, "files": {"../out": [1, 1]}}).encode())
     with pytest.raises(UserError, match="outside the run folder"):
         mirror.folder_for(None)
@@ -121,7 +126,7 @@ def test_a_bucket_that_cannot_be_used_is_named_before_anything_starts(skyvf, hom
 def recipe(model, *more):
     kl = ["trainer.algorithm.use_kl_loss=true", "trainer.update_ref_every_epoch=true", "trainer.epochs=4"]
     constant = ["trainer.policy.optimizer_config.scheduler=constant_with_warmup", "trainer.ckpt_interval=1"]
-    return ["scenarios", "env.args.size=12", *quick(model), *kl, *constant, *more]
+    return ["scenarios", *quick(model), *kl, *constant, *more]
 
 
 @pytest.mark.slow
@@ -131,10 +136,12 @@ def test_a_run_whose_machine_is_lost_ends_as_one_that_never_stopped(scenarios, s
         assert result.returncode == 0, result.stderr
         return result
 
+    assert skyvf("prepare", "scenarios", "--env-args", '{"size": 12}').returncode == 0
     train(*recipe(tiny_model), "run_dir=whole", "trainer.max_training_steps=5")
     train(*recipe(tiny_model), "run_dir=lost", "trainer.max_training_steps=3", f"trainer.ckpt_path={url}/")
     assert_refused(skyvf("train", *recipe(tiny_model), f"trainer.ckpt_path={url}"), "another run's checkpoints")
-    shutil.rmtree(home / "lost")
+    (home / "lost").rename(home / "stale")
+    shutil.rmtree(home / "data")
     store.pipe_file(f"{url}/global_step_4/policy/state.pt", b"cut off")
 
     assert "after step 3" in train("--resume", url, "run_dir=found", "trainer.max_training_steps=5").stderr
@@ -144,6 +151,10 @@ def test_a_run_whose_machine_is_lost_ends_as_one_that_never_stopped(scenarios, s
     assert checkpoints_at(url).steps() == [5]
     assert store.cat_file(f"{url}/run/model/model.safetensors") == (home / "found/model/model.safetensors").read_bytes()
     assert not (home / "found/checkpoints").exists() and not list(home.glob("s3*"))
+
+    assert "has taken all its steps" in train("--resume", "stale").stderr
+    assert json.loads(store.cat_file(f"{url}/run/run.json"))["settings"]["trainer.max_training_steps"] == 5
+    assert largest_difference(home / "found/model", home / "stale/model") == 0
 
     RunFolder(home / "found").write_summary({"status": "interrupted"})
     shutil.rmtree(home / "found/best", ignore_errors=True)

@@ -208,6 +208,25 @@ def test_runs_that_differ_in_more_than_the_seed_are_two_arms(compared, tmp_path,
     assert ("need not mean a better model" in found["printed"]) == name.startswith("env.")
 
 
+def test_what_fits_a_run_to_its_machine_makes_an_arm_only_if_nothing_else_differs(compared, tmp_path):
+    def run(name, algo, seed, tokens):
+        start = {"written": ["algo.name"], "table_files": {"rows.csv": name, "reward.py": "same"}}
+        swept(
+            tmp_path / "sweep" / name,
+            algo,
+            seed,
+            scores(0, seed),
+            config={"local": {"pack_tokens": tokens}},
+            start=start,
+        )
+
+    for name, algo, seed, tokens in (("a", "ppo", 0, 512), ("b", "ppo", 1, 1024), ("c", "topr", 0, 2048)):
+        run(name, algo, seed, tokens)
+    assert [arm["runs"] for arm in compared()["arms"]] == [[0, 1], [2]]
+    run("d", "topr", 0, 512)
+    assert len(compared()["arms"]) == 4
+
+
 def test_a_stored_run_and_its_repeat_in_a_release_with_more_keys_are_one_arm(compared, tmp_path):
     for name in ("old", "new"):
         run = shutil.copytree(ROOT / "tests/version_1/run", tmp_path / "sweep" / name)

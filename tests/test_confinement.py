@@ -46,6 +46,7 @@ async def test_the_policys_code_is_scored_and_cannot_reach_the_users_files(nosy,
         "read /no/such/file": 0,
         "write scratch.txt": 1,
         "tidy bin": 1,
+        "make ~/bin/settings": 1,
     }
     failed = {
         f"read {tool}": f"may not read {tool}. To allow that, add it to the variable SKYVF_ALLOW_READ",

@@ -7,7 +7,7 @@ from contextlib import nullcontext, suppress
 import pytest
 
 from skyrl_verifiers.environments import virtualenv
-from skyrl_verifiers.environments.lacks import lack_in
+from skyrl_verifiers.environments.lacks import lack_in, unfetched_file
 from skyrl_verifiers.environments.virtualenv import sync
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.worker.classic.programs import MISSING_PROGRAMS, watch_programs
@@ -113,3 +113,11 @@ def test_an_index_that_forgets_a_locked_version_is_asked_again_and_never_blamed_
         sync(tmp_path)
     assert ["--refresh" in call for call in calls] == [False, True]
     assert not (raised and raised.type is virtualenv.UvError)
+
+
+def test_a_file_that_git_lfs_never_fetched_is_named_if_it_may_be_the_cause(tmp_path):
+    (tmp_path / "empty.json").touch()
+    (tmp_path / "rows.jsonl").write_text("version https://git-lfs.github.com/spec/v1\nsize 9\n")
+    assert "rows.jsonl is only a pointer" in unfetched_file("JSONDecodeError: Expecting value", tmp_path.iterdir())
+    assert unfetched_file("AttributeError: no attribute 'x'", tmp_path.iterdir()) is None
+    assert unfetched_file("JSONDecodeError: Expecting value", [tmp_path / "empty.json"]) is None

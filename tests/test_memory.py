@@ -1,5 +1,6 @@
 """`skyvf plan`, and what `skyvf train` does with the same figures. benchmarks/memory.py measures their error."""
 
+import math
 import re
 import subprocess
 import sys
@@ -43,10 +44,10 @@ def public_shape(name):
     return shape_of(public_config(name))
 
 
-def planner_for(name, *overrides, card=H100):
+def planner_for(name, *overrides, card=H100, host=math.inf):
     settings = compose_settings("some-env", None, None, ["backend=gpu"], list(overrides))
     shapes = dict.fromkeys(("policy", "ref", "critic", "engine"), public_shape(name))
-    return planner.Planner(settings, shapes, card, True)
+    return planner.Planner(settings, shapes, card, True, host)
 
 
 def phase(plan, name, row_tokens=1024):
@@ -276,6 +277,9 @@ def test_train_changes_only_what_is_unset_and_never_what_is_learned():
     assert automatic("Qwen2.5-0.5B", "trainer.micro_train_batch_size_per_gpu=16", card=14 * GIB) == {}
     assert automatic("Qwen2.5-7B") == {OFFLOAD: True}
     assert automatic("Qwen2.5-7B", f"{OFFLOAD}=false").keys().isdisjoint({OFFLOAD, LORA})
+    assert OFFLOAD in automatic("Qwen2.5-1.5B", card=24 * GIB)
+    small_host = planner_for("Qwen2.5-7B", host=64 * GIB)
+    assert small_host.hopeless(small_host.automatic(1)) and LORA in small_host.propose(1024, small_host.remedies)
     many = [f"{GPUS}=8", f"{NODES}=4"]
     assert SPLIT in automatic("Qwen2.5-72B", *many)
     assert SPLIT not in automatic("Qwen2.5-72B", *many, f"{ENGINE}.num_engines=32")

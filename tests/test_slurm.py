@@ -60,7 +60,7 @@ def test_words_stay_text_and_each_start_does_what_the_folder_calls_for(script, h
     run(Path(sys.executable).with_name("shellcheck"), job)
 
     def start():
-        variables = {"PATH": "/usr/bin:/bin", "SLURM_JOB_NUM_NODES": "1"}
+        variables = {"PATH": "/usr/bin:/bin", "SLURM_JOB_NUM_NODES": "1", "SLURM_RESTART_COUNT": "1"}
         done = subprocess.run(["bash", job], env=variables, capture_output=True, text=True, cwd="/")
         return done, (home / "words").read_text().split("\0")[4:-1]
 
@@ -73,7 +73,9 @@ def test_words_stay_text_and_each_start_does_what_the_folder_calls_for(script, h
     start()
     folder.mkdir()
     (folder / "run.json").touch()
+    RunFolder(folder).write_summary({"status": "running"})
     assert start()[1] == ["--resume", str(folder)]
+    assert RunFolder(folder).status() is None
     job = other
     assert_refused(start()[0], "this script did not start")
 
@@ -127,8 +129,8 @@ def test_a_run_saves_and_goes_on_when_it_is_pre_empted_or_out_of_time(scenarios,
     second = saved_step(folder)
     slurm.until(lambda: f"Resuming after step {second}." in slurm.log(job) and last_step(folder) > second, job)
 
-    slurm("scancel", job)
-    slurm.until(lambda: slurm.state(job) == "CANCELLED", job)
+    slurm("scancel", "--batch", "--signal=TERM", job)
+    slurm.until(lambda: slurm.state(job) == "FAILED", job)
     assert 0 < first < second < saved_step(folder)
     assert [row["step"] for row in metrics(folder)] == list(range(1, last_step(folder) + 1))
     assert RunFolder(folder).status() == "interrupted"

@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import yaml
+from conftest import MODEL
 from support.packages import assert_refused
 from support.runs import episodes, metrics, quick
 
+from skyrl_verifiers import train
 from skyrl_verifiers.commands.sweep import runs as sweep_runs
 from skyrl_verifiers.config.layers import parse_overrides
 from skyrl_verifiers.config.sweep import combinations
@@ -45,6 +47,7 @@ def test_the_last_key_changes_fastest_and_each_run_has_a_name():
         ("generator.sampling_params.stop=['</a>'],['</b>','1']", [["</a>"], ["</b>", "1"]]),
         ("trainer.run_name='Hi, you!','it is #1: \"é\"'", ["Hi, you!", 'it is #1: "é"']),
         ('trainer.run_name="a \\"b\\", c\\nd"', ['a "b", c\nd']),
+        ("trainer.run_name=\"a\\nb\",'c\\nd'", ["a\nb", "c\\nd"]),
         ("trainer.run_name=1.10", ["1.10"]),
         ("trainer.run_name=what (now)!", ["what (now)!"]),
     ],
@@ -97,6 +100,7 @@ def test_a_dry_run_prints_each_config_with_folders_of_its_own(skyvf, home):
         (["run_dir=a,b"], ["whole sweep"]),
         (["env.id=sokoban,./missing"], ["With env.id=./missing"]),
         (["env.id=sokoban", "trainer.policy.model.path=scratch,./missing"], ["With trainer.policy.model.path=./miss"]),
+        (["sokoban", "backend=gpu", "gpu.memory_gib=80,0.01", f"trainer.policy.model.path={MODEL}"], ["cannot fit"]),
         (["--resume", "."], ["not a sweep's folder"]),
     ],
 )
@@ -164,6 +168,9 @@ def test_two_arms_and_three_seeds_name_the_better_arm(skyvf, home):
     assert first.returncode == 1, first.stderr
     assert f"1 of 6 runs failed, and no result counts them: {blocker.name}." in first.stderr
 
+    assert f"{blocker.name} is left out, as it failed." in (home / "sweep/report.html").read_text()
+    with pytest.raises(UserError, match="is a sweep"):
+        train(resume="sweep")
     blocker.unlink()
     second = skyvf("train", "--resume", "sweep")
     assert second.returncode == 0, second.stderr

@@ -27,6 +27,8 @@ def obey(completion, **kwargs):
             subprocess.run([rest], check=True)
         elif action == "shell":
             return float(subprocess.run(rest, shell=True).returncode == 0)
+        elif action == "make":
+            Path(rest).expanduser().mkdir(parents=True)
         elif action == "tidy":
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, rest).mkdir()

@@ -160,7 +160,7 @@ def add_train_arguments(parser: argparse.ArgumentParser) -> None:
         "%(prog)s [ENV_ID] [--config-name NAME | --config FILE | --resume RUN_DIR] [--dry-run] [key=value ...]"
     )
     source = _add_settings(parser)
-    source.add_argument("--resume", metavar="RUN_DIR", help="continue a run or a sweep, from its folder or its bucket")
+    source.add_argument("--resume", metavar="RUN_DIR", help="continue a run or a sweep; a run's bucket does too")
     parser.add_argument("--dry-run", action="store_true", help="print the resolved config, and do nothing else")
 
 

@@ -50,8 +50,6 @@ def require_room(settings: Settings, cfg: "RunConfig", dry_run: bool, terminal: 
         raise UserError(reason)
     if reason:
         terminal.warn(reason)
-    elif dry_run:
-        terminal.note("To see whether the run fits in the GPUs' memory, use `skyvf plan`.")
 
 
 def _heading(made: "MemoryPlan", hardware: Hardware, given_tokens: int | None) -> list[str]:
@@ -98,7 +96,7 @@ def _ending(made: "MemoryPlan") -> str:
     as_given = f"It may not fit as it stands. {shortfall(made.planner.phases({}, made.row_tokens))}"
     lines = [as_given + (f" Rows of up to {count(longest, 'token')} would fit." if longest else "")]
     lines += ["It fits, as the table shows, with:", f"  {as_overrides(made.layout | made.changes)}"]
-    if host := made.offloaded():
+    if host := made.planner.offloaded(made.changes):
         lines.append(f"Offloading is slow, and needs {host / GIB:.0f} GiB of the hosts' memory in all.")
     if made.without_offloading is not None:
         lines += ["It also fits without offloading, with:", f"  {as_overrides(made.layout | made.without_offloading)}"]

@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 
 from skyrl_verifiers.cli.arguments import build_parser
+from skyrl_verifiers.cli.plan import require_room
 from skyrl_verifiers.cli.settings import loading_skyrl, require_environments, silenced, split_words
 from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.errors import RunError, UserError, count
@@ -43,6 +44,9 @@ def _start(args: Namespace, terminal: Terminal) -> None:
         terminal.note(note)
     for warning in dict.fromkeys(text for run in runs for text in warnings_about(run.cfg, run.settings.chosen)):
         terminal.warn(warning)
+    for run in (run for run in runs if run.cfg.backend == "gpu"):
+        with naming(run.combination):
+            require_room(run.settings, run.cfg, args.dry_run, terminal)
     if args.dry_run:
         sys.stdout.write("".join(f"---\n{run.settings.heading()}{as_yaml(run.cfg)}" for run in runs))
         return
@@ -61,10 +65,9 @@ def _finish(folder: SweepFolder, terminal: Terminal) -> None:
         from skyrl_verifiers.commands.sweep.runs import finish_sweep, resume_command
     failed = finish_sweep(folder, terminal)
     names = [run.name for run in folder.read().runs]
-    # A run that stopped early would stand for its arm with a model that is half trained.
-    if finished := [str(folder.run(name).path) for name in names if name not in failed]:
+    if len(failed) < len(names):
         terminal.result("")
-        report(build_parser().parse_args(["report", f"--output={folder.report}", *finished]), terminal)
+        report(build_parser().parse_args(["report", str(folder.path)]), terminal)
     if failed:
         raise RunError(
             f"{len(failed)} of {count(len(names), 'run')} failed, and no result counts them: {', '.join(failed)}. "

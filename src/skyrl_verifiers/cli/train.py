@@ -12,7 +12,7 @@ from rich.text import Text
 
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray import machine_checks, runtime
-from skyrl_verifiers.buckets import BucketPath, bucket_url, is_url
+from skyrl_verifiers.buckets import PACKAGES, BucketPath, bucket_url, is_url
 from skyrl_verifiers.cli.figures import excerpt
 from skyrl_verifiers.cli.plan import require_room
 from skyrl_verifiers.cli.settings import loading_skyrl, require_environments, show_only, split_words
@@ -40,9 +40,11 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         with stacked_settings(None, None, None, [], overrides):
             pass  # Only the names can be judged yet, as the run's own settings lie under these.
         if is_url(args.resume):
-            run, overrides = _from_bucket(args.resume, overrides, terminal)
+            run, overrides = _from_bucket(args.resume, overrides)
         else:
             run = RunFolder(absolute(args.resume))
+        if not (args.dry_run and run.config.exists()):
+            _catch_up(run, terminal)
         start = run.read_start()
     else:
         settings = compose_settings(env_id, args.config_name, args.config, list(defaults), overrides, notes)
@@ -64,6 +66,8 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         show_only(cfg.system.CUDA_VISIBLE_DEVICES, args.again)
     if cfg.backend == "gpu" and not args.resume:
         require_room(settings, cfg, args.dry_run, terminal)
+        if args.dry_run:
+            terminal.note("To see whether the run fits in the GPUs' memory, use `skyvf plan`.")
     if cfg.backend == "gpu" and not args.dry_run:
         bfloat16 = cfg.trainer.bf16 or cfg.generator.inference_engine.model_dtype == "bfloat16"
         _pass_folders_on(own_functions(settings.values).values())
@@ -97,13 +101,18 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     return summary
 
 
-def _from_bucket(url: str, overrides: list[str], terminal: Terminal) -> tuple[RunFolder, list[str]]:
+def _from_bucket(url: str, overrides: list[str]) -> tuple[RunFolder, list[str]]:
     """The run's folder, and the overrides without `run_dir`, which here says where to put that."""
-    with terminal.progress("Fetching the run folder"):
-        run = Mirror(BucketPath(bucket_url("--resume", url))).folder_for(
-            parse_overrides(overrides).values.get("run_dir")
-        )
+    run = Mirror(BucketPath(bucket_url("--resume", url))).folder_for(parse_overrides(overrides).values.get("run_dir"))
     return run, [word for word in overrides if "run_dir" not in parse_overrides([word]).values]
+
+
+def _catch_up(run: RunFolder, terminal: Terminal) -> None:
+    """Before its settings are read. If only the GPU runtime can reach the bucket, this is done again in there."""
+    url = run.read_start()["settings"].get("trainer.ckpt_path") or ""
+    if is_url(url) and machine.has_module(PACKAGES[url.partition("://")[0]]):
+        with run.held(), terminal.progress("Fetching the run folder"):
+            Mirror(BucketPath(url.rstrip("/"))).download(run)
 
 
 def _pass_folders_on(functions: Iterable[FunctionName]) -> None:

@@ -7,6 +7,7 @@ Each raises `UserError` for wrong input, `RunError` if the work cannot go on, an
 """
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal, Unpack, overload
 
 from pydantic import TypeAdapter
@@ -14,6 +15,9 @@ from pydantic import TypeAdapter
 from skyrl_verifiers.commands.child import run_in_child
 from skyrl_verifiers.commands.results import CheckReport, DryRun, EvalResult, TrainResult
 from skyrl_verifiers.commands.words import Overrides, PathText, TableArguments, command_line, table_flags
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.files import absolute
+from skyrl_verifiers.runs.sweep import SweepFolder
 
 
 @overload
@@ -53,6 +57,8 @@ def train(
     `config_name` is a bundled recipe, `config` a YAML file, and `resume` a run folder to go on with. An interrupt saves
     the run and raises `Stopped`, whose `run_dir` can be given as `resume`.
     """
+    if resume and SweepFolder(absolute(Path(resume))).record.exists():
+        raise UserError(f"{resume} is a sweep. Resume it with `skyvf train --resume`, or give one of its runs.")
     flags = {"config_name": config_name, "config": config, "resume": resume, "dry_run": dry_run}
     return _run("train", DryRun if dry_run else TrainResult, env_id, [*words, overrides], flags | table_flags(table))
 

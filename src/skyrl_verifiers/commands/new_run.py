@@ -6,8 +6,9 @@ from functools import partial
 
 from skyrl_verifiers.backends.base import Backend
 from skyrl_verifiers.backends.local.supervised import imitate_locally
+from skyrl_verifiers.buckets import is_url
 from skyrl_verifiers.commands.inputs.data import Silent
-from skyrl_verifiers.commands.inputs.data_files import with_data_paths
+from skyrl_verifiers.commands.inputs.data_files import with_data_paths, with_own_copies
 from skyrl_verifiers.commands.inputs.models import with_absolute_paths, with_trained_history
 from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
 from skyrl_verifiers.commands.plan import fitted_to_memory
@@ -56,6 +57,8 @@ def new_run_inputs(
     else:
         tokenizer = fetch_tokenizer(cfg, reporter)
         settings = with_data_paths(settings, run.data, reporter)
+    if backend_of and is_url(cfg.trainer.ckpt_path):  # Only the run folder outlives this machine.
+        settings = with_own_copies(settings, run.data)
     inputs = run_inputs(secrets.token_hex(8), settings, tokenizer, reporter)
     if backend_of:
         inputs = fitted_to_memory(inputs, reporter)

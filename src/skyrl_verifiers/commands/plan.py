@@ -2,10 +2,14 @@
 
 import heapq
 import json
+import math
+import os
 import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray import runtime
@@ -25,7 +29,7 @@ from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.memory import vllm
 from skyrl_verifiers.memory.cards import Hardware
-from skyrl_verifiers.memory.phases import SAMPLING, kept_on_hosts, longest_row, served_as
+from skyrl_verifiers.memory.phases import SAMPLING, longest_row, served_as
 from skyrl_verifiers.memory.planner import NoEstimate, Planner, read_shapes
 from skyrl_verifiers.memory.records import GIB, Phase
 from skyrl_verifiers.memory.remedies import OFFLOADING
@@ -64,11 +68,6 @@ class MemoryPlan:
         size, row = sampling.room - sampling.total + vllm.cache(model, model.window), vllm.cache(model, self.row_tokens)
         return (size, size // row) if row else None
 
-    def offloaded(self) -> int:
-        """The bytes that offloading keeps on the hosts."""
-        cfg, shapes = self.planner.config(self.changes), self.planner.load.shapes
-        return sum(kept_on_hosts(cfg, role, shapes[role]) for role in ("policy", "ref", "critic") if role in shapes)
-
 
 def make_plan(settings: Settings, hardware: Hardware, row_tokens: int | None, reporter: Reporter) -> MemoryPlan:
     if settings.values.get("backend") != "gpu":
@@ -98,7 +97,7 @@ def refusal(settings: Settings, cfg: RunConfig) -> str | None:
     with suppress(NoEstimate):
         if card := _card(cfg):
             settings = with_absolute_paths(settings)
-            planner = Planner(settings, read_shapes(resolve(settings)), card, _has_flash_attn())
+            planner = Planner(settings, read_shapes(resolve(settings)), card, _has_flash_attn(), _host())
             if hopeless := planner.hopeless(planner.automatic(1)):
                 return (
                     f"The run cannot fit on GPUs of {card / GIB:.1f} GiB. {shortfall(hopeless)} "
@@ -112,9 +111,11 @@ def fitted_to_memory(inputs: RunInputs, reporter: Reporter) -> RunInputs:
     """The run, with the settings that save memory wherever it needs them and the user has left them unset."""
     cfg = inputs.cfg
     if not (card := _card(cfg)):
+        if cfg.backend == "gpu" and cfg.gpu.check_memory and machine.cluster_address():
+            reporter.note("The run is not fitted to the memory of the cluster's GPUs. For that, set gpu.memory_gib.")
         return inputs
     try:
-        planner = Planner(inputs.settings, read_shapes(cfg), card, _has_flash_attn())
+        planner = Planner(inputs.settings, read_shapes(cfg), card, _has_flash_attn(), _host())
     except NoEstimate:
         reporter.note("This model's memory cannot be estimated, so it is not checked.")
         return inputs
@@ -125,6 +126,8 @@ def fitted_to_memory(inputs: RunInputs, reporter: Reporter) -> RunInputs:
     changes = planner.automatic(row_tokens)
     if changes:
         reporter.note(f"To fit on GPUs of {card / GIB:.1f} GiB, the run sets {as_overrides(changes)}")
+    if host := planner.offloaded(changes) - planner.offloaded({}):
+        reporter.note(f"Offloading is slow, and takes {host / GIB:.0f} GiB of the hosts' memory.")
     if planner.excess(changes, row_tokens):
         reporter.warn(
             f"With rows of {count(row_tokens, 'token')}, memory may run out. "
@@ -158,12 +161,17 @@ def way_out(planner: Planner, row_tokens: int) -> str:
 
 
 def _card(cfg: RunConfig) -> int | None:
-    """None if memory is not to be checked. A cluster's cards may not be this machine's."""
+    """None if memory is not to be checked. A cluster's cards may not be this machine's, as a Slurm job's are."""
     if cfg.backend != "gpu" or not cfg.gpu.check_memory:
         return None
     if cfg.gpu.memory_gib:
         return round(cfg.gpu.memory_gib * GIB)
-    return None if machine.cluster_address() else max(machine.gpu_memory(), default=None)
+    elsewhere = machine.cluster_address() and "SLURM_JOB_ID" not in os.environ
+    return None if elsewhere else max(machine.gpu_memory(), default=None)
+
+
+def _host() -> float:
+    return math.inf if machine.cluster_address() else psutil.virtual_memory().total
 
 
 def _has_flash_attn() -> bool:

@@ -60,8 +60,6 @@ def resume_run(settings: Settings, run: RunFolder, reporter: Reporter) -> Summar
         checkpoints = checkpoints_at(cfg.trainer.ckpt_path)
         if isinstance(checkpoints.path, BucketPath):
             checkpoints.path.require_writable()
-            checkpoints.check_owner(run.read_start()["run_id"])
-            Mirror(checkpoints.path).download(run)
         # A run that stopped after its warm start has not used them yet.
         warn_if_changed(own, run.read_start().get("functions", own.fingerprints), reporter)
         inputs = resumed_run_inputs(settings, run.read_start(), reporter)
@@ -138,11 +136,11 @@ class _Training:
         summary = self._end("finished")
         try:
             self._copy_to_bucket()
-        except StorageError as error:
+        except (StorageError, KeyboardInterrupt) as error:
+            self._summarise("interrupted")  # So that a sweep, too, comes back to it.
             again = self._backend.run.resume_command()
-            raise RunError(
-                f"{error}\nThe run has finished, but its model is only on disk. To copy it:\n  {again}"
-            ) from error
+            text = f"{error}\nThe model is in {self._run.model}, but not yet in the bucket. To copy it:\n  {again}"
+            raise (RunError if isinstance(error, StorageError) else Interrupted)(text.strip()) from error
         return summary
 
     async def _train(self) -> None:

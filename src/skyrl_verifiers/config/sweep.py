@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from itertools import islice, product
 from typing import Any
 
+import yaml
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, QuotedString
+from hydra.core.override_parser.types import Glob, Quote, QuotedString
 from hydra.errors import HydraException
 
 from skyrl_verifiers.config.groups import group_options
@@ -53,7 +54,8 @@ def _choices(word: str, most: int) -> list[str]:
             values: list[Any] = glob.filter(group_options().get(key, []))
         else:
             values = list(islice(parsed.sweep_iterator(), most))
-    except (HydraException, ValueError) as error:
+        spelt = [f"{given}={_spelt(value, key in group_options())}" for value in values]
+    except (HydraException, ValueError, yaml.YAMLError) as error:
         if ENCLOSED.fullmatch(text) or not LIKE_A_SWEEP.match(text):
             return [word]
         raise UserError(
@@ -62,7 +64,7 @@ def _choices(word: str, most: int) -> list[str]:
         ) from error
     if not values:
         raise UserError(f"{word} gives no value. List some, as in {key}=a,b. glob() is only for a group, such as algo.")
-    return [f"{given}={_spelt(value, key in group_options())}" for value in values]
+    return spelt
 
 
 def _spelt(value: Any, is_option: bool) -> str:
@@ -71,7 +73,12 @@ def _spelt(value: Any, is_option: bool) -> str:
         return value.text
     if isinstance(value, str | float):
         return str(value)
-    return json.dumps(value, ensure_ascii=False, default=lambda quoted: quoted.text)
+    return json.dumps(value, ensure_ascii=False, default=_unquoted)
+
+
+def _unquoted(value: QuotedString) -> str:
+    """Hydra leaves `\\n` as it is, where a single run reads it as YAML does."""
+    return yaml.safe_load(value.with_quotes()) if value.quote is Quote.double else value.text
 
 
 def _label(word: str) -> str:

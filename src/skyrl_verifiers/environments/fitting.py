@@ -6,8 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from skyrl_verifiers.environments import virtualenv
-from skyrl_verifiers.environments.environment import Environment
-from skyrl_verifiers.environments.lacks import lack_in
+from skyrl_verifiers.environments.access import environment_folders
+from skyrl_verifiers.environments.environment import Environment, source_files
+from skyrl_verifiers.environments.lacks import lack_in, unfetched_file
 from skyrl_verifiers.environments.process import WorkerError, inspecting
 from skyrl_verifiers.environments.pythons import NoFittingPython
 from skyrl_verifiers.environments.releases import OF_ANOTHER_V1, V1, plausible_releases, would_repeat
@@ -61,6 +62,9 @@ def fit(
                 environment, package, note = cure
                 waiting.insert(0, release)
                 continue
+            files = (file for folder in environment_folders(environment) for file in source_files(folder))
+            if lack := unfetched_file(error.cause, files):
+                raise UserError(f"The environment '{environment.name}' cannot be used. {lack}") from error
             if error.is_final or error.is_refusal or len(releases) == 1 or lack_in(error.cause):
                 raise
             loaded[release], trial = environment, TrialResult(error.cause)

@@ -1,9 +1,12 @@
 """Tell from an environment's error that it lacks something which no Verifiers release would supply."""
 
 import re
+from collections.abc import Iterable
+from pathlib import Path
 
 # These are about a name in the code, even one like `api_key`, or quote whatever a process last printed.
 OF_THE_CODE = re.compile(r"(The reward .* raised )?(Attribute|Import|ModuleNotFound|Name|Type)Error|Its process ended")
+OF_PARSING = r"JSONDecodeError|ArrowInvalid|ParserError|Bad(Zip|Gzip)File|UnpicklingError|DatasetGenerationError"
 NO_NETWORK = (
     r"Connect(?:ion)?(?:Error|Timeout|Refused)|(?:URL|HTTP|HTTPStatus|Proxy|SSL|gai)Error|Could not resolve host"
     r"|Command '\[?'?(?:git|curl|wget)\b"
@@ -41,6 +44,15 @@ LACKS = {
     ),
     NO_NETWORK: "It cannot reach a server that it needs: check this machine's network, and any proxy.",
 }
+
+
+def unfetched_file(error: str, files: Iterable[Path]) -> str | None:
+    """One sentence, if a file could not be parsed and the environment has one that Git LFS never fetched."""
+    if not re.search(OF_PARSING, error):
+        return None
+    small = (file for file in files if file.stat().st_size < 1024)
+    pointer = next((file for file in small if file.read_bytes().startswith(b"version https://git-lfs")), None)
+    return f"Its file {pointer.name} is only a pointer of Git LFS: run `git lfs pull` there." if pointer else None
 
 
 def lack_in(error: str) -> str | None:

@@ -15,7 +15,7 @@ from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
 from skyrl_verifiers.errors import UserError, first_line
-from skyrl_verifiers.memory.phases import Workload, phases_of
+from skyrl_verifiers.memory.phases import Workload, kept_on_hosts, phases_of
 from skyrl_verifiers.memory.records import ModelShape, Phase
 from skyrl_verifiers.memory.remedies import OFFLOADING, Remedy, mildest, remedies_for
 from skyrl_verifiers.memory.shapes import shape_of
@@ -29,7 +29,12 @@ class NoEstimate(UserError):
 
 
 class Planner:
-    def __init__(self, settings: Settings, shapes: dict[str, ModelShape], card: int, fused_loss: bool) -> None:
+    """`host` is the memory that offloading may use, if that is known."""
+
+    def __init__(
+        self, settings: Settings, shapes: dict[str, ModelShape], card: int, fused_loss: bool, host: float = math.inf
+    ) -> None:
+        self._host = host
         self._settings, self._configs = settings, dict[str, RunConfig]()
         self.cfg = self.config({})
         self.load = Workload(card, shapes, 1, fused_loss)
@@ -46,9 +51,16 @@ class Planner:
 
     def excess(self, changes: Values, row_tokens: int) -> float:
         try:
+            if self.offloaded(changes) > max(self._host, self.offloaded({})):
+                return math.inf
             return sum(phase.excess for phase in self.phases(changes, row_tokens))
         except UserError:  # Other settings rule these out.
             return math.inf
+
+    def offloaded(self, changes: Values) -> int:
+        """The bytes that offloading keeps on the hosts."""
+        cfg, shapes = self.config(changes), self.load.shapes
+        return sum(kept_on_hosts(cfg, role, shapes[role]) for role in ("policy", "ref", "critic") if role in shapes)
 
     def propose(self, row_tokens: int, remedies: Sequence[Remedy]) -> Values:
         return mildest(remedies, lambda changes: self.excess(changes, row_tokens))
@@ -66,10 +78,11 @@ class Planner:
         return [phase for phase in self.phases(changes, 1) if phase.is_hopeless]
 
     def automatic(self, row_tokens: int) -> Values:
-        """What `train` sets. Offloading is slow and needs the host's memory, so only a hopeless run gets it."""
+        """What `train` sets. Offloading is slow, so a run gets it only if even the shortest rows would not fit."""
         allowed = [remedy for remedy in self.remedies if remedy.automatic]
         quick = [remedy for remedy in allowed if remedy.name != OFFLOADING]
-        remedies = allowed if self.hopeless(self.propose(1, quick)) else quick
+        overfull = any(sum(phase.counted.values()) > phase.room for phase in self.phases(self.propose(1, quick), 1))
+        remedies = allowed if overfull else quick
         # A row is never cut, so if the longest cannot fit, the micro-batches are sized for the longest that can.
         least = self.excess(self.propose(1, remedies), 1)
         while self.excess(changes := self.propose(row_tokens, remedies), row_tokens) > least and row_tokens > SHORT_ROW:

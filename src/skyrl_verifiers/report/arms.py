@@ -1,7 +1,9 @@
 """Which runs differ only by their seed, and what to call each such arm."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 from skyrl_verifiers.report.settings import SEED, TRAINING_TASKS, ShownSettings
 
@@ -10,6 +12,12 @@ BOOKKEEPING = (
     *(f"trainer.{name}" for name in ("run_name", "project_name", "tags", "logger", "num_logger_", "grafana_", "dump_")),
     *(f"trainer.{name}" for name in ("ckpt_", "max_ckpts_", "hf_save_", "export_path", "log_", "resume_", "print_")),
     "trainer.policy.model.lora.lora_sync_path",
+)
+# These fit a run to its machine. They tell arms apart only in runs that are otherwise the same, seed and all.
+RESOURCES = re.compile(
+    r"(system|gpu|local|trainer\.placement|trainer\.\w+\.fsdp_config)\.(?!.*(dtype|precision))"
+    r"|rollout\.(num_workers|max_concurrent)|trainer\.(max_tokens_per_microbatch|micro_|gradient_checkpointing)"
+    r"|generator\.inference_engine\.(num_engines|\w+_parallel_size|gpu_memory_utilization|max_num_)"
 )
 TASK_FILES = ("data.train_data", "data.val_data", "env.data_dir")
 GROUPS = ("algo.name", "filter.name", "curriculum.name")
@@ -57,6 +65,13 @@ def _differences(runs: Sequence[ShownSettings]) -> list[Traits]:
         for run in runs
     ]
     differing = [key for row in rows[:1] for key in row if len({other[key] for other in rows}) > 1]
+    learning = [key for key in differing if not RESOURCES.match(key)]
+    twins = [
+        (one, other)
+        for (one, run), (other, second) in combinations(zip(rows, runs, strict=True), 2)
+        if run.values.get(SEED) == second.values.get(SEED) and all(one[key] == other[key] for key in learning)
+    ]
+    differing = [key for key in differing if key in learning or any(one[key] != other[key] for one, other in twins)]
     return [{key: row[key] for key in differing} for row in rows]
 
 

@@ -10,7 +10,7 @@ from skyrl_verifiers.estimates import FEWEST_CHANGED_TASKS
 from skyrl_verifiers.report.answer import digits_for, listed, written
 from skyrl_verifiers.report.arms import Arm, arms_of
 from skyrl_verifiers.report.ranking import FEWEST_SEEDS, Lead, Ranking, Scores, rank
-from skyrl_verifiers.report.settings import ENVIRONMENT_CODE, SEED, TABLE_FILES, ShownSettings
+from skyrl_verifiers.report.settings import ENVIRONMENT_CODE, REWARD_CODE, SEED, ShownSettings
 from skyrl_verifiers.report.sizes import Record, label, number, size, within
 from skyrl_verifiers.report.transcript import environment_name
 from skyrl_verifiers.runs.held_out import HeldOut
@@ -26,7 +26,7 @@ UNFINISHED = {
 # Besides the model, these decide what a held-out episode earns.
 SCORING = (
     *("env.id", "env.args", "env.validation", "judge.", "generator.eval_sampling_params", "rollout.max_turns"),
-    *(ENVIRONMENT_CODE, TABLE_FILES),
+    *(ENVIRONMENT_CODE, REWARD_CODE),
 )
 MOST_KEYS_NAMED = 4
 
@@ -114,7 +114,8 @@ def _contests(finals: dict[int, list[HeldOut]]) -> Iterator[Contest]:
             shared, total = len(set.intersection(*asked)), len(set.union(*asked))
             remark = (
                 f"The runs were scored on different held-out tasks, so they are not ranked. They all have {shared:,} "
-                f"of the {count(total, 'task')}. To compare them, give each the same data.val_data."
+                f"of the {count(total, 'task')}. They need the same validation file, and must leave out the same "
+                "long prompts."
             )
             yield Contest(name, {}, remark)
             continue

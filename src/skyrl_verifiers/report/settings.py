@@ -19,7 +19,7 @@ OWN_FOLDER = "RUN_DIR"
 LONGEST_VALUE = 500
 MODEL, SEED, WARM_STEPS = "trainer.policy.model.path", "trainer.seed", "warm_start.steps"
 REPLY_LENGTHS = tuple(f"generator.{phase}sampling_params.max_generate_length" for phase in ("", "eval_"))
-TRAINING_TASKS, ENVIRONMENT_CODE, TABLE_FILES = "training tasks", "environment's code", "table's files"
+TRAINING_TASKS, ENVIRONMENT_CODE, REWARD_CODE = "training tasks", "environment's code", "reward's code"
 LOST = "not known, as warm_start/warm_start.json cannot be read"
 MAIN_KEYS = (
     MODEL,
@@ -113,8 +113,10 @@ def _record(path: Path) -> dict[str, Any]:
 
 def _fingerprints(start: Mapping[str, Any]) -> dict[str, str]:
     found = {TRAINING_TASKS: start.get("data", {}).get("training")}
-    for name, key in ((ENVIRONMENT_CODE, "environments"), (TABLE_FILES, "table_files"), ("own code", "functions")):
+    for name, key in ((ENVIRONMENT_CODE, "environments"), ("own code", "functions")):
         found[name] = sorted(map(str, start[key].values())) if key in start else None
+    if "table_files" in start:  # The table itself counts by the tasks that came from it.
+        found[REWARD_CODE] = sorted(digest for file, digest in start["table_files"].items() if file.endswith(".py"))
     return {name: _digest(str(value)) for name, value in found.items() if value is not None}
 
 

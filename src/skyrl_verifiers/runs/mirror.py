@@ -38,9 +38,16 @@ class Mirror:
 
     def download(self, run: RunFolder) -> None:
         """The run may have gone on elsewhere since this folder was last used."""
-        saved = Checkpoints(self.bucket).latest() or Progress()
-        if run.status() == "finished" and any(row["step"] > saved.step for row in run.read_metrics()):
-            return  # It ended without checkpoints, so the copy is the older.
+        checkpoints = Checkpoints(self.bucket)
+        checkpoints.check_owner(run.read_start()["run_id"])
+        if run.status() == "finished":
+            saved, last = (
+                checkpoints.latest() or Progress(),
+                max((row["step"] for row in run.read_metrics()), default=0),
+            )
+            if last >= saved.step:
+                return
+            (run.path / SUMMARY).unlink()  # Or its model would pass for that of the later steps.
         for name, stamp in self._listed().items():
             file = run.path / name
             if not file.is_file() or _stamp(file) != stamp:
@@ -48,7 +55,7 @@ class Mirror:
                 os.utime(file, ns=(stamp[1], stamp[1]))
 
     def folder_for(self, run_dir: str | None) -> RunFolder:
-        """The run's folder on this machine, which is fetched if it is not here. By default it is where it was."""
+        """The run's folder on this machine, with at least its `run.json`. By default it is where it was."""
         if START not in self._listed():
             raise UserError(
                 f"{self.bucket} holds no run that has saved a checkpoint. Give --resume the run's trainer.ckpt_path, "
@@ -60,10 +67,9 @@ class Mirror:
         run = RunFolder(absolute(run_dir or start["settings"]["run_dir"]))
         with making_folder(run.path), run.held():
             if not any(run.path.iterdir()):
-                self._fetch(START, run.path / START)  # First, so that a download that is cut off can go on.
+                self._fetch(START, run.path / START)
             elif not (run.path / START).is_file() or run.read_start()["run_id"] != start["run_id"]:
                 raise UserError(f"{run.path} holds something other than this run. Add run_dir=NEW_DIR.")
-            self.download(run)
         return run
 
     def _fetch(self, name: str, file: Path) -> None:

@@ -44,7 +44,9 @@ def watch(roots: dict[str, str], report: Callable[[str, bool], None]) -> None:
 
 def _counts(event: str, name: str, write: bool, arguments: tuple[Any, ...]) -> bool:
     if event == "os.mkdir":
-        return not os.path.lexists(name)
+        # `Path.mkdir(parents=True)` first fails like this, and then makes the parent.
+        makes_parent = sys._getframe(2).f_locals.get("parents") and not os.path.lexists(Path(name).parent)
+        return not (os.path.lexists(name) or makes_parent)
     # `os.open` does not say which folder a relative name is in, and `shutil.rmtree` opens each folder so.
     if event == "open" and arguments[1] is None and not name.startswith("/"):
         return False

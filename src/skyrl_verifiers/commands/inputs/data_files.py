@@ -1,6 +1,7 @@
 """Find or export the files that hold a run's tasks."""
 
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from skyrl_verifiers.config.mix import MIX, VALIDATION, Member, members
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.data.export import export
-from skyrl_verifiers.data.folder import Manifest, export_of, read_manifest
+from skyrl_verifiers.data.folder import MANIFEST_FILE, Manifest, export_of, read_manifest
 from skyrl_verifiers.data.staleness import stale_input
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.environments.confinement.sandboxes import chosen_sandbox
@@ -66,6 +67,23 @@ def with_data_paths(settings: Settings, own: Path, reporter: Reporter, validatio
     else:
         pinned |= own_validation
     return settings.updated(pinned, chosen=False)
+
+
+def with_own_copies(settings: Settings, own: Path) -> Settings:
+    """The settings with their files copied into `own`, each beside its manifest."""
+    folders: dict[Path, Path] = {}
+
+    def copied(file: Path) -> str:
+        if file.is_relative_to(own) or not file.is_file():
+            return str(file)
+        folder = folders.setdefault(file.parent, own / f"copy-{len(folders)}")
+        folder.mkdir(parents=True, exist_ok=True)
+        for source in filter(Path.is_file, (file, file.with_name(MANIFEST_FILE))):
+            shutil.copyfile(source, folder / source.name)
+        return str(folder / file.name)
+
+    copies = {key: [copied(Path(file)) for file in settings.values[key]] for key in (TRAIN_DATA, VAL_DATA)}
+    return settings.updated(copies, chosen=False)
 
 
 def _listing(key: str, found: list[tuple[Member, Path]]) -> Values:

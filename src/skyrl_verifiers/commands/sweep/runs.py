@@ -4,6 +4,7 @@ import shlex
 from contextlib import ExitStack, chdir
 from pathlib import Path
 
+from skyrl_verifiers.buckets import is_url
 from skyrl_verifiers.commands.child import run_in_child
 from skyrl_verifiers.commands.inputs.data_files import TRAIN_DATA, VAL_DATA
 from skyrl_verifiers.commands.sweep.checks import override
@@ -48,7 +49,11 @@ def resume_command(folder: SweepFolder, reporter: Reporter) -> str:
 def _train(folder: SweepFolder, sweep: Sweep, swept: SweptRun) -> None:
     run, tasks = folder.run(swept.name), _tasks_now(folder, sweep, swept)
     if (run.path / "run.json").exists():
-        words = [f"--resume={run.path}", *(override(key, tasks[key]) for key in (TRAIN_DATA, VAL_DATA))]
+        has_copies = is_url(run.read_start()["settings"].get("trainer.ckpt_path") or "")
+        words = [
+            f"--resume={run.path}",
+            *(override(key, tasks[key]) for key in (TRAIN_DATA, VAL_DATA) if not has_copies),
+        ]
     else:
         if run.path.exists():
             folder.set_aside(run)

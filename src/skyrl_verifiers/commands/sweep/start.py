@@ -13,6 +13,7 @@ from skyrl_verifiers.config.mix import MIX, VALIDATION
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.config.warm_start import SCRATCH
+from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, locked, making_folder, read_text, sha256, write_text
 from skyrl_verifiers.reporter import Reporter
@@ -63,7 +64,13 @@ def _with_shared_tasks(checked: list[CheckedRun], folder: SweepFolder, reporter:
                     raise UserError(f"{file} does not exist. Correct {TRAIN_DATA} or {VAL_DATA}.")
             shared[source] = {key: values[key] for key in PINNED if key in values}, list(map(sha256, files))
         runs.append(SweptRun(run.combination.name, run.combination.swept, run.words, *shared[source]))
+    if len(shared) > 1 and len({_held_out(tasks[VAL_DATA]) for tasks, _ in shared.values()}) > 1:
+        reporter.warn("The values under env give different held-out tasks, so the report will not rank these runs.")
     return runs
+
+
+def _held_out(files: list[str]) -> frozenset[str]:
+    return frozenset(task.task_id for task in TaskDataset.read(files).exported())
 
 
 def _source_of_tasks(settings: Settings) -> str:
