@@ -136,15 +136,6 @@ def test_a_run_saves_and_goes_on_when_it_is_pre_empted_or_out_of_time(scenarios,
     assert RunFolder(folder).status() == "interrupted"
 
 
-ON_CPUS = """
-import sys
-from skyrl_verifiers.backends.ray import runtime
-from skyrl_verifiers.cli import allocation
-runtime.enter = lambda *_: None
-sys.exit(allocation.main(sys.argv[1:]))
-"""
-
-
 @pytest.mark.slow
 def test_ray_spans_the_nodes_and_outlives_the_signal_until_the_ranks_have_saved(
     scenarios, slurm, script, home, tiny_model
@@ -152,7 +143,7 @@ def test_ray_spans_the_nodes_and_outlives_the_signal_until_the_ranks_have_saved(
     folder, real = home / "run", shlex.quote(sys.executable)
     python = program(
         home / "python",
-        f'[[ $3 == *allocation ]] && exec {real} -c {shlex.quote(ON_CPUS)} "${{@:4}}"\n'
+        f'[[ $3 == *allocation ]] && PYTHONPATH=$PYTHONPATH:{light_vllm()} exec {real} "$@"\n'
         f'echo "$RAY_AUTH_TOKEN" > {home}/token\n'
         f'exec {real} -m support.skyvf_on_cpus {light_vllm()} "${{@:4}}"',
     )

@@ -8,6 +8,8 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+# Without a second address, the resolver takes the machine to have no IPv4, and knows no `localhost`.
+NETWORK = "ip link set lo up; ip address add 127.0.0.2/8 dev lo; echo; exec sleep infinity"
 CONFIG = """
 ClusterName=test
 SlurmctldHost=localhost
@@ -91,9 +93,9 @@ class Slurm:
         return self("sbatch", "--parsable", f"--output={self.folder}/job-%j.log", *arguments, variables=variables)
 
     def start_again(self, job):
-        """Slurm would hold a requeued job back for two minutes."""
+        """Slurm would hold a requeued job back for two minutes. Within the second of its end, it cannot start."""
         self.until(lambda: self.state(job) == "PENDING", job)
-        self("scontrol", "update", f"JobId={job}", "StartTime=now")
+        self("scontrol", "update", f"JobId={job}", "StartTime=now+3")
 
     def log(self, job):
         path = self.folder / f"job-{job}.log"
@@ -113,7 +115,7 @@ def real_slurm(folder):
             stack.callback(process.terminate)
             return process
 
-        network = start("unshare", "--net", "sh", "-c", "ip link set lo up; echo; exec sleep infinity", stdout=-1)
+        network = start("unshare", "--net", "sh", "-c", NETWORK, stdout=-1)
         network.stdout.readline()
         slurm.inside = ["nsenter", f"--target={network.pid}", "--net"]
         (folder / "state").mkdir()
