@@ -192,6 +192,16 @@ def test_what_no_release_would_fix_ends_the_search_at_once(skyvf, home, empty_st
 
 
 @pytest.mark.slow
+def test_a_package_that_does_not_pass_its_environment_on_installs(skyvf, home, empty_store):
+    folder = write_package(home / "game", "classic-game", GAME)
+    (folder / "classic_game").mkdir()
+    (folder / "classic_game/__init__.py").touch()
+    (folder / "classic_game.py").rename(folder / "classic_game/classic_game.py")
+    result = skyvf("install", folder)
+    assert (result.returncode, result.stderr.count("Trying")) == (0, 1), result.stderr
+
+
+@pytest.mark.slow
 def test_an_index_that_is_down_for_a_moment_does_not_make_an_older_release_the_choice(
     skyvf, home, empty_store, monkeypatch
 ):

@@ -100,7 +100,9 @@ def load(job: dict[str, Any]) -> tuple[Any, list[Row]]:
     """While no event loop runs, since an environment may run one of its own."""
     asyncio.set_event_loop(asyncio.new_event_loop())
     seed(0)  # An environment may draw its tasks as it loads, and they must be those that were exported.
-    env = importlib.import_module(job["module"]).load_environment(**job["args"])
+    module = importlib.import_module(name := job["module"])
+    module = module if hasattr(module, "load_environment") else importlib.import_module(f"{name}.{name}")
+    env = module.load_environment(**job["args"])
     tasks = find_tasks(env, job["prompts"])
     seed(None)
     number_episodes(env)

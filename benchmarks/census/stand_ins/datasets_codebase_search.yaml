@@ -1,1 +1,2 @@
 needs: the network in its sandbox, to clone a repository
+stops_with: apt-get.*failed in a sandbox

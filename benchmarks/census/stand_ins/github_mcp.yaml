@@ -1,1 +1,2 @@
 needs: GitHub's MCP service
+stops_with: GITHUB_TOKEN

@@ -1,4 +1,5 @@
 needs: the programs Tectonic and Poppler, and images for its judge
+stops_with: program tectonic
 datasets:
   MMInstruction/ArxivCap:
     default:

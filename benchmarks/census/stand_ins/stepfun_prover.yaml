@@ -1,4 +1,5 @@
 needs: Docker and a container image of Lean 4
+stops_with: needs Docker
 datasets:
   kfdong/STP_Lean_0320:
     default:

@@ -1,4 +1,5 @@
 needs: a clone of a repository, which holds its verifiers
+stops_with: SynLogic repo not found
 datasets:
   MiniMaxAI/SynLogic:
     easy:

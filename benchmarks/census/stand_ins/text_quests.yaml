@@ -1,1 +1,2 @@
 needs: binary game files from GitHub
+stops_with: Z-code file

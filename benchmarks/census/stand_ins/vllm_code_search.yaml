@@ -1,1 +1,2 @@
-needs: the network in its sandbox, to clone a repository
+needs: a container, and the network in it to clone a repository
+stops_with: need the image

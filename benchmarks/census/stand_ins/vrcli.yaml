@@ -1,1 +1,2 @@
-needs: a vLLM server that gives the log probabilities of a prompt
+needs: its dataset, and a vLLM server that gives the log probabilities of a prompt
+stops_with: ncp-synthetic-dataset

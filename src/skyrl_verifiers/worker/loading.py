@@ -35,6 +35,10 @@ def import_environment(candidates: list[str]) -> tuple[str, Adapter]:
         from skyrl_verifiers.worker.v1.early_adapter import RolloutAdapter
 
         return name, RolloutAdapter(name)
+    # A package may keep it in a module of the same name, and not pass it on.
+    is_bare = hasattr(module, "__path__") and not hasattr(module, "load_environment")
+    if is_bare and importlib.util.find_spec(f"{name}.{name}"):
+        module = importlib.import_module(f"{name}.{name}")
     if hasattr(module, "load_environment"):
         from skyrl_verifiers.worker.classic.adapter import ClassicAdapter
 
