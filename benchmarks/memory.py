@@ -2,9 +2,11 @@
 
     python benchmarks/memory.py [--only TEXT]
 
-`real` cases train random weights in SkyRL's policy worker, and the peak is that of torch's allocator. `traced` cases
-run SkyRL's model wrapper and sharding on tensors that have sizes and no data, as one rank of many, with kernels that
-keep what flash-attn's keep. The exit status is 1 if a case is off by more than the stated error.
+`real` cases train random weights in SkyRL's policy worker, and the peak is that of torch's allocator. Only the
+arithmetic of the matrix products is skipped. `traced` cases run SkyRL's model wrapper and sharding on tensors that have
+sizes and no data, as one rank of many, with kernels that keep what flash-attn's keep.
+
+The exit status is 1 if a case is off by more than the stated error.
 """
 
 import argparse
@@ -158,6 +160,14 @@ def real_peak(case: Case, cfg: RunConfig, folder: str) -> int:
     return loaded + allocator_peak(lambda: (step(1, 4), step(2 * case.rows, case.row_tokens)))
 
 
+def skip_products() -> torch.library.Library:
+    """Many processors take an hour over these in bfloat16. Zeros take the same memory."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("mm", lambda left, right: left.new_zeros(len(left), right.shape[1]), "CPU")
+    library.impl("addmm", lambda _, left, right, **__: left.new_zeros(len(left), right.shape[1]), "CPU")
+    return library
+
+
 def allocator_peak(work: Callable[[], object]) -> int:
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()
@@ -227,5 +237,6 @@ if __name__ == "__main__":
     parser.add_argument("--only", metavar="TEXT", default="", help="the cases whose line holds this text")
     only = parser.parse_args().only
     print("| Kind | Model | GPUs | Micro-batch | Settings | Measured GiB | Planned GiB | Error |", flush=True)
+    library = skip_products()
     errors = [compare(case) for case in CASES if only in str(case)]
     sys.exit(not errors or max(map(abs, errors)) > ERROR)

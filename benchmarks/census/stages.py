@@ -31,6 +31,8 @@ from skyrl_verifiers.cli.terminal import Terminal
 from skyrl_verifiers.environments import virtualenv
 from skyrl_verifiers.environments.command import LAUNCHER, worker_command
 from skyrl_verifiers.environments.environment import Environment, source_files
+from skyrl_verifiers.environments.sandbox import packages
+from skyrl_verifiers.environments.sandbox.offer import _plan, sandbox_settings
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import RunError
 from skyrl_verifiers.types import Episode
@@ -77,10 +79,13 @@ class Stages:
                 raise
 
         online = left_behind(virtualenv._uv)  # uv alone keeps the network. The trial episode is a stranger's code.
+        for_sandboxes = left_behind(_install_for_sandboxes)
         virtualenv._uv, virtualenv.sync = uv, sync_and_lend
         with self._offline(findings):
             _skyvf("install", *self._naming())
         bytecode.take_back()
+        if wanted := self.stand_in.sandbox_packages:
+            for_sandboxes(_plan(self._environment(), sandbox_settings(RolloutOptions())).packages, wanted)
         findings["release"] = self._environment().verifiers
 
     def prepare(self, findings: Findings) -> None:
@@ -209,6 +214,11 @@ class ScriptedEngine:
 
     async def finish_session(self, session: str) -> None:
         del self._turns[session]
+
+
+def _install_for_sandboxes(folder: str, requirements: list[str]) -> None:
+    """As a run would when a sandbox first asks, by which time the census has no network."""
+    packages.installed(Path(folder), requirements, None)
 
 
 def _skyvf(*words: object) -> None:

@@ -21,7 +21,7 @@ from script import Script
 
 from skyrl_verifiers.errors import UserError, describe
 
-KEYS = ("args", "needs", "stops_with", "keys", "rows", "datasets", "files", "replies", "verdicts")
+KEYS = ("args", "needs", "stops_with", "keys", "sandbox_packages", "rows", "datasets", "files", "replies", "verdicts")
 ROWS = 12
 IMAGE = "{image}"
 
@@ -35,6 +35,7 @@ class StandIn:
     script: Script = field(default_factory=Script)
     stops_with: str | None = None
     keys: list[str] = field(default_factory=list)
+    sandbox_packages: list[str] = field(default_factory=list)
 
 
 def read_stand_in(path: Path) -> StandIn:
@@ -51,9 +52,8 @@ def read_stand_in(path: Path) -> StandIn:
         script = Script(**{key: given[key] for key in ("replies", "verdicts") if key in given})
     except (yaml.YAMLError, pa.ArrowException, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not a stand-in ({describe(error)}). See benchmarks/census/README.md.") from error
-    return StandIn(
-        given.get("args", {}), given.get("needs"), files, script, given.get("stops_with"), given.get("keys", [])
-    )
+    plain = {key: given[key] for key in ("args", "needs", "stops_with", "keys", "sandbox_packages") if key in given}
+    return StandIn(files=files, script=script, **plain)
 
 
 @dataclass(frozen=True)
