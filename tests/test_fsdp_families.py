@@ -60,6 +60,8 @@ def trained(tmp_path_factory):
         cfg = trainer_config(folder, save_family(name, folder / "base"), lora_rank)
         (folder / "input.pkl").write_bytes(pickle.dumps((cfg, batch())))
         cases[name, lora_rank] = folder, cfg
+    for lora_rank in (0, 4):
+        (cases["qwen3", lora_rank][0] / "resume").touch()
     with quiet_variables() as variables, (root / "log").open("w") as log, ExitStack() as stack:
         command = [sys.executable, "-m", "support.train_on_ranks"]
         ranks = [subprocess.Popen([*command, rank, root], env=variables, stdout=log, stderr=log) for rank in "01"]
@@ -89,6 +91,29 @@ def test_the_exported_model_gives_the_trained_policys_logprobs(trained, name, lo
     torch.testing.assert_close(before, plain_logprobs(folder / "base"), atol=1e-4, rtol=0)
     torch.testing.assert_close(after, plain_logprobs(exported), atol=1e-4, rtol=0)
     assert ((after - before) * batch()["advantages"][batch()["loss_mask"].bool()]).sum() > 0.01
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_tied_weights_are_trained_as_one_since_vllm_holds_one(trained, name):
+    folder, _ = trained[name, 0]
+    base, exported = (AutoModelForCausalLM.from_pretrained(folder / part) for part in ("base", "export"))
+    tied = [torch.equal(one.lm_head.weight, one.get_input_embeddings().weight) for one in (base, exported)]
+    assert tied[0] == tied[1] and (tied[0] or name != "qwen3")
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_checkpoint_with_parted_weights_resumes_as_the_model_that_was_sampled(trained, lora_rank):
+    folder, _ = trained["qwen3", lora_rank]
+    torch.testing.assert_close(reported(folder, "from tied"), reported(folder, "tied"), atol=1e-6, rtol=0)
+    assert torch.load(folder / "0.pt")["steps"] == {3}
+    if not lora_rank:
+        model = AutoModelForCausalLM.from_pretrained(folder / "untied export")
+        assert not torch.equal(model.lm_head.weight, model.get_input_embeddings().weight), "SkyRL has mended this"
+        model.lm_head.weight = model.get_input_embeddings().weight
+        model.save_pretrained(folder / "sampled")
+        torch.testing.assert_close(
+            reported(folder, "from untied"), plain_logprobs(folder / "sampled"), atol=1e-4, rtol=0
+        )
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -32,6 +32,26 @@ def logprobs(worker, rows):
     return torch.tensor([row["logprobs"] for row in worker.forward(rows).loss_fn_outputs])
 
 
+def resume_untied(case, cfg, rank, rows):
+    """SkyRL's own worker, which parts tied weights, writes the checkpoint that an earlier release did."""
+
+    def step(worker):
+        worker.forward_backward(rows)
+        worker.optim_step()
+
+    step(earlier := started(cpu_ranks.Policy, cfg, rank, num_training_steps=3))
+    earlier.save_checkpoint(str(case / "untied"))
+    earlier.save_hf_model(str(case / "untied export"), None)
+    results = {}
+    for checkpoint, following in (("untied", "tied"), ("tied", "last")):
+        (policy := started(Policy, cfg, rank, num_training_steps=3)).load_checkpoint(str(case / checkpoint))
+        results[f"from {checkpoint}"] = logprobs(policy, rows)
+        step(policy)
+        results[following] = logprobs(policy, rows)
+        policy.save_checkpoint(str(case / following))
+    return results | {"steps": {int(one["step"]) for one in policy.optimizer.state.values()}}
+
+
 def train(case, rank):
     cfg, batch = pickle.loads((case / "input.pkl").read_bytes())
     rows = batch.chunk(len(batch) // 2)[rank]
@@ -44,6 +64,8 @@ def train(case, rank):
         policy.optim_step()
     results["after"] = logprobs(policy, rows)
     policy.save_hf_model(str(case / "export"), None)
+    if (case / "resume").exists():
+        results |= resume_untied(case, cfg, rank, rows)
     torch.save(results, case / f"{rank}.pt")
 
 

@@ -1,4 +1,5 @@
 needs: Docker and SWE-bench's container images
+stops_with: docker.*returned non-zero
 datasets:
   princeton-nlp/SWE-Bench_Lite:
     default:

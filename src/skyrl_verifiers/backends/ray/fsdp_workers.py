@@ -13,12 +13,14 @@ from torch.nn import Module
 from transformers import GptOssPreTrainedModel, PreTrainedConfig, initialization, modeling_utils
 
 from skyrl_verifiers.backends.micro_batches import MicroBatches
+from skyrl_verifiers.backends.ray.tied_weights import keeping_ties, read_untied_checkpoints
 
 
 class PatchedWorker:
     """Each worker is a process of its own, so what is replaced here stays with it."""
 
     cfg: TrainerConfig
+    model: Any
 
     def init_model(self, model_path: str, *args: Any, **kwargs: Any) -> None:
         # On every rank but the first, the critic imports this from where transformers no longer has it.
@@ -27,12 +29,14 @@ class PatchedWorker:
         FSDPStrategy._save_lora_adapters = _save_adapter
         if PreTrainedConfig.get_config_dict(model_path)[0].get("model_type") == "gpt_oss":
             _keep_gpt_oss_attention()
-        super().init_model(model_path, *args, **kwargs)  # type: ignore[misc]
+        with keeping_ties():
+            super().init_model(model_path, *args, **kwargs)  # type: ignore[misc]
+        # Only the policy has both an optimiser and an output layer. SkyRL's wrapper of it has no config.
+        if (optimizer := getattr(self, "optimizer", None)) and not hasattr(self.model, "config"):
+            read_untied_checkpoints(self.model.model, optimizer)
 
 
 class PatchedReference(PatchedWorker):
-    model: Module
-
     def init_model(self, *args: Any, **kwargs: Any) -> None:
         super().init_model(*args, **kwargs)
         score_at(self.model, self.cfg.algorithm.temperature)
