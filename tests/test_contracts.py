@@ -53,6 +53,7 @@ def test_the_defects_of_skyrl_that_we_work_around_are_still_there():
     assert "trainer = self._setup_trainer()" in entry_point
     assert "self._inference_router = server_setup.router" in entry_point
     assert "aclose" not in entry_point
+    assert 'module.to(torch.device("meta"))' in source("backends/skyrl_train/distributed/fsdp_strategy.py")
     assert "os.makedirs(self.cfg.trainer.ckpt_path" in entry_point
     assert "checkpoint_path = Path(self.cfg.trainer.resume_path)" in source("train/trainer.py")
     assert "self._save_lora_adapters(save_model, ckpt_dir)" in source(

@@ -1,2 +1,10 @@
 sandbox_packages: [numba, numpy]
-replies: ["```python\nout[local_i] = a[local_i] + 10\n```", "```python\nout[0] = 0\n```"]
+replies:
+  - |-
+    ```python
+    def map_test():
+        def call(out, a):
+            out[cuda.threadIdx.x] = a[cuda.threadIdx.x] + 10
+        return call
+    ```
+  - "I do not know."
