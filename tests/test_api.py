@@ -55,6 +55,7 @@ assert not {"torch", "skyrl", "loguru"} & set(sys.modules)
 @pytest.mark.parametrize(("function", "command"), [(train, "train"), (evaluate, "eval"), (check, "check")])
 def test_every_flag_of_a_command_is_an_argument(function, command):
     flags = vars(build_parser().parse_args([command])).keys() - {"function", "json", "version"}
+    flags -= {"multirun"}  # In Python a sweep is a loop, and each run has its own result.
     named = inspect.signature(function).parameters.keys() - {"env_id", "overrides", "table"}
     assert named | TableArguments.__annotations__.keys() == flags
 
@@ -143,8 +144,12 @@ def test_a_notebook_trains_interrupts_resumes_evaluates_and_checks(scenarios, ti
 
     # A kernel's loop leaves Ctrl-C alone, which asyncio.run does not.
     loop = asyncio.new_event_loop()
-    loop.run_until_complete(cell())
-    loop.close()
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    try:
+        loop.run_until_complete(cell())
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        loop.close()
 
 
 def test_a_command_is_interrupted_when_its_caller_is_killed(home, empty_store):
