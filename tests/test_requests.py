@@ -4,12 +4,12 @@ import json
 import re
 from contextlib import asynccontextmanager
 
-import aiohttp
 import openai
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from support.chat_server import chat_server, said
 from support.engine import Say, ScriptedEngine
+from support.line import HELLO, line_for
 from support.packages import ROOT, write_package
 from support.rollouts import engine_policy, rig_for
 
@@ -20,16 +20,11 @@ from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout import fields
 from skyrl_verifiers.rollout.chat.format import chat_format
-from skyrl_verifiers.rollout.episodes import join
-from skyrl_verifiers.rollout.gateway import Gateway
-from skyrl_verifiers.rollout.rows import turns_to_rows
 from skyrl_verifiers.rollout.server import ServerPolicy
 from skyrl_verifiers.rollout.server_client import Address, connected
 from skyrl_verifiers.rollout.session import Session
 from skyrl_verifiers.types import Failure
-from skyrl_verifiers.worker.wire import AgentOutcome, Outcome
 
-HELLO = {"role": "user", "content": "Hello"}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add.", "parameters": {}, "strict": True}}]
 CALL = '<tool_call>\n{{"name": "add", "arguments": {{"a": {}}}}}\n</tool_call>'
 RUN = {"max_tokens": 100, "temperature": 1.0, "top_k": -1, "include_stop_str_in_output": True}
@@ -37,40 +32,6 @@ RUN = {"max_tokens": 100, "temperature": 1.0, "top_k": -1, "include_stop_str_in_
 
 def assistant(content):
     return {"role": "assistant", "content": content}
-
-
-class Line:
-    """One episode at the gateway, with the test in the environment's place."""
-
-    def __init__(self, gateway, session, http, warnings):
-        self.gateway, self.session, self.http, self.warnings = gateway, session, http, warnings
-
-    async def post(self, route="chat/completions", **options):
-        async with self.http.post(f"{self.gateway.base_url}/{route}", **options) as response:
-            return response.status, await response.json()
-
-    async def ask(self, *messages, **given):
-        return (await self.post(json={"messages": messages or [HELLO], "model": self.session.id, **given}))[1]
-
-    async def message(self, *messages, **given):
-        return (await self.ask(*messages, **given))["choices"][0]["message"]
-
-    def rows(self):
-        return turns_to_rows([call.turn for call in self.session.calls.values()])
-
-    def scored(self):
-        """As if the environment had swallowed every error, and paid 1."""
-        return join(self.session, Outcome([AgentOutcome("agent", 1.0, list(self.session.calls))]))
-
-
-@asynccontextmanager
-async def line_for(policy, classic=False):
-    warnings = []
-    gateway = Gateway(warn=warnings.append)
-    session = Session(policy, "a_0", classic)
-    async with gateway.serving(), aiohttp.ClientSession(headers={"Authorization": f"Bearer {gateway.secret}"}) as http:
-        with gateway.open(session):
-            yield Line(gateway, session, http, warnings)
 
 
 @pytest.fixture(scope="module")
@@ -152,9 +113,9 @@ async def test_what_cannot_be_honoured_is_refused_by_name_and_never_scored(playi
 
 async def test_another_route_is_refused_by_name(playing):
     async with playing() as line:
-        status, _ = await line.post("responses", json={"model": line.session.id, "input": "Once"})
+        status, _ = await line.post("embeddings", json={"model": line.session.id, "input": "Once"})
     assert status == 404
-    assert "/v1/responses" in str(line.session.refusal)
+    assert "/v1/embeddings" in str(line.session.refusal)
 
 
 @pytest.mark.parametrize(

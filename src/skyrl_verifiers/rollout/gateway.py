@@ -1,4 +1,4 @@
-"""The OpenAI-compatible endpoint that environments call. It listens on one address and requires a secret."""
+"""The endpoint that environments call. It listens on one address and requires a secret."""
 
 import asyncio
 import secrets
@@ -12,13 +12,16 @@ from aiohttp import web
 from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.reporter import logger
 from skyrl_verifiers.rollout import protocol
+from skyrl_verifiers.rollout.apis.anthropic import from_messages
+from skyrl_verifiers.rollout.apis.responses import from_responses
+from skyrl_verifiers.rollout.apis.translated import Translated
 from skyrl_verifiers.rollout.chat.format import UnfitChat
 from skyrl_verifiers.rollout.fields import overruled, refusal
 from skyrl_verifiers.rollout.judge import Judge
-from skyrl_verifiers.rollout.policy import PolicyError
+from skyrl_verifiers.rollout.policy import PolicyError, TokenPolicy
 from skyrl_verifiers.rollout.session import OutOfBudget, Session
 from skyrl_verifiers.types import Failure, FailureKind
-from skyrl_verifiers.worker import replies
+from skyrl_verifiers.worker import apis, replies
 from skyrl_verifiers.worker.limits import LARGEST_REQUEST
 from skyrl_verifiers.worker.traffic import json_object
 from skyrl_verifiers.worker.wire import (
@@ -30,7 +33,15 @@ from skyrl_verifiers.worker.wire import (
     REPLIES_PATH,
 )
 
-CHAT_ROUTE, TEXT_ROUTE = "/v1/chat/completions", "/v1/completions"
+TEXT_ROUTE, MESSAGES_ROUTE, RESPONSES_ROUTE = "/v1/completions", f"/v1{apis.MESSAGES}", f"/v1{apis.RESPONSES}"
+# Each route, and how a call to it is read.
+ROUTES: dict[str, Callable[[dict[str, Any]], Translated]] = {
+    "/v1/chat/completions": Translated,
+    TEXT_ROUTE: Translated,
+    MESSAGES_ROUTE: from_messages,
+    RESPONSES_ROUTE: from_responses,
+}
+COUNTING = {f"{MESSAGES_ROUTE}/count_tokens": from_messages, f"{RESPONSES_ROUTE}/input_tokens": from_responses}
 LONGEST_MODEL_FIELD = 100
 
 
@@ -47,7 +58,8 @@ class Gateway:
     @asynccontextmanager
     async def serving(self, judge: Judge | None = None) -> AsyncIterator[None]:
         app = web.Application(middlewares=[self._require_secret])
-        app.add_routes([web.post(CHAT_ROUTE, self._call), web.post(TEXT_ROUTE, self._call)])
+        app.add_routes([web.post(route, self._call) for route in ROUTES])
+        app.add_routes([web.post(route, self._count) for route in COUNTING])
         if judge:
             app.add_routes([web.post(f"/v1{JUDGE_PATH}/{{route:[a-z/]+}}", partial(self._ask_judge, judge))])
         app.add_routes([web.get(f"/v1{REPLIES_PATH}/{{episode}}", self._replies)])
@@ -76,7 +88,7 @@ class Gateway:
     async def _require_secret(
         self, request: web.Request, handler: Callable[[web.Request], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        # Anthropic's clients send it in the second, and are then told by name that their route is not served.
+        # Anthropic's clients send it in the second.
         given = request.headers.get("Authorization") or f"Bearer {request.headers.get('X-Api-Key', '')}"
         if not secrets.compare_digest(given.encode(errors="replace"), f"Bearer {self.secret}".encode()):
             return _error(401, "The key is wrong.", "invalid_api_key")
@@ -104,8 +116,19 @@ class Gateway:
         return web.Response(status=answer.status, body=answer.body, headers=headers)
 
     async def _other_route(self, request: web.Request) -> web.Response:
-        advice = f"Only {CHAT_ROUTE} and {TEXT_ROUTE} are served."
+        advice = f"These are served: {', '.join(ROUTES)}."
         return self._refuse_all(f"the route {request.path}", advice, "unknown_url")
+
+    async def _count(self, request: web.Request) -> web.Response:
+        """Nothing is sampled, so a failure here is no episode's. They all have one chat format."""
+        policy = next((session.policy for session, _ in self._sessions.values()), None)
+        if not isinstance(policy, TokenPolicy):
+            return _error(404, "Only a model that this run holds can count tokens.", "model_not_found")
+        try:
+            asked = protocol.parse_request(COUNTING[request.path](json_object(await _read(request))).chat)
+            return web.json_response({"input_tokens": len(policy.rules.chat.render(asked.messages, asked.tools))})
+        except (protocol.BadRequest, UserError) as error:
+            return _error(400, str(error), "invalid")
 
     async def _call(self, request: web.Request) -> web.Response:
         raw = await _read(request)
@@ -128,7 +151,7 @@ class Gateway:
         assert handler is not None
         handlers.add(handler)
         try:
-            reply = await self._complete(session, body, conversation, plain=request.path == TEXT_ROUTE)
+            reply = await self._complete(session, ROUTES[request.path](body), conversation, request.path == TEXT_ROUTE)
         except OutOfBudget:
             return web.json_response(replies.out_of_tokens(session.policy.window), status=400)
         except Exception as error:
@@ -138,24 +161,26 @@ class Gateway:
             return _error(502 if failure.kind == FailureKind.POLICY else 400, failure.cause, "call_failed")
         finally:
             handlers.discard(handler)
-        if body.get("stream"):
-            return web.Response(text=replies.as_event_stream(reply), content_type="text/event-stream")
-        return web.json_response(reply)
+        if isinstance(answer := apis.answer(request.path, body, reply), str):
+            return web.Response(text=answer, content_type="text/event-stream")
+        return web.json_response(answer)
 
-    async def _complete(self, session: Session, body: dict[str, Any], conversation: str, plain: bool) -> dict[str, Any]:
-        request = protocol.parse_request(body, plain)
+    async def _complete(self, session: Session, asked: Translated, conversation: str, plain: bool) -> dict[str, Any]:
+        request = protocol.parse_request(asked.chat, plain)
         unseen = {
             f"message.{name}": f"The environment's messages have the field '{name}', which the model is not shown."
             for name in request.unseen
         }
-        for name, warning in (dict(overruled(request.sampling, session.policy.params)) | unseen).items():
+        for name, warning in (
+            dict(overruled(request.sampling, session.policy.params)) | unseen | asked.warnings
+        ).items():
             if name not in self._warned_of:
                 self._warned_of.add(name)
                 self._warn(warning)
         call, completion = await session.complete(request, conversation)
         tokens = completion.prompt_tokens, completion.reply_tokens
         answer = replies.text_completion if plain else replies.completion
-        reply = answer(body["model"], call.number, call.reply, call.finish_reason, tokens)
+        reply = answer(asked.chat["model"], call.number, call.reply, call.finish_reason, tokens)
         (choice,) = reply["choices"]  # What follows goes where vLLM puts it.
         if request.logprobs and plain:
             texts, logprobs = ([pair[index] for pair in completion.logprobs] for index in (0, 1))

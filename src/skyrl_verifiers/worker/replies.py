@@ -1,6 +1,7 @@
 """The bodies of OpenAI's completions, as the gateway and a trial's scripted server both send them."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from skyrl_verifiers.worker.wire import CALL_NUMBER_UNIT, CALL_PREFIX, OUT_OF_TOKENS
@@ -47,6 +48,10 @@ def as_event_stream(body: Body) -> str:
         choices = [{name: value for name, value in choice.items() if name != "message"} | {"delta": delta}]
         body = {**body, "object": "chat.completion.chunk", "choices": choices}
     return f"data: {json.dumps(body)}\n\ndata: [DONE]\n\n"
+
+
+def named_events(events: Iterable[Body]) -> str:
+    return "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
 
 
 def error_body(message: str, code: str) -> Body:

@@ -4,7 +4,6 @@ A call to a model gets a scripted verdict. Any other request that could order so
 """
 
 import json
-import re
 import secrets
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,7 +11,7 @@ from threading import Thread
 from typing import Any
 from urllib.parse import urlsplit
 
-from skyrl_verifiers.worker import replies, traffic
+from skyrl_verifiers.worker import apis, replies, traffic
 from skyrl_verifiers.worker.judge_calls import LOOPBACK, model_called
 from skyrl_verifiers.worker.wire import CONVERSATION_MARK
 
@@ -65,14 +64,16 @@ class _ScriptedHandler(BaseHTTPRequestHandler):
 
     def do_POST(self) -> None:
         raw = self.rfile.read(int(self.headers["Content-Length"] or 0))
+        request, route = traffic.json_object(raw), urlsplit(self.path).path
         if not self.path.startswith(DIVERTED):
-            status, body = self._as_policy(json.loads(raw))
+            status, body = self._as_policy(request)
         elif self.path.endswith(CHAT):
             status, body = 200, replies.completion("judge", 0, VERDICT, "stop", (1, 1))
         else:
             status, body = 400, replies.error_body(REFUSAL, "trial_episode")
-        streamed = status == 200 and re.search(rb'"stream":\s*true', raw)
-        data = (replies.as_event_stream(body) if streamed else json.dumps(body)).encode()
+        answer = apis.answer(route, request, body) if status == 200 else body
+        streamed = isinstance(answer, str)
+        data = (answer if isinstance(answer, str) else json.dumps(answer)).encode()
         self.send_response(status)
         self.send_header("Content-Type", "text/event-stream" if streamed else "application/json")
         self.send_header("Content-Length", str(len(data)))
@@ -84,7 +85,7 @@ class _ScriptedHandler(BaseHTTPRequestHandler):
     def _as_policy(self, request: replies.Body) -> tuple[int, replies.Body]:
         """The same reply a few times, and then the news that the context is full."""
         server, model = self.server, request["model"]
-        if self.headers["Authorization"] != f"Bearer {server.key}":
+        if f"Bearer {server.key}" not in (self.headers["Authorization"], f"Bearer {self.headers['X-Api-Key']}"):
             return 401, replies.error_body("The key is wrong.", "invalid_api_key")
         server.turns[model] = turn = server.turns[model] + 1
         server.saw_tools |= bool(request.get("tools"))
