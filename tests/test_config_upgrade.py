@@ -64,7 +64,7 @@ def test_skyrls_own_defaults_can_be_chosen():
     ("backends", "words", "phrase"),
     [
         ("local gpu", f"{A}.enable_score_centering=true", "enable_score_centering off"),
-        ("local gpu", f"{A}.enable_sample_support_replay=true", "enable_sample_support_replay off"),
+        ("local gpu", f"{A}.enable_sample_support_replay=true", "top_k"),
         ("local gpu", "generator.inference_engine.enable_return_routed_experts=true", "enable_return_routed_experts"),
         ("local gpu", "trainer.grafana_annotations.enabled=true", "grafana_annotations.enabled off"),
         ("local gpu", f"{A}.opd.kl_coef=2", "do nothing without a teacher"),

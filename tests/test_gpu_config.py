@@ -161,7 +161,10 @@ def test_what_cannot_work_is_refused_before_anything_is_set_up(skyvf, home, tmp_
 @pytest.mark.parametrize(
     ("overrides", "phrase"),
     [
-        ("generator.sampling_params.top_k=20", "With top_p, top_k"),
+        (
+            "generator.sampling_params.top_k=20",
+            "With top_p, top_k",
+        ),
         ("generator.sampling_params.top_p=0.7 trainer.algorithm.policy_loss_type=rollout_is", "scale down or drop"),
         ("generator.sampling_params.additional_kwargs.presence_penalty=1", "With top_p, top_k"),
         (
@@ -175,7 +178,8 @@ def test_what_cannot_work_is_refused_before_anything_is_set_up(skyvf, home, tmp_
     ],
 )
 def test_logprobs_that_cannot_match_the_trainers_are_warned_of(skyvf, overrides, phrase):
-    assert phrase in skyvf("train", "some-env", "--dry-run", "backend=gpu", *overrides.split()).stderr
+    biased = "trainer.algorithm.enable_sample_support_replay=false"
+    assert phrase in skyvf("train", "some-env", "--dry-run", "backend=gpu", biased, *overrides.split()).stderr
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,13 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
+
+    type Support = CompactSampleSupport
+    """For each token of a reply, those that the sampler chose it among."""
 
 Message = dict[str, Any]
 """A chat message, as in OpenAI's chat completions."""
@@ -54,6 +60,7 @@ class Turn:
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: str
+    support: "Support | None" = None
 
     def __post_init__(self) -> None:
         if len(self.token_ids) != len(self.logprobs):
@@ -66,13 +73,15 @@ class Turn:
         token_ids: list[int],
         logprobs: list[float],
         reason: str,
+        support: "Support | None" = None,
+        *,
         after: "Turn | None" = None,
     ) -> "Turn":
         """From its whole prompt. `after` becomes its parent if the prompt goes on from that turn, token for token."""
         known = after.prompt_ids + after.token_ids if after else []
         if prompt_ids[: len(known)] != known:
             after, known = None, []
-        return cls(after, Prompt(prompt_ids[len(known) :]), token_ids, logprobs, reason)
+        return cls(after, Prompt(prompt_ids[len(known) :]), token_ids, logprobs, reason, support)
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -88,12 +97,14 @@ class Turn:
 
 @dataclass(frozen=True)
 class Row:
-    """One sequence to train on: a path through the turns. The last three fields have one length."""
+    """One sequence to train on: a path through the turns. Its response, mask and logprobs have one length."""
 
     prompt_ids: list[int]
     response_ids: list[int]
     loss_mask: list[int]
     logprobs: list[float]
+    supports: dict[int, "Support"] = field(default_factory=dict)
+    """Of each turn, by the place in the response at which it begins."""
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,11 @@ import os
 import threading
 from concurrent.futures import Future
 
+import orjson
 import torch
 from aiohttp import web
 from peft import PeftModel
+from skyrl.backends.skyrl_train.inference_servers.generate_wire import pack_sample_support
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest, GenerateTokensResponse
 from vllm.sampling_params import SamplingParams
@@ -37,7 +39,7 @@ def refusal(status, message):
 @web.middleware
 async def needing_the_key(request, handler):
     """So that a run fails if one of SkyRL's callers comes without it."""
-    is_open = request.path in (*engine_key.OPEN_ROUTES, engine_key.SAMPLING_ROUTE)
+    is_open = request.path in (*engine_key.OPEN_ROUTES, *engine_key.SAMPLING_ROUTES)
     if is_open or request.headers.get(engine_key.HEADER) == os.environ[engine_key.VARIABLE]:
         return await handler(request)
     return refusal(401, "This request needs the run's key.")
@@ -68,7 +70,8 @@ class VllmServer:
         app = web.Application(client_max_size=1 << 26, middlewares=[needing_the_key])
         for name in ("sleep", "wake_up", "pause", "resume", "reset_prefix_cache", "take_weights"):
             app.router.add_post(f"/{name}", getattr(self, name))
-        app.router.add_post("/inference/v1/generate", self.generate)
+        for route in engine_key.SAMPLING_ROUTES:
+            app.router.add_post(route, self.generate)
         app.router.add_post("/skyrl/v1/load_lora_adapter", self.load_lora_adapter)
         app.router.add_get("/health", self.reset_prefix_cache)
         app.router.add_get("/is_sleeping", self.is_sleeping)
@@ -96,6 +99,7 @@ class VllmServer:
 
     async def generate(self, request):
         body, session = await request.json(), request.headers.get("X-Session-ID", "")
+        with_support = request.path.startswith("/skyrl") and body.pop("return_sample_support", False)
         try:
             validate(body)
         except Exception as error:
@@ -113,7 +117,7 @@ class VllmServer:
             del params["n"], params["output_kind"]
         try:
             batch = {"prompt_token_ids": [body["token_ids"]], "sampling_params": params, "session_ids": [session]}
-            output = await engine.generate(batch)
+            output = await engine.generate(batch | {"return_sample_support": with_support})
         except ValueError as error:
             return refusal(400, str(error))
         finally:
@@ -121,6 +125,10 @@ class VllmServer:
         ids, logprobs = output["response_ids"][0], output["response_logprobs"]
         content = logprobs and [{"token_id": i, "logprob": p} for i, p in zip(ids, logprobs[0], strict=True)]
         choice = {"index": 0, "token_ids": ids, "finish_reason": output["stop_reasons"][0]}
+        if with_support:
+            support = {"rollout_sample_support": pack_sample_support(output["rollout_sample_support"][0])}
+            reply = {"choices": [choice | support | {"logprobs": {"content": content}}]}
+            return web.json_response(body=orjson.dumps(reply))  # SkyRL's client scans for this very layout.
         scores = prompt_logprobs(self.models[body["model"]], body["token_ids"]) if scores_prompt else None
         choices = [{**choice, "logprobs": content and {"content": content}}]
         reply = GenerateTokensResponse(choices=choices, prompt_logprobs=scores)

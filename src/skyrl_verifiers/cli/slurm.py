@@ -20,6 +20,7 @@ def slurm(args: Namespace, terminal: Terminal) -> None:
     with loading_skyrl(terminal):
         from skyrl_verifiers.commands.slurm import batch_script
         from skyrl_verifiers.commands.sweep.checks import SweepRequest, checked_runs, override
+        from skyrl_verifiers.config.narrowing import require_exact
         from skyrl_verifiers.config.resolve import require_comparison, resolve, warnings_about
 
         if args.multirun:
@@ -31,6 +32,7 @@ def slurm(args: Namespace, terminal: Terminal) -> None:
             settings = compose_settings(env_id, args.config_name, args.config, DEFAULTS, overrides, notes)
             own_functions(settings.values)
             require_comparison(cfg := resolve(settings))
+            require_exact(cfg, settings.written)
             folder, runs = absolute(str(cfg.run_dir)), [(settings, cfg)]
     for settings, cfg in runs:
         if not (cfg.env.id or cfg.env.mix or "data.train_data" in settings.values):

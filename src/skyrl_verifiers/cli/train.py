@@ -54,6 +54,7 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
     with loading_skyrl(terminal):
         from skyrl_verifiers.commands import train as launch
         from skyrl_verifiers.commands.inputs.resume import resumed_settings
+        from skyrl_verifiers.config.narrowing import require_exact
         from skyrl_verifiers.config.resolve import as_yaml, require_comparison, resolve, unused_keys, warnings_about
         from skyrl_verifiers.report.answer import named_sentences, run_answers
 
@@ -62,6 +63,7 @@ def train(args: Namespace, terminal: Terminal, defaults: Sequence[str] = ()) -> 
         cfg = resolve(settings)
     if not args.resume:
         require_comparison(cfg)
+        require_exact(cfg, settings.written)
     if not args.dry_run:
         show_only(cfg.system.CUDA_VISIBLE_DEVICES, args.again)
     if cfg.backend == "gpu" and not args.resume:

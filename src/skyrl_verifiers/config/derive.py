@@ -9,6 +9,7 @@ from skyrl_verifiers.buckets import bucket_url, is_url
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.keys import Values, default_values, overlay
 from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
+from skyrl_verifiers.config.narrowing import CAPTURE, REPLAY, can_replay
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.settings import IN_RUN_FOLDER, LOSS, MICRO_ROWS, MICRO_TOKENS, Settings
 from skyrl_verifiers.config.teacher import SERVER, TASK_REWARD, TEACHER
@@ -208,8 +209,13 @@ def _sampling(config: Derivation) -> None:
     config.fill("generator.eval_sampling_params.temperature", 0.0)
     for name in ("max_generate_length", "stop", "repetition_penalty", "additional_kwargs"):
         config.values.setdefault(f"generator.eval_sampling_params.{name}", config[f"generator.sampling_params.{name}"])
-    if config["backend"] != "gpu" and config["generator.sampling_params.temperature"] != 1:
-        # The trainer divides its logits by the temperature. SkyRL's engines always do, and the local one if asked.
+    if REPLAY not in config.written:
+        config.values[REPLAY] = can_replay(config.__getitem__)
+    if CAPTURE not in config.written:
+        config.values[CAPTURE] = config[REPLAY]
+    config.fill("trainer.algorithm.enable_score_centering", False)  # SkyRL would switch it on beside the replay.
+    if config["backend"] != "gpu" and (config["generator.sampling_params.temperature"] != 1 or config[REPLAY]):
+        # The trainer's logprobs follow these settings. SkyRL's engines always do, and the local one if asked.
         key = f"{ENGINE}.engine_init_kwargs"
         config.values[key] = {"logprobs_mode": PROCESSED_LOGPROBS} | config[key]
 

@@ -9,7 +9,7 @@ import yaml
 from skyrl.train.config.config import build_nested_dataclass
 from skyrl.train.utils.utils import validate_cfg
 
-from skyrl_verifiers.config import gpu, local, method_rules, placement, teacher
+from skyrl_verifiers.config import gpu, local, method_rules, narrowing, placement, teacher
 from skyrl_verifiers.config.derive import PROCESSED_LOGPROBS, derive
 from skyrl_verifiers.config.functions import is_own
 from skyrl_verifiers.config.keys import default_values, nest
@@ -23,8 +23,6 @@ from skyrl_verifiers.secrets import embedded_secrets, named_texts, secrets_among
 from skyrl_verifiers.worker.keys import check_no_keys
 
 LOGGERS = ("console", "tensorboard", "wandb", "mlflow", "swanlab")
-RESHAPING = ("presence_penalty", "frequency_penalty", "logit_bias", "bad_words", "allowed_token_ids")
-AGAINST_SAMPLER = ("rollout_is", "dppo")
 # The others of transformers need arguments that SkyRL's config has no keys for.
 SCHEDULERS = (
     "constant",
@@ -38,8 +36,7 @@ SCHEDULERS = (
 # Keys of SkyRL's that must stay off, and why.
 UNSUPPORTED = {
     "generator.merge_stepwise_output": "Turns are always merged where their tokens allow it",
-    "trainer.algorithm.enable_sample_support_replay": "Rollouts do not record the sampler's support",
-    "trainer.algorithm.enable_score_centering": "Score centering needs the sampler's support, which is not recorded",
+    "trainer.algorithm.enable_score_centering": "The local backend and our own losses do not have score centering",
     "trainer.grafana_annotations.enabled": "Only SkyRL's own entry point writes to Grafana",
 }
 
@@ -142,20 +139,8 @@ def require_comparison(cfg: RunConfig) -> None:
 
 def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
     """Settings that run, but probably do not train what the user thinks."""
-    sampling, algorithm, found = cfg.generator.sampling_params, cfg.trainer.algorithm, []
-    extra = sampling.additional_kwargs or {}
-    repetition = sampling.repetition_penalty != 1 or extra.get("repetition_penalty", 1) != 1
-    reshaped = repetition or any(map(extra.get, RESHAPING))
-    if sampling.top_p < 1 or sampling.top_k > 0 or sampling.min_p > 0 or reshaped:
-        found.append(
-            "With top_p, top_k, min_p, a penalty or a bias, tokens are not drawn from the distribution that is "
-            "trained, which biases the gradient."
-        )
-        if cfg.backend == "gpu" and (cfg.algo.anchor == "rollout" or algorithm.policy_loss_type in AGAINST_SAMPLER):
-            found.append(
-                "vLLM's logprobs are those of the narrowed distribution, and this loss compares the trainer's with "
-                "them. It will scale down or drop the tokens where much was cut off. Leave those settings out."
-            )
+    sampling, algorithm = cfg.generator.sampling_params, cfg.trainer.algorithm
+    found = list(narrowing.warnings_about(cfg))
     if algorithm.temperature != sampling.temperature:
         found.append("trainer.algorithm.temperature differs from the sampling temperature, which biases the gradient.")
     mode = cfg.generator.inference_engine.engine_init_kwargs.get("logprobs_mode", PROCESSED_LOGPROBS)

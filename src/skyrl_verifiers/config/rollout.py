@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from skyrl.train.config import GeneratorConfig
 
 MAY_BE_ZERO = ("max_retries", "max_failed_share")
-UNSUPPORTED_ENGINE_KEYS = ("enable_return_routed_experts", "enable_return_sample_support_set")
 # vLLM ignores a key that it does not know, so a misspelt one would change nothing and say nothing.
 SAMPLING_KEYS = frozenset(
     {
@@ -99,6 +98,5 @@ def check_sampling_keys(params: dict[str, Any]) -> None:
 
 
 def check_engine_features(generator_cfg: "GeneratorConfig") -> None:
-    for key in UNSUPPORTED_ENGINE_KEYS:
-        if getattr(generator_cfg.inference_engine, key):
-            raise UserError(f"generator.inference_engine.{key} is not supported with Verifiers. Set it to false.")
+    if getattr(generator_cfg.inference_engine, key := "enable_return_routed_experts"):
+        raise UserError(f"generator.inference_engine.{key} is not supported with Verifiers. Set it to false.")

@@ -6,9 +6,11 @@ import zlib
 from contextlib import suppress
 
 import aiohttp
+import numpy as np
 from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface, InferenceEngineOutput
 from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import SKYRL_LORA_ADAPTER_NAME
+from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
 from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.utils import build_vllm_cache_salt
 
@@ -55,7 +57,8 @@ class Engine:
         if self._window is None:  # The interface does not tell it, so ask whoever may know.
             self._window = getattr(self.client, "max_model_len", None) or await self._served_window() or 0
         rules = prompt_rules(self.chat, self.cfg, self.options, self._window)
-        return EnginePolicy(self, rules, sampling_settings(self.cfg, evaluating, overrides))
+        with_support = self.cfg.inference_engine.enable_return_sample_support_set and not evaluating
+        return EnginePolicy(self, rules, sampling_settings(self.cfg, evaluating, overrides), with_support)
 
     async def _served_window(self) -> int | None:
         try:
@@ -67,9 +70,9 @@ class Engine:
 
 
 class EnginePolicy(TokenPolicy):
-    def __init__(self, engine: Engine, rules: PromptRules, params: SamplingSettings) -> None:
+    def __init__(self, engine: Engine, rules: PromptRules, params: SamplingSettings, with_support: bool) -> None:
         super().__init__(rules, params)
-        self._engine = engine
+        self._engine, self._with_support = engine, with_support
         self._weight_version = version = getattr(engine.client, "weight_version", None)
         salted = engine.cfg.use_cache_salt and version is not None
         self._cache_salt = build_vllm_cache_salt(version, engine.model_name) if salted else None
@@ -85,6 +88,7 @@ class EnginePolicy(TokenPolicy):
             "sampling_params": params,
             "session_ids": [call.episode],
             "cache_salt": self._cache_salt,
+            "return_sample_support": self._with_support,
         }
         engine, seconds = self._engine, self._engine.options.engine_timeout
         try:
@@ -96,7 +100,8 @@ class EnginePolicy(TokenPolicy):
             if "maximum model length" in str(error) or "maximum context length" in str(error):
                 raise ContextFull from error
             raise PolicyError(f"The engine failed: {describe(error)}") from error
-        return _trainable(output)
+        token_ids, logprobs, reason = _trainable(output)
+        return token_ids, logprobs, reason, _support(output, token_ids) if self._with_support else None
 
     async def finish(self, episode: str) -> None:
         with suppress(Exception):  # It only frees a router's memory. An engine that is down fails the turn itself.
@@ -125,7 +130,14 @@ def sampling_settings(
     return {"logprobs": 0, **given, "min_tokens": 0}
 
 
-def _trainable(output: InferenceEngineOutput) -> Sample:
+def _support(output: InferenceEngineOutput, token_ids: list[int]) -> CompactSampleSupport:
+    (support,) = output.get("rollout_sample_support") or [None]
+    if support is None or len(support) != len(token_ids) or not support.contains(np.array(token_ids)).all():
+        raise PolicyError("The engine did not say which tokens it chose among, or sampled one that is not of them.")
+    return support
+
+
+def _trainable(output: InferenceEngineOutput) -> tuple[list[int], list[float], str]:
     token_ids, reason = output["response_ids"][0], output["stop_reasons"][0]
     if reason not in ("stop", "length"):
         raise PolicyError(f"The engine ended a reply with the reason '{reason}'.")

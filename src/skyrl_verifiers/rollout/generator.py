@@ -70,7 +70,7 @@ class VerifiersGenerator(GeneratorInterface):
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
         episodes = await self.play(input_batch, "Evaluating" if is_evaluation(input_batch) else "Rollouts")
         self._observer(episodes)
-        return self.output(episodes)
+        return self.output(episodes, is_evaluation(input_batch))
 
     async def play(self, input_batch: GeneratorInput, label: str | None) -> list[Episode]:
         requests = _requests(input_batch)
@@ -82,12 +82,15 @@ class VerifiersGenerator(GeneratorInterface):
             self._reporter.warn(f"{failed} of {len(episodes)} episodes failed and are not trained on. {cause}")
         return episodes
 
-    def output(self, episodes: list[Episode]) -> GeneratorOutput:
+    def output(self, episodes: list[Episode], evaluated: bool = False) -> GeneratorOutput:
+        cfg = self.generator_cfg
+        with_support = cfg.inference_engine.enable_return_sample_support_set and not evaluated
         return generator_output(
             episodes,
             filler_id=self._engine.chat.stop_ids[0],
-            step_wise=self.generator_cfg.step_wise_trajectories,
+            step_wise=cfg.step_wise_trajectories,
             mask_truncated=self._switch("apply_overlong_filtering", "mask_truncated_completions"),
+            top_k=cfg.sampling_params.top_k if with_support else None,
         )
 
     def observe(self, observer: Callable[[list[Episode]], None]) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from statistics import mean
 from typing import Any
 
+from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
 from skyrl.train.generators.base import GeneratorOutput, TrajectoryID
 
 from skyrl_verifiers.errors import UserError
@@ -16,24 +17,28 @@ FAILED = "error"
 FORKED = "does not only add to its history, since the environment or the chat template rewrote or forked it"
 
 
-def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool) -> GeneratorOutput:
+def generator_output(
+    episodes: list[Episode], filler_id: int, step_wise: bool, mask_truncated: bool, top_k: int | None = None
+) -> GeneratorOutput:
     """Rows in the order of the episodes. `agents` is ours, and names each row's agent. So are `turn_rewards`, and
     `step_extras`, by which those exceed the row's reward.
 
     SkyRL needs a row for every episode. A failed one gets a masked token and its group's mean reward, which leaves
-    the group's baseline where it was.
+    the group's baseline where it was. With `top_k`, each row has the sampler's support.
     """
     filler = Row([filler_id], [filler_id], [0], [0.0])
     stand_ins = _stand_in_rewards(episodes)
     stride = max(episode.sample for episode in episodes) + 1
     apart = _sources_with_steps_apart(episodes)
     output: dict[str, Any] = defaultdict(list)
+    every_row: list[Row] = []
     for episode in episodes:
         if not step_wise:
             require_one_row(episode)
         failed = Trajectory("", stand_ins[episode.group], [], FAILED, 0, 0, {}, [])
         for index, trajectory in enumerate(episode.trajectories or [failed]):
             rows = trajectory.rows or [filler]
+            every_row += rows
             masked = mask_truncated and trajectory.stop_reason != "stop"
             extra = _steps_sum(trajectory) if episode.data_source in apart or _differs_from_steps(trajectory) else 0.0
             for row, turn_rewards in zip(rows, _turn_rewards(trajectory, extra, len(rows)), strict=True):
@@ -49,11 +54,24 @@ def generator_output(episodes: list[Episode], filler_id: int, step_wise: bool, m
                 output["agents"].append(trajectory.agent)
                 output["turn_rewards"].append(turn_rewards)
                 output["step_extras"].append(extra)
+    if top_k:
+        known = (support for row in every_row for support in row.supports.values())
+        like = next(known, CompactSampleSupport.empty(0, top_k))
+        output["rollout_sample_support"] = [_support_of(row, like) for row in every_row]
     return {
         **output,
         "is_last_step": output["is_last_step"] if step_wise else None,
         "rollout_metrics": rollout_metrics(episodes),
     }
+
+
+def _support_of(row: Row, like: CompactSampleSupport) -> CompactSampleSupport:
+    """A token that was not sampled has an empty one."""
+    blocks, end = [], 0
+    for start, support in row.supports.items():
+        blocks += like.empty_like(start - end), support
+        end = start + len(support)
+    return CompactSampleSupport.concat([*blocks, like.empty_like(len(row.response_ids) - end)])
 
 
 def _steps_sum(trajectory: Trajectory) -> float:

@@ -44,6 +44,8 @@ def _rows_and_ends(turns: Sequence[Turn]) -> tuple[list[Row], list[tuple[int, in
             rows.append(Row(prompt, [], [], []))
         row = rows[number]
         shown = prompt[_length(row) :]
+        if turn.support is not None:
+            row.supports[len(row.response_ids) + len(shown)] = turn.support
         row.response_ids.extend(shown + turn.token_ids)
         row.loss_mask.extend([0] * len(shown) + [1] * len(turn.token_ids))
         row.logprobs.extend([0.0] * len(shown) + turn.logprobs)

@@ -4,6 +4,11 @@ from collections.abc import Iterator
 
 import torch
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+from skyrl.backends.skyrl_train.utils.sample_support import (
+    SAMPLE_SUPPORT_FIELD,
+    PackedSampleSupport,
+    SampleSupportColumn,
+)
 
 from skyrl_verifiers.backends.local.network import Network, TokenValues
 from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, allowance
@@ -38,6 +43,14 @@ def passes(network: Network, micro_batches: list[TrainingInputBatch]) -> Iterato
         yield run, len(tree)
 
 
+def _among(support: PackedSampleSupport, sequence: list[int], wanted: list[int], width: int) -> torch.Tensor:
+    """For each wanted token of one row, those that it was sampled among, and then -1."""
+    sizes = support.row_lengths
+    members = torch.full((len(sizes), width), -1)
+    members[torch.arange(width) < sizes[:, None]] = support.columns[SampleSupportColumn.TOKEN_IDS].long()
+    return members[torch.tensor(wanted, dtype=torch.long) - (len(sequence) - len(sizes))]
+
+
 def score_responses(
     network: Network,
     run: list[TrainingInputBatch],
@@ -57,10 +70,15 @@ def score_responses(
     needed = predictable if batch.get("loss_mask") is None else predictable & (batch["loss_mask"] > 0)
     sequences = unpadded(batch)
     wanted = [(row.nonzero()[:, 0] + len(ids) - width).tolist() for row, ids in zip(needed, sequences, strict=True)]
+    support = batch.get(SAMPLE_SUPPORT_FIELD)
+    widest = 0 if support is None else max(1, int(support.row_lengths.max()))
 
     def scores_of(chosen: torch.Tensor) -> TokenValues:
         rows = chosen.nonzero()[:, 0].tolist()
-        scores = network.score([sequences[row] for row in rows], [wanted[row] for row in rows], temperature, entropy)
+        among = None if support is None else [_among(support[row], sequences[row], wanted[row], widest) for row in rows]
+        scores = network.score(
+            [sequences[row] for row in rows], [wanted[row] for row in rows], temperature, entropy, among
+        )
         places = (needed & chosen[:, None]).to(scores.values.device)
 
         def laid_out(values: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from skyrl.backends.skyrl_train.inference_servers.base import (
     InferenceEngineInterface,
     InferenceEngineOutput,
 )
+from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
 from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.local.decoding import Decoder
@@ -33,6 +34,11 @@ class EngineSettings:
     """The most tokens that a batch's KV cache may come to hold."""
     processed_logprobs: bool
     seed: int
+
+
+def _support(stream: Stream) -> CompactSampleSupport:
+    candidates = torch.stack(stream.support or []).cpu().numpy()
+    return CompactSampleSupport.from_masked_rows(candidates, candidates >= 0)
 
 
 class LocalEngine(InferenceEngineInterface):
@@ -62,6 +68,11 @@ class LocalEngine(InferenceEngineInterface):
         streams = [
             self._stream(prompt, params, str(session)) for prompt, session in zip(prompts, sessions, strict=True)
         ]
+        if with_support := input_batch.get("return_sample_support"):
+            if params.top_k <= 1 or not params.temperature:
+                raise ValueError("the sampler's support needs a top_k above 1, and a temperature above 0")
+            for stream in streams:
+                stream.support = []
         self._queue += streams
         if self._scheduler is None or self._scheduler.done():
             self._scheduler = asyncio.create_task(self._schedule())
@@ -71,6 +82,7 @@ class LocalEngine(InferenceEngineInterface):
             "response_ids": [stream.tokens for stream in streams],
             "stop_reasons": reasons,
             "response_logprobs": None if params.logprobs is None else [stream.logprobs for stream in streams],
+            "rollout_sample_support": list(map(_support, streams)) if with_support else None,
         }
 
     async def finish_session(self, session_id: str) -> None:

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,8 @@ class Targets:
     nodes: torch.Tensor
     index: torch.Tensor
     ids: torch.Tensor
+    among: torch.Tensor | None = None
+    """For each, the ids over which its probability is normalised, and then -1. None is the whole vocabulary."""
 
 
 class Network(torch.nn.Module):
@@ -91,7 +93,12 @@ class Network(torch.nn.Module):
         return list(pack(sequences, self.compute.pack_tokens, self.deepest_tree))
 
     def score(
-        self, sequences: list[list[int]], wanted: list[list[int]], temperature: float, entropy: bool
+        self,
+        sequences: list[list[int]],
+        wanted: list[list[int]],
+        temperature: float,
+        entropy: bool,
+        among: list[torch.Tensor] | None = None,
     ) -> TokenValues:
         """Score the tokens at the `wanted` positions of each sequence, each from the tokens before it."""
         values, entropies, done, device = [], [], 0, self.compute.device
@@ -102,6 +109,8 @@ class Network(torch.nn.Module):
             ids = [sequences[row][position] for row in rows for position in wanted[row]]
             distinct, index = torch.tensor(nodes, dtype=torch.long).unique(return_inverse=True)
             targets = Targets(distinct.to(device), index.to(device), torch.tensor(ids, dtype=torch.long, device=device))
+            if among is not None:
+                targets = replace(targets, among=torch.cat([among[row] for row in rows]).to(device))
             with self.compute.autocast():
                 scores = self._score_tree(tree.model_inputs(device, torch.float32), targets, temperature, entropy)
             values.append(scores.values)
@@ -154,11 +163,21 @@ class LanguageModel(Network):
 
     def _score_tree(self, inputs: dict[str, Any], targets: Targets, temperature: float, entropy: bool) -> TokenValues:
         logits = self.logits(inputs, targets.nodes, use_cache=False)
-        logprobs = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        logits = logits if temperature == 1 else logits / temperature
+        if targets.among is not None:
+            return _within_support(logits, targets, targets.among)
+        logprobs = logits.log_softmax(-1)
         # Entropy is always logged, but needs a gradient only if it is part of the loss.
         with torch.set_grad_enabled(entropy and torch.is_grad_enabled()):
             entropies = -(logprobs.exp() * logprobs).sum(-1)[targets.index] if self.training else None
         return TokenValues(logprobs[targets.index, targets.ids], entropies)
+
+
+def _within_support(logits: torch.Tensor, targets: Targets, among: torch.Tensor) -> TokenValues:
+    members, absent = logits[targets.index[:, None], among.clamp(min=0)], among < 0
+    total = members.masked_fill(absent, -torch.inf).logsumexp(-1)
+    logprobs = (members - total[:, None]).masked_fill(absent, 0)  # So that an absent one adds nothing to the entropy.
+    return TokenValues(logits[targets.index, targets.ids] - total, -(logprobs.exp() * logprobs).sum(-1))
 
 
 class Critic(Network):

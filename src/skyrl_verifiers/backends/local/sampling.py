@@ -18,6 +18,8 @@ class Stream:
     room: int
     rng: torch.Generator
     """Its own, so that a reply does not depend on which others share its batch. Tokens are drawn on its device."""
+    support: list[torch.Tensor] | None = None
+    """If it is asked for: the `top_k` candidates for each token, with -1 for those that were then ruled out."""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: Future[str] = field(default_factory=Future)
@@ -38,6 +40,10 @@ def draw(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool) 
     tokens, reported = [], []
     for row, logit_row, stream in zip(raw, logits, streams, strict=True):
         shaped = _shaped(logit_row, stream)
+        if stream.support is not None:
+            kept, candidates = shaped.topk(min(stream.params.top_k, len(shaped)))  # A tie may have left more.
+            shaped = torch.full_like(shaped, -torch.inf).scatter(0, candidates, kept)
+            stream.support.append(candidates.masked_fill(kept.isneginf(), -1))
         logprobs = row if shaped is logit_row else shaped.log_softmax(-1)
         if stream.params.temperature == 0:
             token, logprobs = logprobs.argmax(0, keepdim=True), row

@@ -13,7 +13,8 @@ VARIABLE = "SKYVF_ENGINE_KEY"
 HEADER = "x-skyvf-key"
 # What comes through the router, which may drop our header.
 OPEN_ROUTES = ("/health", "/metrics", "/v1/models", "/finish_session")
-SAMPLING_ROUTE = "/inference/v1/generate"
+# The second is SkyRL's own, which also gives the sampler's support.
+SAMPLING_ROUTES = ("/inference/v1/generate", "/skyrl/v1/generate")
 # vLLM unpickles or fetches what these fields of a request hold. A prompt of text has none of them.
 MEDIA_FIELDS = ("features", "content_parts", "ec_transfer_params")
 
@@ -36,7 +37,7 @@ class KeyMiddleware:
     async def __call__(self, scope: Event, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] in OPEN_ROUTES or self._has_key(scope):
             return await self._app(scope, receive, send)
-        if scope["path"] == SAMPLING_ROUTE:
+        if scope["path"] in SAMPLING_ROUTES:
             events = [await receive()]
             while events[-1].get("more_body"):
                 events.append(await receive())

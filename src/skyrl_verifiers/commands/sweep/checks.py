@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from skyrl_verifiers.config.functions import own_functions
+from skyrl_verifiers.config.narrowing import require_exact
 from skyrl_verifiers.config.resolve import require_comparison, resolve
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import IN_RUN_FOLDER, Settings, compose_settings
@@ -57,6 +58,7 @@ def checked_runs(request: SweepRequest, defaults: list[str], notes: list[str]) -
             settings = composed([*overrides, inside])
             own_functions(settings.values)
             require_comparison(cfg := resolve(settings))
+            require_exact(cfg, settings.written)
         runs.append(CheckedRun(one, [*filter(None, [request.env_id]), *overrides], settings, cfg))
     return folder, runs
 
