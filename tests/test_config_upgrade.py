@@ -65,7 +65,7 @@ def test_skyrls_own_defaults_can_be_chosen():
     [
         ("local gpu", f"{A}.enable_score_centering=true", "enable_score_centering off"),
         ("local gpu", f"{A}.enable_sample_support_replay=true", "top_k"),
-        ("local gpu", "generator.inference_engine.enable_return_routed_experts=true", "enable_return_routed_experts"),
+        ("gpu", "generator.inference_engine.enable_return_routed_experts=true", "only supported with Megatron"),
         ("local gpu", "trainer.grafana_annotations.enabled=true", "grafana_annotations.enabled off"),
         ("local gpu", f"{A}.opd.kl_coef=2", "do nothing without a teacher"),
         ("local gpu", f"{LORA}.rank=8 {LORA}.init_adapter_path=mine", "init_adapter_path"),

@@ -5,10 +5,13 @@ from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from numpy import ndarray
     from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
 
     type Support = CompactSampleSupport
     """For each token of a reply, those that the sampler chose it among."""
+    type Routes = ndarray
+    """For each token and each layer of a mixture of experts, the experts that it went to."""
 
 Message = dict[str, Any]
 """A chat message, as in OpenAI's chat completions."""
@@ -61,6 +64,8 @@ class Turn:
     logprobs: list[float]
     finish_reason: str
     support: "Support | None" = None
+    routes: "Routes | None" = None
+    """Of the tokens that the engine computed for this turn. They end before the reply's last, which it never reads."""
 
     def __post_init__(self) -> None:
         if len(self.token_ids) != len(self.logprobs):
@@ -74,6 +79,7 @@ class Turn:
         logprobs: list[float],
         reason: str,
         support: "Support | None" = None,
+        routes: "Routes | None" = None,
         *,
         after: "Turn | None" = None,
     ) -> "Turn":
@@ -81,7 +87,7 @@ class Turn:
         known = after.prompt_ids + after.token_ids if after else []
         if prompt_ids[: len(known)] != known:
             after, known = None, []
-        return cls(after, Prompt(prompt_ids[len(known) :]), token_ids, logprobs, reason, support)
+        return cls(after, Prompt(prompt_ids[len(known) :]), token_ids, logprobs, reason, support, routes)
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -105,6 +111,8 @@ class Row:
     logprobs: list[float]
     supports: dict[int, "Support"] = field(default_factory=dict)
     """Of each turn, by the place in the response at which it begins."""
+    routes: list["Routes"] = field(default_factory=list)
+    """Laid end to end, they are those of all its tokens but the last."""
 
 
 @dataclass(frozen=True)

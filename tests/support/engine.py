@@ -5,7 +5,10 @@ from collections import Counter
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+import numpy as np
+import orjson
 from aiohttp import web
+from skyrl.backends.skyrl_train.inference_servers.generate_wire import pack_routed_experts
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import RemoteInferenceClient
 
 
@@ -50,6 +53,7 @@ class ScriptedEngine:
     async def client(self, **options):
         app = web.Application(client_max_size=1 << 26)
         app.router.add_post("/inference/v1/generate", self._generate)
+        app.router.add_post("/skyrl/v1/generate", self._generate)
         app.router.add_post("/finish_session", self._finish)
         app.router.add_get("/v1/models", self._models)
         runner = web.AppRunner(app, handler_cancellation=True)
@@ -98,6 +102,10 @@ class ScriptedEngine:
             "finish_reason": reply.reason if ids == reply.ids else "length",
             "logprobs": {"content": [{"logprob": value} for value in logprobs]},
         }
+        if request.path.startswith("/skyrl"):  # A token's experts say where it stands, and which call computed it.
+            places = range(body["sampling_params"].get("routed_experts_prompt_start", 0), len(prompt) + len(ids) - 1)
+            choice["routed_experts"] = pack_routed_experts(np.array([[[place, len(self.calls)]] for place in places]))
+            return web.json_response(body=orjson.dumps({"choices": [choice]}))  # SkyRL scans for this very layout.
         return web.json_response({"choices": [choice]})
 
 

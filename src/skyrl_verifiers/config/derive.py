@@ -27,6 +27,7 @@ MEGATRON_SCHEDULER = "constant_with_warmup"
 MAX_LORA_RANK = "trainer.policy.model.lora.max_lora_rank"
 VLLM_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 CHECKPOINTS = "trainer.ckpt_path"
+ROUTES = f"{ENGINE}.enable_return_routed_experts"
 
 
 class Derivation:
@@ -112,6 +113,8 @@ def _gpus(config: Derivation) -> None:
         config.follow("trainer.placement.colocate_all", False)
     if config["trainer.strategy"] == "megatron":
         config.follow("trainer.policy.optimizer_config.scheduler", MEGATRON_SCHEDULER)
+    if config["trainer.policy.megatron_config.moe_enable_routing_replay"] and ROUTES not in config.written:
+        config.values[ROUTES] = True
     if has_flash_attn_stand_in():
         config.follow("trainer.flash_attn", False)
     if not config["trainer.flash_attn"] and config["trainer.strategy"] != "megatron":

@@ -20,6 +20,8 @@ FIXED = {
     "trainer.log_mfu": False,
     "trainer.step_timeout_s": None,
     "trainer.weight_sync_timeout_s": None,
+    # Only Megatron replays them.
+    "generator.inference_engine.enable_return_routed_experts": False,
 }
 UNUSED = (
     *("trainer.placement.", "generator.inference_engine.", "fsdp_config.", "megatron_config.", "trainer.strategy"),

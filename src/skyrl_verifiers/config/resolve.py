@@ -15,7 +15,6 @@ from skyrl_verifiers.config.functions import is_own
 from skyrl_verifiers.config.keys import default_values, nest
 from skyrl_verifiers.config.methods import NONE
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
-from skyrl_verifiers.config.rollout import check_engine_features
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import MICRO_ROWS, SPELT_OUT, Settings
 from skyrl_verifiers.errors import UserError, require_choice, require_positive
@@ -159,7 +158,6 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
 
 def _check_own_rules(cfg: RunConfig) -> None:
     algorithm = cfg.trainer.algorithm
-    check_engine_features(cfg.generator)
     if cfg.backend == "gpu" and cfg.judge.is_local and cfg.judge.device == "auto":
         raise UserError(
             "judge.model would be loaded on a GPU that training needs. Serve it with vLLM and set judge.base_url, or "

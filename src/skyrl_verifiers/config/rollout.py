@@ -1,12 +1,9 @@
 """The `rollout.*` keys, which SkyRL's `GeneratorConfig` has no place for, and what rollouts refuse of that config."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from skyrl_verifiers.errors import UserError, did_you_mean, require_choice, require_positive
-
-if TYPE_CHECKING:
-    from skyrl.train.config import GeneratorConfig
 
 MAY_BE_ZERO = ("max_retries", "max_failed_share")
 # vLLM ignores a key that it does not know, so a misspelt one would change nothing and say nothing.
@@ -95,8 +92,3 @@ def check_sampling_keys(params: dict[str, Any]) -> None:
             f"'{key}' is not a sampling setting.{did_you_mean(key, SAMPLING_KEYS)} Take it out of "
             "generator.sampling_params.additional_kwargs."
         )
-
-
-def check_engine_features(generator_cfg: "GeneratorConfig") -> None:
-    if getattr(generator_cfg.inference_engine, key := "enable_return_routed_experts"):
-        raise UserError(f"generator.inference_engine.{key} is not supported with Verifiers. Set it to false.")

@@ -57,8 +57,7 @@ class Engine:
         if self._window is None:  # The interface does not tell it, so ask whoever may know.
             self._window = getattr(self.client, "max_model_len", None) or await self._served_window() or 0
         rules = prompt_rules(self.chat, self.cfg, self.options, self._window)
-        with_support = self.cfg.inference_engine.enable_return_sample_support_set and not evaluating
-        return EnginePolicy(self, rules, sampling_settings(self.cfg, evaluating, overrides), with_support)
+        return EnginePolicy(self, rules, sampling_settings(self.cfg, evaluating, overrides), evaluating)
 
     async def _served_window(self) -> int | None:
         try:
@@ -70,9 +69,11 @@ class Engine:
 
 
 class EnginePolicy(TokenPolicy):
-    def __init__(self, engine: Engine, rules: PromptRules, params: SamplingSettings, with_support: bool) -> None:
+    def __init__(self, engine: Engine, rules: PromptRules, params: SamplingSettings, evaluating: bool) -> None:
         super().__init__(rules, params)
-        self._engine, self._with_support = engine, with_support
+        self._engine, features = engine, engine.cfg.inference_engine
+        self._with_support = features.enable_return_sample_support_set and not evaluating
+        self._with_routes = features.enable_return_routed_experts and not evaluating
         self._weight_version = version = getattr(engine.client, "weight_version", None)
         salted = engine.cfg.use_cache_salt and version is not None
         self._cache_salt = build_vllm_cache_salt(version, engine.model_name) if salted else None
@@ -90,6 +91,8 @@ class EnginePolicy(TokenPolicy):
             "cache_salt": self._cache_salt,
             "return_sample_support": self._with_support,
         }
+        if self._with_routes:
+            request["routed_experts_prompt_starts"] = [start := _routes_known(call, prompt.token_ids)]
         engine, seconds = self._engine, self._engine.options.engine_timeout
         try:
             async with asyncio.timeout(seconds):
@@ -101,7 +104,9 @@ class EnginePolicy(TokenPolicy):
                 raise ContextFull from error
             raise PolicyError(f"The engine failed: {describe(error)}") from error
         token_ids, logprobs, reason = _trainable(output)
-        return token_ids, logprobs, reason, _support(output, token_ids) if self._with_support else None
+        support = _support(output, token_ids) if self._with_support else None
+        routes = _routes(output, len(prompt.token_ids) + len(token_ids) - 1 - start) if self._with_routes else None
+        return token_ids, logprobs, reason, support, routes
 
     async def finish(self, episode: str) -> None:
         with suppress(Exception):  # It only frees a router's memory. An engine that is down fails the turn itself.
@@ -128,6 +133,20 @@ def sampling_settings(
     check_sampling_keys(given)
     # SkyRL's min_tokens=1 bars EOS from coming first, which the trainer's logprobs know nothing of.
     return {"logprobs": 0, **given, "min_tokens": 0}
+
+
+def _routes_known(call: ModelCall, prompt_ids: list[int]) -> int:
+    """How many of the prompt's tokens have their routes in the turns that it goes on from."""
+    turn = call.previous.turn if call.previous else None
+    known = turn.prompt_ids + turn.token_ids if turn else []
+    return len(known) - 1 if known and prompt_ids[: len(known)] == known else 0
+
+
+def _routes(output: InferenceEngineOutput, tokens: int) -> np.ndarray:
+    (routes,) = output.get("rollout_expert_indices") or [None]
+    if routes is None or len(routes) != tokens:
+        raise PolicyError(f"The engine did not give the routed experts of {tokens} tokens.")
+    return routes
 
 
 def _support(output: InferenceEngineOutput, token_ids: list[int]) -> CompactSampleSupport:

@@ -11,7 +11,7 @@ from skyrl.train.generators.utils import get_custom_chat_template
 from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.config.judge import JudgeOptions
-from skyrl_verifiers.config.rollout import RolloutOptions, check_engine_features
+from skyrl_verifiers.config.rollout import RolloutOptions
 from skyrl_verifiers.data.original import OriginalRows, is_original
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
@@ -57,7 +57,6 @@ class VerifiersGenerator(GeneratorInterface):
         worker_log: IO[str] | None = None,
         placement: WorkerPlacement | None = None,
     ) -> None:
-        check_engine_features(generator_cfg)
         self.generator_cfg, self.tokenizer = generator_cfg, tokenizer
         options = options or RolloutOptions()
         chat = configured_format(tokenizer, generator_cfg, options)

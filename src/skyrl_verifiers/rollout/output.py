@@ -5,6 +5,7 @@ from collections import defaultdict
 from statistics import mean
 from typing import Any
 
+import numpy as np
 from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
 from skyrl.train.generators.base import GeneratorOutput, TrajectoryID
 
@@ -14,6 +15,7 @@ from skyrl_verifiers.types import Episode, Row, Trajectory, TurnReward
 
 FAILED = "error"
 """The stop reason of a failed episode's row."""
+ROUTES = "rollout_expert_indices"
 FORKED = "does not only add to its history, since the environment or the chat template rewrote or forked it"
 
 
@@ -54,6 +56,9 @@ def generator_output(
                 output["agents"].append(trajectory.agent)
                 output["turn_rewards"].append(turn_rewards)
                 output["step_extras"].append(extra)
+    if some := next((row.routes for row in every_row if row.routes), None):
+        # A row that is not trained needs routes too, and any will do.
+        output[ROUTES] = [np.concatenate(row.routes or [some[0][:1]]) for row in every_row]
     if top_k:
         known = (support for row in every_row for support in row.supports.values())
         like = next(known, CompactSampleSupport.empty(0, top_k))
@@ -65,9 +70,16 @@ def generator_output(
     }
 
 
+def lend_routes(outputs: list[GeneratorOutput]) -> None:
+    """SkyRL joins outputs only if all have routes or none has, and one whose episodes all failed has none."""
+    if some := next((output[ROUTES] for output in outputs if output.get(ROUTES)), None):
+        for output in outputs:
+            output[ROUTES] = output.get(ROUTES) or [some[0][:1]] * len(output["response_ids"])
+
+
 def _support_of(row: Row, like: CompactSampleSupport) -> CompactSampleSupport:
     """A token that was not sampled has an empty one."""
-    blocks, end = [], 0
+    blocks, end = list[CompactSampleSupport](), 0
     for start, support in row.supports.items():
         blocks += like.empty_like(start - end), support
         end = start + len(support)

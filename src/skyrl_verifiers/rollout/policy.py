@@ -12,8 +12,8 @@ from skyrl_verifiers.types import Message, Prompt, Turn
 
 SamplingSettings = dict[str, Any]
 """Under vLLM's names, such as `temperature` and `max_tokens`."""
-Sample = tuple[list[int], list[float], str] | tuple[list[int], list[float], str, Any]
-"""The sampled ids, their logprobs, "stop" or "length", and the sampler's support if that was asked for."""
+Sample = tuple[list[int], list[float], str] | tuple[list[int], list[float], str, Any, Any]
+"""The sampled ids, their logprobs, "stop" or "length", and from an engine its support and its routes, or None."""
 
 
 class PolicyError(Exception):

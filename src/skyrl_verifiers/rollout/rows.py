@@ -2,8 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from skyrl_verifiers.types import Row, Turn, TurnReward
+
+if TYPE_CHECKING:
+    from skyrl_verifiers.types import Routes
 
 
 def turns_to_rows(turns: Sequence[Turn]) -> list[Row]:
@@ -44,6 +48,8 @@ def _rows_and_ends(turns: Sequence[Turn]) -> tuple[list[Row], list[tuple[int, in
             rows.append(Row(prompt, [], [], []))
         row = rows[number]
         shown = prompt[_length(row) :]
+        if turn.routes is not None:
+            row.routes.extend(_routes_from(sum(map(len, row.routes)), turn, len(prompt)))
         if turn.support is not None:
             row.supports[len(row.response_ids) + len(shown)] = turn.support
         row.response_ids.extend(shown + turn.token_ids)
@@ -51,6 +57,19 @@ def _rows_and_ends(turns: Sequence[Turn]) -> tuple[list[Row], list[tuple[int, in
         row.logprobs.extend([0.0] * len(shown) + turn.logprobs)
         ends.append((number, len(row.response_ids) - 1))
     return rows, ends
+
+
+def _routes_from(start: int, last: Turn, prompt_length: int) -> list["Routes"]:
+    """From that token on. A row that forks from another begins with the routes of the turns that they share."""
+    blocks: list[Routes] = []
+    turn: Turn | None = last
+    end = prompt_length + len(last.token_ids) - 1
+    while end > start:
+        assert turn is not None and turn.routes is not None
+        begin = end - len(turn.routes)
+        blocks.insert(0, turn.routes[max(start - begin, 0) :])
+        turn, end = turn.parent, begin
+    return blocks
 
 
 def _length(row: Row) -> int:

@@ -11,6 +11,7 @@ from skyrl_verifiers.data.order import TaskLoader
 from skyrl_verifiers.data.tasks import Item
 from skyrl_verifiers.errors import RunError
 from skyrl_verifiers.rollout.generator import VerifiersGenerator, is_evaluation
+from skyrl_verifiers.rollout.output import lend_routes
 from skyrl_verifiers.trainer.teacher import Teacher
 from skyrl_verifiers.trainer.trainer import VerifiersTrainer
 from skyrl_verifiers.types import Episode
@@ -80,6 +81,7 @@ class AsynchronousTrainer(VerifiersTrainer, FullyAsyncRayPPOTrainer):
         self, kept: list[GeneratedOutputGroup], dropped: list[GeneratedOutputGroup]
     ) -> TrainingInputBatch:
         self._step_episodes = [episode for group in kept + dropped for episode in self.generator.played.pop(group.uid)]
+        lend_routes([group.generator_output for group in kept + dropped])
         return super().convert_generation_group_mini_batch_to_training_input(kept, dropped)
 
     def resumes_with_a_new_reference(self) -> bool:

@@ -66,7 +66,7 @@ def _supervised(cfg: RunConfig, lesson: Lesson) -> RunConfig:
     trainer.placement.colocate_all = trainer.placement.colocate_policy_ref = False
     trainer.algorithm.policy_loss_type = LOSS
     trainer.algorithm.temperature = 1.0  # The workers divide their logits by it.
-    trainer.algorithm.enable_sample_support_replay = False
+    trainer.algorithm.enable_sample_support_replay = trainer.policy.megatron_config.moe_enable_routing_replay = False
     trainer.algorithm.use_entropy_loss = trainer.algorithm.use_kl_loss = False
     trainer.policy.optimizer_config = replace(
         trainer.policy.optimizer_config,

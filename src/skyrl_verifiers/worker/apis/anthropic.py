@@ -37,7 +37,8 @@ def events(whole: Body) -> str:
     found: list[Body] = [{"type": "message_start", "message": whole | {"content": [], "stop_reason": None}}]
     for index, block in enumerate(whole["content"]):
         if block["type"] == "tool_use":
-            empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
+            empty: Body = {"input": {}}
+            deltas = [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
         else:
             texts = {name: text for name, text in block.items() if name != "type"}
             empty = dict.fromkeys(texts, "")

@@ -74,8 +74,8 @@ def _call(call: Body, tools: dict[str, Body]) -> Body:
 
 def events(whole: Body) -> str:
     """Each item comes in one piece."""
-    begun = whole | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-    found = [("created", {"response": begun})]
+    begun: Body = whole | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    found: list[tuple[str, Body]] = [("created", {"response": begun})]
     for index, item in enumerate(whole["output"]):
         found += [(kind, {"output_index": index, **event}) for kind, event in _item_events(item)]
     found.append((whole["status"], {"response": whole}))
