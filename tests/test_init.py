@@ -62,7 +62,8 @@ def test_a_new_environment_builds_installs_and_passes_its_check(skyvf, home, tok
     sizes = [f"trainer.policy.model.path={model}", "generator.sampling_params.max_generate_length=32"]
 
     def rate(request):
-        return said("9" if request["messages"][0]["content"].endswith("Reply: 6") else "0")
+        _, complaint, reply = request["messages"][0]["content"].split("\n\n", 2)
+        return said("9" if reply.startswith(f"Reply: {'68'[len(complaint) % 2]}") else "0")
 
     with chat_server(rate) as (url, _):
         small = ["env.args.below=5", "trainer.train_batch_size=2"] if template == "tools" else []

@@ -15,7 +15,7 @@ TEMPLATES = Path(__file__).with_name("templates")
 DESCRIPTIONS = {
     "single-turn": "Add two numbers.",
     "tools": "Multiply two numbers, with a calculator at hand.",
-    "judge": "Answer a complaint politely, as a judge sees it.",
+    "judge": "Deal with a complaint, as a judge sees it.",
 }
 # What `check` and `train` need besides the folder.
 OVERRIDES = {"tools": " rollout.max_turns=3", "judge": " judge.base_url=http://localhost:8000/v1"}
