@@ -226,7 +226,7 @@ def test_100_000_episodes_and_thousands_of_steps_fit_alone_and_beside_others(rep
         len(shown["episodes"]) + sum(part["count"] for part in lost["episodes"]) + 1000 * lost["steps"]["train"]
         == 102_000
     )
-    assert "of the 1,000 pairs are here, those that changed most first" in shown["sampling"]["pairs"]
+    assert (len(shown["pairs"]), shown["sampling"]["pairs"]) == (1000, "")
     assert "mean of up to 8 logged values" in shown["sampling"]["curves"]
     assert shown["answers"][0]["reward"]["tasks"] == 1000
     assert {episode["stop"] for episode in shown["episodes"]} == {"stop", "length", "error"}
@@ -239,6 +239,7 @@ def test_100_000_episodes_and_thousands_of_steps_fit_alone_and_beside_others(rep
     for shown in report(folder, *copies)["runs"]:
         assert shown["episodes"]
         assert shown["pairs"]
+        assert "of the 1,000 pairs are here, those that changed most first" in shown["sampling"]["pairs"]
         assert "reward/avg_raw_reward" in shown["curves"]
 
 
