@@ -111,6 +111,7 @@ def test_a_checkpoint_with_parted_weights_resumes_as_the_model_that_was_sampled(
         assert not torch.equal(model.lm_head.weight, model.get_input_embeddings().weight), "SkyRL has mended this"
         model.lm_head.weight = model.get_input_embeddings().weight
         model.save_pretrained(folder / "sampled")
+        torch.testing.assert_close(reported(folder, "from export"), reported(folder, "from untied"), atol=1e-6, rtol=0)
         torch.testing.assert_close(
             reported(folder, "from untied"), plain_logprobs(folder / "sampled"), atol=1e-4, rtol=0
         )

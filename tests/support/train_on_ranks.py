@@ -1,5 +1,6 @@
 """`python -m support.train_on_ranks RANK FOLDER`: one of two FSDP ranks, with no Ray. It trains each case in FOLDER."""
 
+import copy
 import pickle
 import sys
 from pathlib import Path
@@ -42,7 +43,11 @@ def resume_untied(case, cfg, rank, rows):
     step(earlier := started(cpu_ranks.Policy, cfg, rank, num_training_steps=3))
     earlier.save_checkpoint(str(case / "untied"))
     earlier.save_hf_model(str(case / "untied export"), None)
-    results = {}
+    cfg_from_export = copy.deepcopy(cfg)
+    cfg_from_export.policy.model.path = str(case / "untied export")
+    results = (
+        {} if cfg.policy.model.lora.rank else {"from export": logprobs(started(Policy, cfg_from_export, rank), rows)}
+    )
     for checkpoint, following in (("untied", "tied"), ("tied", "last")):
         (policy := started(Policy, cfg, rank, num_training_steps=3)).load_checkpoint(str(case / checkpoint))
         results[f"from {checkpoint}"] = logprobs(policy, rows)

@@ -10,6 +10,7 @@ from skyrl.train.config import PolicyConfig
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from skyrl_verifiers.backends.adapters import merged
+from skyrl_verifiers.backends.ray.tied_weights import as_vllm_holds
 from skyrl_verifiers.config.architecture import has_vision
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import RunError
@@ -44,7 +45,7 @@ def save_merged(policy: PolicyConfig, adapter: Path, folder: Path, trust: bool =
     )
     # In float32, since a small update would vanish when it is added to bfloat16 weights.
     base = kind.from_pretrained(policy.model.path, config=config, dtype="float32", trust_remote_code=trust)
-    adapted: Any = get_peft_model(base, PeftConfig.from_pretrained(str(adapter)))
+    adapted: Any = get_peft_model(as_vllm_holds(base), PeftConfig.from_pretrained(str(adapter)))
     weights = load_file(adapter / "adapter_model.safetensors")
     # PEFT itself only warns, and the merged model is then the untrained one.
     if unmatched := sorted(weights.keys() ^ get_peft_model_state_dict(adapted).keys()):

@@ -1,11 +1,10 @@
 """SkyRL's FSDP workers, with their defects mended. Every rank imports this module, so it leaves the trainer out."""
 
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import ray
-from skyrl.backends.skyrl_train.distributed.fsdp_strategy import FSDPStrategy
 from skyrl.backends.skyrl_train.utils.io import io
 from skyrl.backends.skyrl_train.workers import worker
 from skyrl.train.config import TrainerConfig
@@ -26,7 +25,7 @@ class PatchedWorker:
         # On every rank but the first, the critic imports this from where transformers no longer has it.
         vars(modeling_utils).setdefault("no_init_weights", initialization.no_init_weights)
         worker.get_microbatch_iterator = partial(MicroBatches, packed=self.cfg.remove_microbatch_padding)
-        FSDPStrategy._save_lora_adapters = _save_adapter
+        _let_adapters_reach_buckets()
         if PreTrainedConfig.get_config_dict(model_path)[0].get("model_type") == "gpt_oss":
             _keep_gpt_oss_attention()
         with keeping_ties():
@@ -42,12 +41,18 @@ class PatchedReference(PatchedWorker):
         score_at(self.model, self.cfg.algorithm.temperature)
 
 
-def _save_adapter(
-    strategy: FSDPStrategy, model: Module, folder: str, save: Any = FSDPStrategy._save_lora_adapters
-) -> None:
+@cache
+def _let_adapters_reach_buckets() -> None:
     """SkyRL hands a bucket's URL to safetensors, which takes only a path. Only the first rank writes."""
-    with io.local_work_dir(folder) if strategy.is_rank_0() else nullcontext(folder) as local:
-        save(strategy, model, local)
+    from skyrl.backends.skyrl_train.distributed.fsdp_strategy import FSDPStrategy  # It needs flash-attn.
+
+    save = FSDPStrategy._save_lora_adapters
+
+    def through_a_folder(strategy: FSDPStrategy, model: Module, folder: str) -> None:
+        with io.local_work_dir(folder) if strategy.is_rank_0() else nullcontext(folder) as local:
+            save(strategy, model, local)
+
+    FSDPStrategy._save_lora_adapters = through_a_folder
 
 
 def _keep_gpt_oss_attention() -> None:

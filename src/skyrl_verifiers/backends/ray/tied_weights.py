@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
-from skyrl.backends.skyrl_train.distributed import fsdp_strategy
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,16 +19,25 @@ Ties = dict[str, str]
 @contextmanager
 def keeping_ties() -> Iterator[None]:
     """For models that are sharded in this block."""
+    from skyrl.backends.skyrl_train.distributed import fsdp_strategy  # It needs flash-attn.
+
     strategy, apply_fsdp2 = fsdp_strategy.FSDPStrategy, fsdp_strategy.apply_fsdp2
     shard = strategy._fsdp_init_model
 
     def shard_tied(self: Any, model: Any, is_train: bool = True, is_wrapped: bool = False) -> nn.Module:
-        ties = _ties_of(model.model if is_wrapped else model)
+        ties = _ties_of(as_vllm_holds(model.model if is_wrapped else model))
         with patch.object(fsdp_strategy, "apply_fsdp2", lambda module, *more: apply_fsdp2(_tie(module, ties), *more)):
             return _tie(shard(self, model, is_train, is_wrapped), ties)  # Loading the weights parts them again.
 
     with patch.object(strategy, "_fsdp_init_model", shard_tied):
         yield
+
+
+def as_vllm_holds(model: Any) -> Any:
+    """An earlier release exported both weights, and transformers then leaves them apart whatever the config says."""
+    if getattr(model.config, "tie_word_embeddings", False) and not _ties_of(model):
+        model.tie_weights()
+    return model
 
 
 def read_untied_checkpoints(model: nn.Module, optimizer: Optimizer) -> None:
