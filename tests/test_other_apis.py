@@ -140,6 +140,14 @@ async def test_verifiers_reads_each_calls_number_from_the_gateway_and_from_a_tri
     assert "<answer>" in scripted.message.content
 
 
+@pytest.mark.parametrize(("route", "body"), [("messages", {"messages": [HELLO]}), ("responses", {"input": "Hello"})])
+async def test_an_agents_sampling_settings_mean_what_they_do_in_a_chat(playing, route, body):
+    async with playing("<think>\n\n</think>\n\nOne. Two.") as line:
+        _, reply = await line.post(route, json=body | {"model": line.session.id, "min_p": 0, "seed": 1, "stop": "."})
+    assert "One" in json.dumps(reply) and "Two" not in json.dumps(reply)
+    assert ["set a seed" in one for one in line.warnings] == [True]
+
+
 async def test_tools_in_a_namespace_or_of_free_text_come_back_as_they_were_offered(playing):
     tools = [
         {"type": "namespace", "name": "mcp__sums__", "description": "", "tools": [{"type": "function", **ADD}]},

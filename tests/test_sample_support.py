@@ -37,6 +37,8 @@ def test_a_row_has_each_turns_support_and_none_for_what_was_not_sampled():
     [
         ([f"{S}.top_p=0.9"], "top_p only beside a top_k"),
         ([f"{S}.min_p=0.1"], "min_p only beside a top_k"),
+        ([f"{S}.top_k=20", "trainer.teacher.model=big"], "A teacher scores the whole vocabulary"),
+        ([f"{S}.top_k=20", "generator.use_conversation_multi_turn=false"], "use_conversation_multi_turn=true"),
         ([f"{S}.top_k=1"], "nothing can be learned"),
         ([f"{S}.top_k=20", f"{S}.repetition_penalty=1.1"], "repetition_penalty"),
         ([f"{S}.additional_kwargs.presence_penalty=1"], "presence_penalty"),
@@ -49,7 +51,7 @@ def test_what_the_trainer_cannot_follow_is_refused_unless_the_bias_is_asked_for(
     assert "biases the gradient" in skyvf(*train, f"{REPLAY}=false").stderr
 
 
-@pytest.mark.parametrize("more", [[], ["trainer.algorithm.policy_loss_type=rollout_is"], ["trainer.teacher.model=big"]])
+@pytest.mark.parametrize("more", [[], ["trainer.algorithm.policy_loss_type=rollout_is"]])
 def test_a_saved_config_switches_the_replay_on_and_off_with_top_k(skyvf, home, more):
     (home / "first.yaml").write_text(skyvf("train", "reverse-words", "backend=gpu", "--dry-run", *more).stdout)
     for file, top_k, expected in (("first.yaml", 20, True), ("next.yaml", -1, False)):
@@ -58,6 +60,11 @@ def test_a_saved_config_switches_the_replay_on_and_off_with_top_k(skyvf, home, m
         algorithm = yaml.safe_load(result.stdout)["trainer"]["algorithm"]
         assert (algorithm["enable_sample_support_replay"], algorithm["enable_score_centering"]) == (expected, False)
         (home / "next.yaml").write_text(result.stdout)
+
+
+def test_check_fails_what_train_would_refuse(skyvf, home):
+    result = skyvf("check", "reverse-words", f"{S}.top_p=0.9")
+    assert (result.returncode, "error (refused)" in result.stdout) == (1, True)
 
 
 def recipe(model, folder):

@@ -113,8 +113,8 @@ def _gpus(config: Derivation) -> None:
         config.follow("trainer.placement.colocate_all", False)
     if config["trainer.strategy"] == "megatron":
         config.follow("trainer.policy.optimizer_config.scheduler", MEGATRON_SCHEDULER)
-    if config["trainer.policy.megatron_config.moe_enable_routing_replay"] and ROUTES not in config.written:
-        config.values[ROUTES] = True
+    if ROUTES not in config.written:
+        config.values[ROUTES] = config["trainer.policy.megatron_config.moe_enable_routing_replay"]
     if has_flash_attn_stand_in():
         config.follow("trainer.flash_attn", False)
     if not config["trainer.flash_attn"] and config["trainer.strategy"] != "megatron":

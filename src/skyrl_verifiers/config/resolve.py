@@ -144,10 +144,12 @@ def warnings_about(cfg: RunConfig, chosen: frozenset[str]) -> list[str]:
         found.append("trainer.algorithm.temperature differs from the sampling temperature, which biases the gradient.")
     mode = cfg.generator.inference_engine.engine_init_kwargs.get("logprobs_mode", PROCESSED_LOGPROBS)
     elsewhere = cfg.backend == "gpu" and not placement.has_own_engines(placement.reading(cfg))
-    if sampling.temperature != 1 and (elsewhere or mode != PROCESSED_LOGPROBS):
+    if (sampling.temperature != 1 or algorithm.enable_sample_support_replay) and (
+        elsewhere or mode != PROCESSED_LOGPROBS
+    ):
         found.append(
-            "Unless the engines run with logprobs_mode=processed_logprobs, their logprobs ignore the temperature, "
-            "which biases every ratio against them."
+            "Unless the engines run with logprobs_mode=processed_logprobs, their logprobs ignore the temperature "
+            "and top_k, which biases every ratio against them."
         )
     if cfg.trainer.max_tokens_per_microbatch > 0 and len(chosen) < SPELT_OUT and MICRO_ROWS & chosen:
         found.append("Micro-batches are sized by trainer.max_tokens_per_microbatch. To count rows, set that to -1.")

@@ -29,6 +29,7 @@ from skyrl_verifiers.commands.evaluate.models import refuse_initial_adapter
 from skyrl_verifiers.commands.inputs.models import format_of
 from skyrl_verifiers.commands.new_run import new_run_inputs
 from skyrl_verifiers.commands.warm_start.stage import asks_for_warm_start
+from skyrl_verifiers.config.narrowing import require_exact
 from skyrl_verifiers.config.resolve import resolve, warnings_about
 from skyrl_verifiers.config.sampling import check_sampling
 from skyrl_verifiers.config.settings import Settings
@@ -135,6 +136,7 @@ def _check(settings: Settings, groups: int, reporter: Reporter) -> CheckResult:
     bare = CheckResult(warnings, cfg.trainer.policy.model.path, cfg.backend, cfg.warm_start.steps)
     with tempfile.TemporaryDirectory(prefix="skyvf-check-") as folder, Path(folder, "log").open("a") as log:
         try:
+            require_exact(cfg, settings.written)
             inputs = new_run_inputs(settings, RunFolder(Path(folder)), reporter)
             splits = splits_of(inputs)
             bare = replace(bare, splits=splits, findings=[*split_findings(splits), *warnings])
@@ -161,6 +163,7 @@ async def _rehearse(inputs: RunInputs, groups: int, reporter: Reporter, log: IO[
     with reporter.progress("Loading the model"):
         client = load_engine(inputs.cfg, inputs.tokenizer, load_policy(inputs.cfg))
     cfg, data = inputs.cfg, inputs.data
+    cfg.generator.inference_engine.enable_return_routed_experts = False  # Only vLLM reports them.
     engine = Engine(client, client.model_name, format_of(inputs.tokenizer, cfg), cfg.generator, cfg.rollout)
     async with Runner(cfg.rollout, reporter, log, judge=cfg.judge) as runner:
         with ExitStack() as workers:

@@ -9,6 +9,7 @@ from skyrl_verifiers.rollout.apis.translated import (
     WEB_TOOL,
     Body,
     Translated,
+    as_they_are,
     function,
     given_fields,
     objects,
@@ -16,7 +17,7 @@ from skyrl_verifiers.rollout.apis.translated import (
 )
 from skyrl_verifiers.rollout.fields import FORCED, NOT_OFFERED, refuse, shown
 
-ALIKE = ("model", "max_tokens", "temperature", "top_p", "top_k")
+ALIKE = ("model", "max_tokens")
 WITHOUT_EFFECT = ("stream", "metadata", "service_tier", "cache_control", "inference_geo", "speed")
 OWN = (
     "system",
@@ -35,11 +36,11 @@ EDITS = "The environment's model calls ask the server to edit their history. The
 
 def from_messages(body: Body) -> Translated:
     given = given_fields(body, (*ALIKE, *WITHOUT_EFFECT, *OWN))
-    call = Translated({name: given[name] for name in ALIKE if name in given})
+    call = as_they_are(given, ALIKE)
     system = [block for block in _blocks(given.get("system", [])) if not str(block.get("text")).startswith(BILLING)]
     messages = [{"role": "system", "content": system}] if system else []
     messages += [one for message in objects(given.get("messages"), "messages") for one in _messages(message)]
-    call.chat |= {"messages": messages, "stop": given.get("stop_sequences")}
+    call.chat |= {"messages": messages, "stop": given.get("stop_sequences", given.get("stop"))}
     call.chat |= {"tools": list(_tools(given.get("tools", []), call)), **_choice(given.get("tool_choice", {}))}
     match given.get("output_config", {}):
         case {"format": dict(wanted)}:

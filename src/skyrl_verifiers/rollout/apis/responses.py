@@ -10,6 +10,7 @@ from skyrl_verifiers.rollout.apis.translated import (
     WEB_TOOL,
     Body,
     Translated,
+    as_they_are,
     function,
     given_fields,
     objects,
@@ -19,7 +20,7 @@ from skyrl_verifiers.rollout.fields import FORCED, NOT_OFFERED, refuse, shown
 from skyrl_verifiers.rollout.protocol import BadRequest
 from skyrl_verifiers.worker.apis.responses import FREE_TEXT, flat_name, offered
 
-ALIKE = ("model", "temperature", "top_p", "top_logprobs", "tool_choice", "parallel_tool_calls")
+ALIKE = ("model", "top_logprobs", "tool_choice", "parallel_tool_calls")
 WITHOUT_EFFECT = (
     *("stream", "stream_options", "store", "user", "metadata", "client_metadata", "safety_identifier", "service_tier"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
@@ -47,7 +48,7 @@ def from_responses(body: Body) -> Translated:
     for name in (name for name in STATEFUL if body.get(name)):
         refuse(f"the field '{name}'", NO_STATE)
     given = given_fields(body, (*ALIKE, *WITHOUT_EFFECT, *OWN))
-    call = Translated({name: given[name] for name in ALIKE if name in given})
+    call = as_they_are(given, ALIKE)
     items = given.get("input")
     items = [{"role": "user", "content": items}] if isinstance(items, str) else objects(items, "input")
     messages = [{"role": "system", "content": given["instructions"]}] if given.get("instructions") else []

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from skyrl_verifiers.errors import did_you_mean
-from skyrl_verifiers.rollout.fields import NOT_OFFERED, refuse
+from skyrl_verifiers.rollout.fields import NOT_OFFERED, THE_RUNS, refuse
 from skyrl_verifiers.rollout.protocol import BadRequest
 
 Body = dict[str, Any]
 
+# Verifiers puts an agent's sampling settings into its calls, whatever their API.
+OF_AN_AGENT = (*THE_RUNS, "stop", "chat_template_kwargs")
 THINKING = (
     "The environment's model calls say how much to think, which is not used. The run's chat format decides that, by "
     "generator.chat_template_kwargs."
@@ -26,10 +28,15 @@ class Translated:
     """By the name of what gave way to the run."""
 
 
+def as_they_are(given: Body, names: Collection[str]) -> Translated:
+    """Begin with the fields that a chat has too."""
+    return Translated({name: given[name] for name in (*names, *OF_AN_AGENT) if name in given})
+
+
 def given_fields(body: Body, known: Collection[str]) -> Body:
     """Those that are not empty. An unknown one is refused."""
     given = {name: value for name, value in body.items() if value not in (None, [], {})}
-    for name in given.keys() - set(known):
+    for name in given.keys() - {*known, *OF_AN_AGENT}:
         refuse(f"the field '{name}'", NOT_OFFERED + did_you_mean(name, known))
     return given
 
