@@ -45,10 +45,9 @@ class EpisodeRequest:
 
 @dataclass(frozen=True)
 class Prompt:
-    """What a model is shown."""
+    """What a model is shown. An image's placeholders are `ImageToken`s, which hold it."""
 
     token_ids: list[int]
-    images: tuple[bytes, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

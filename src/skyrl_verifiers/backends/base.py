@@ -6,10 +6,13 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from skyrl.backends.skyrl_train.inference_servers.base import InferenceEngineInterface
+from torch import Tensor
 
 from skyrl_verifiers.backends.lesson import Lesson
 from skyrl_verifiers.config.registry import BACKENDS
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.images import Image
+from skyrl_verifiers.rollout.chat.vision import Vision
 from skyrl_verifiers.rollout.generator import VerifiersGenerator
 from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.trainer.context import RunContext, StartedTeacher
@@ -48,6 +51,10 @@ class Backend:
     def start_teacher(self) -> StartedTeacher:
         """Load `trainer.teacher.model`. It is not asked of a teacher that is on the user's own server."""
         raise UserError("This backend cannot load a teacher. Serve it with vLLM, and set trainer.teacher.server_url.")
+
+    def image_tensors(self, vision: Vision, rows: list[list[Image]]) -> dict[str, list[Tensor]]:
+        """Each row's images, for the two places that SkyRL's batch has for them."""
+        return vision.of_rows(rows)
 
     def renew_reference(self) -> None:
         """Make the reference model a copy of the policy."""

@@ -27,6 +27,7 @@ from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.data.overlap import is_single_turn
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError, count
+from skyrl_verifiers.images import with_sizes
 from skyrl_verifiers.memory import vllm
 from skyrl_verifiers.memory.cards import Hardware
 from skyrl_verifiers.memory.phases import SAMPLING, longest_row, served_as
@@ -208,12 +209,12 @@ def _longest_prompt(tasks: TaskDataset, cfg: RunConfig, chat: ChatFormat, report
     if not all(is_single_turn(cfg.data.train_data, reporter, export) for export, _ in tasks.by_export()):
         return None
     prompts = zip(tasks.prompts(), tasks.are_plain(), strict=True)
-    longest = heapq.nlargest(
-        LONGEST_PROMPTS, prompts, lambda one: sum(len(part["content"].encode()) for part in one[0])
-    )
+    # The length of its text says little of a prompt with an image.
+    most = len(tasks) if tasks.has_images() else LONGEST_PROMPTS
+    longest = heapq.nlargest(most, prompts, lambda one: sum(len(part["content"].encode()) for part in one[0]))
     return max(
         len(chat.plain.render(BETWEEN_MESSAGES.join(part["content"] for part in prompt)))
         if plain
-        else len(chat.render(prompt, None))
+        else len(chat.render(list(map(with_sizes, prompt)), None))
         for prompt, plain in longest
     )

@@ -75,6 +75,9 @@ class RolloutOptions:
     """Steps in a row with too many failures, or with nothing to train on, after which a run saves and stops."""
     renderer: str = "auto"
     """The chat format: how messages become tokens, and how replies are read. `auto` chooses by the model's files."""
+    images: bool | None = None
+    """Whether the model can be shown images. None means yes for a vision model, but for Qwen3.5 and Gemma only if a
+    task's prompt has one."""
     sandbox: SandboxOptions = field(default_factory=SandboxOptions)
 
     def __post_init__(self) -> None:

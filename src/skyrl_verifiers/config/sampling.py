@@ -24,6 +24,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     stop: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
+    bad_words: list[str] = field(default_factory=list)
     ignore_eos: bool = False
     logprobs: int | None = None
     seed: int | None = None

@@ -27,6 +27,7 @@ from skyrl_verifiers.environments.environment import Environment
 from skyrl_verifiers.environments.process import Inspection, WorkerError, inspecting
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import sha256
+from skyrl_verifiers.images import labelled
 from skyrl_verifiers.names import TRAIN_FILE, VALIDATION_FILE, table_name, table_of
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.worker.keys import check_no_keys
@@ -231,7 +232,7 @@ class _Exporter:
                 if number == MOST_TASKS:
                     raise UserError(f"The environment has over {MOST_TASKS:,} tasks. Take fewer with --num-train.")
                 self.advance()
-                yield ExportedTask(answer["prompt"], answer["task_id"], answer["payload"])
+                yield ExportedTask(labelled(answer["prompt"]), answer["task_id"], answer["payload"])
 
         file = tempfile.TemporaryFile("w+", dir=self.folder, encoding="utf-8")  # noqa: SIM115 - closed by the stack
         return SpooledTasks(Spool(tasks(), self.spools.enter_context(file)), **header)

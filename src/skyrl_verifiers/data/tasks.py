@@ -14,6 +14,7 @@ from skyrl_verifiers.config.mix import Member
 from skyrl_verifiers.data.original import OriginalRows, is_original
 from skyrl_verifiers.data.schema import SCHEMA, TASK_FIELDS, ExportedTask, as_tasks, exported_tasks, read_table
 from skyrl_verifiers.environments.store import Store
+from skyrl_verifiers.images import LABEL
 from skyrl_verifiers.types import Message, Task
 from skyrl_verifiers.worker.tasks import PLAIN_ROW
 
@@ -114,6 +115,11 @@ class TaskDataset:
     def are_plain(self) -> list[bool]:
         """For each task, whether it is for the completions API. The payload's first field says so."""
         return pc.starts_with(pc.struct_field(self.table["verifiers"], "payload"), f'{{"{PLAIN_ROW}"').to_pylist()
+
+    def has_images(self) -> bool:
+        """Whether a prompt has one."""
+        texts = pc.struct_field(pc.list_flatten(self.table["prompt"]), "content")
+        return bool(pc.any(pc.match_substring_regex(texts, LABEL.pattern)).as_py())
 
     def exported(self) -> Iterator[ExportedTask]:
         return exported_tasks(self.table.to_batches(BATCH_ROWS))

@@ -4,6 +4,7 @@ import asyncio
 import math
 import zlib
 from contextlib import suppress
+from typing import Any
 
 import aiohttp
 import numpy as np
@@ -15,8 +16,9 @@ from skyrl.train.config import GeneratorConfig
 from skyrl.train.generators.utils import build_vllm_cache_salt
 
 from skyrl_verifiers.config.rollout import RolloutOptions, check_sampling_keys
-from skyrl_verifiers.errors import describe
+from skyrl_verifiers.errors import UserError, describe
 from skyrl_verifiers.rollout.chat.format import ChatFormat
+from skyrl_verifiers.rollout.engine_images import ServerImages
 from skyrl_verifiers.rollout.policy import (
     ContextFull,
     ModelCall,
@@ -51,6 +53,9 @@ class Engine:
         wants_adapter = getattr(client, "uses_lora_weight_sync", False) and model_name == client.model_name
         self.model_name = SKYRL_LORA_ADAPTER_NAME if wants_adapter else model_name
         self._window: int | None = None
+        # An engine in this process finds the images in the tokens themselves.
+        remote = chat.vision and not getattr(client, "reads_image_tokens", False)
+        self.images = ServerImages(client, self.model_name) if remote else None
 
     async def policy(self, evaluating: bool = False, overrides: SamplingSettings | None = None) -> "EnginePolicy":
         """`overrides` go over the config's sampling settings for training or for evaluation."""
@@ -84,7 +89,10 @@ class EnginePolicy(TokenPolicy):
         if "seed" in params or call.attempt:
             names = params.get("seed"), self._weight_version, call.episode, call.attempt, call.number
             params = params | {"seed": zlib.crc32(repr(names).encode())}
-        request = {
+        engine, vision = self._engine, self.rules.chat.vision
+        if vision:  # A placeholder without an image would break the training pass.
+            params = params | {"bad_words": [*params.get("bad_words", ()), vision.family.placeholder]}
+        request: dict[str, Any] = {
             "prompt_token_ids": [prompt.token_ids],
             "sampling_params": params,
             "session_ids": [call.episode],
@@ -93,10 +101,14 @@ class EnginePolicy(TokenPolicy):
         }
         if self._with_routes:
             request["routed_experts_prompt_starts"] = [start := _routes_known(call, prompt.token_ids)]
-        engine, seconds = self._engine, self._engine.options.engine_timeout
+        seconds = engine.options.engine_timeout
         try:
             async with asyncio.timeout(seconds):
+                if engine.images and (features := await engine.images.features(prompt.token_ids)):
+                    request |= {"mm_features": [features], "prompt_token_ids": [list(map(int, prompt.token_ids))]}
                 output = await engine.client.generate(request, model=engine.model_name)
+        except UserError:
+            raise
         except TimeoutError as error:
             raise PolicyError(f"The engine gave no reply in {seconds:g} s (rollout.engine_timeout).") from error
         except Exception as error:  # SkyRL's client passes on only vLLM's words.
@@ -104,6 +116,8 @@ class EnginePolicy(TokenPolicy):
                 raise ContextFull from error
             raise PolicyError(f"The engine failed: {describe(error)}") from error
         token_ids, logprobs, reason = _trainable(output)
+        if vision and self.rules.chat.tokenizer.convert_tokens_to_ids(vision.family.placeholder) in token_ids:
+            raise PolicyError("The engine sampled an image's placeholder, although it was told not to.")
         support = _support(output, token_ids) if self._with_support else None
         routes = _routes(output, len(prompt.token_ids) + len(token_ids) - 1 - start) if self._with_routes else None
         return token_ids, logprobs, reason, support, routes

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from skyrl_verifiers.environments.install import find_installed
 from skyrl_verifiers.environments.process import Inspection, inspecting
 from skyrl_verifiers.environments.store import Store
+from skyrl_verifiers.images import flattened, labelled
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.types import Message, Task
 
@@ -38,14 +39,15 @@ class Extras:
 
     def play(self, baseline: str, task: Task, seed: int = 0) -> BaselineEpisode:
         request = {"baseline": baseline, "payload": task.payload, "seed": f"{seed} {task.task_id}"}
-        return BaselineEpisode(**self._worker.ask(request))
+        played = self._worker.ask(request)
+        return BaselineEpisode(list(map(flattened, played["messages"])), played["reward"], played["metrics"])
 
     def mutate(self, task: Task, seed: int) -> Mutant | None:
         """A neighbour of the task that is not for validation. None if the environment found none."""
         found = self._worker.ask({"payload": task.payload, "seed": f"{seed} {task.task_id}"})
         if not found:
             return None
-        return Mutant(replace(task, task_id=found["task_id"], payload=found["payload"]), found["prompt"])
+        return Mutant(replace(task, task_id=found["task_id"], payload=found["payload"]), labelled(found["prompt"]))
 
 
 @contextmanager

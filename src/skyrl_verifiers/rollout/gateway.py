@@ -10,6 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from skyrl_verifiers.errors import UserError, describe
+from skyrl_verifiers.images import BadImage
 from skyrl_verifiers.reporter import logger
 from skyrl_verifiers.rollout import protocol
 from skyrl_verifiers.rollout.apis.anthropic import from_messages
@@ -155,7 +156,7 @@ class Gateway:
         except OutOfBudget:
             return web.json_response(replies.out_of_tokens(session.policy.window), status=400)
         except Exception as error:
-            if isinstance(error, UserError) and not isinstance(error, UnfitChat):
+            if isinstance(error, UserError) and not isinstance(error, UnfitChat | BadImage):
                 session.refusal = error
             session.failure = failure = _failure(error)
             return _error(502 if failure.kind == FailureKind.POLICY else 400, failure.cause, "call_failed")

@@ -12,13 +12,15 @@ from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.config.judge import JudgeOptions
 from skyrl_verifiers.config.rollout import RolloutOptions
+from skyrl_verifiers.config.vision import GRID
 from skyrl_verifiers.data.original import OriginalRows, is_original
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import ChatFormat, chat_format
+from skyrl_verifiers.rollout.chat.vision import Vision, vision_of
 from skyrl_verifiers.rollout.engine import Engine
-from skyrl_verifiers.rollout.output import generator_output
+from skyrl_verifiers.rollout.output import generator_output, images_of_rows
 from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.rollout.runner import Runner
 from skyrl_verifiers.rollout.scores import commonest_failure, num_failed
@@ -34,7 +36,8 @@ def custom_chat_template(generator_cfg: GeneratorConfig) -> str | None:
 
 
 def configured_format(tokenizer: PreTrainedTokenizerBase, cfg: GeneratorConfig, options: RolloutOptions) -> ChatFormat:
-    return chat_format(tokenizer, custom_chat_template(cfg), cfg.chat_template_kwargs, options.renderer)
+    vision = vision_of(tokenizer.name_or_path, cfg, options)
+    return chat_format(tokenizer, custom_chat_template(cfg), cfg.chat_template_kwargs, options.renderer, vision)
 
 
 class VerifiersGenerator(GeneratorInterface):
@@ -65,6 +68,12 @@ class VerifiersGenerator(GeneratorInterface):
         self._judge = judge
         self._runner: Runner | None = None
         self._observer: Callable[[list[Episode]], None] = lambda episodes: None
+        self.gives_pixels = True
+        """Our own trainer turns this off, and makes the tensors of only the rows that it trains on."""
+
+    @property
+    def vision(self) -> Vision | None:
+        return self._engine.chat.vision
 
     async def generate(self, input_batch: GeneratorInput) -> GeneratorOutput:
         episodes = await self.play(input_batch, "Evaluating" if is_evaluation(input_batch) else "Rollouts")
@@ -84,13 +93,18 @@ class VerifiersGenerator(GeneratorInterface):
     def output(self, episodes: list[Episode], evaluated: bool = False) -> GeneratorOutput:
         cfg = self.generator_cfg
         with_support = cfg.inference_engine.enable_return_sample_support_set and not evaluated
-        return generator_output(
+        output = generator_output(
             episodes,
             filler_id=self._engine.chat.stop_ids[0],
             step_wise=cfg.step_wise_trajectories,
             mask_truncated=self._switch("apply_overlong_filtering", "mask_truncated_completions"),
             top_k=cfg.sampling_params.top_k if with_support else None,
         )
+        if self.vision and self.gives_pixels and not evaluated and any(images := images_of_rows(output)):
+            if (family := self.vision.family).layout != GRID:
+                raise UserError(f"SkyRL's own workers cannot show images to {family.name}. Train with `skyvf train`.")
+            output |= self.vision.of_rows(images)
+        return output
 
     def observe(self, observer: Callable[[list[Episode]], None]) -> None:
         """`observer` is given the episodes of every batch from now on."""

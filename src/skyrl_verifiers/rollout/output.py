@@ -10,6 +10,7 @@ from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
 from skyrl.train.generators.base import GeneratorOutput, TrajectoryID
 
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.images import Image, images_in
 from skyrl_verifiers.rollout.scores import rollout_metrics
 from skyrl_verifiers.types import Episode, Row, Trajectory, TurnReward
 
@@ -68,6 +69,11 @@ def generator_output(
         "is_last_step": output["is_last_step"] if step_wise else None,
         "rollout_metrics": rollout_metrics(episodes),
     }
+
+
+def images_of_rows(output: GeneratorOutput) -> list[list[Image]]:
+    rows = zip(output["prompt_token_ids"], output["response_ids"], strict=True)
+    return [images_in(prompt + response) for prompt, response in rows]
 
 
 def lend_routes(outputs: list[GeneratorOutput]) -> None:

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from skyrl_verifiers.images import IMAGES, BadImage, Image, from_url, joined
 from skyrl_verifiers.rollout.chat.format import Reply, Tools
 from skyrl_verifiers.rollout.fields import NOT_OFFERED, THE_RUNS, check_fields, refuse, shown
 from skyrl_verifiers.types import Message
@@ -157,7 +158,11 @@ def _message(raw: Any, unseen: set[str]) -> Message:
     if "function_call" in given:
         refuse("a message with a function_call", "Give it as `tool_calls`.")
     unseen.update(given.keys() - MESSAGE_FIELDS)
-    content = _text(given.get("content", "")) + _text(given.get("refusal", ""))
+    parts = _parts(given.get("content", ""))
+    content = joined(parts) + joined(_parts(given.get("refusal", "")))
+    images = [part for part in parts if isinstance(part, Image)]
+    if images and role == "assistant":
+        refuse("an image in a message of the assistant's", "Put it in the user's message, or in a tool's result.")
     if "name" in given and role == "assistant":
         refuse("an assistant message with a name", f"The model would learn to write the name. {NOT_OFFERED}")
     if "name" in given and role != "tool":  # Chat templates have no place for it.
@@ -165,19 +170,24 @@ def _message(raw: Any, unseen: set[str]) -> Message:
     if "reasoning" in given:
         given.setdefault("reasoning_content", given["reasoning"])
     extras = {key: given[key] for key in ("tool_calls", "tool_call_id", "name", "reasoning_content") if key in given}
-    return {"role": role, "content": content, **extras}
+    return {"role": role, "content": content, **extras, **({IMAGES: images} if images else {})}
 
 
-def _text(content: Any) -> str:
-    return "\n".join(map(_part_text, content)) if isinstance(content, list) else str(content)
+def _parts(content: Any) -> list[str | Image]:
+    return list(map(_part, content)) if isinstance(content, list) else [str(content)]
 
 
-def _part_text(part: Any) -> str:
+def _part(part: Any) -> str | Image:
     match part:
         case str(text) | {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "image_url", "image_url": {"url": str(url)} | str(url)}:
+            try:
+                return from_url(url)
+            except BadImage as error:
+                raise BadRequest(str(error)) from error
     kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    raise BadRequest(f"A message holds a part of the type '{kind}', and only text can be trained on.")
+    raise BadRequest(f"A message holds a part of the type '{kind}', and only text and images can be trained on.")
 
 
 def assistant_message(reply: Reply, number: int) -> Message:

@@ -6,6 +6,7 @@ from typing import Any
 
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.images import as_sent
 from skyrl_verifiers.rollout.chat.format import Reply, Tools
 from skyrl_verifiers.rollout.chat.tool_calls import MALFORMED, ToolCall, as_tool_call
 from skyrl_verifiers.rollout.fields import THE_RUNS, refuse
@@ -101,7 +102,7 @@ class ServerPolicy:
         """Reasoning goes back under the name that the server gave it."""
         names = dict.fromkeys(REASONING_NAMES, self._reasoning_name)
         sent = {names.get(name, name): value for name, value in message.items()}
-        return sent | {"content": well_formed(message["content"])}
+        return as_sent(sent | {"content": well_formed(message["content"])})
 
 
 def request_settings(model: str, cfg: RunConfig) -> dict[str, Any]:

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from skyrl_verifiers.data.schema import VERSION_KEY
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import replacing
+from skyrl_verifiers.runs.images import images_beside, stored_messages
 from skyrl_verifiers.secrets import Redactor
 from skyrl_verifiers.types import Branch, Episode
 
@@ -82,8 +83,8 @@ def list_rollouts(folder: Path) -> list[RolloutFile]:
 
 def write_rollouts(folder: Path, step: int, phase: str, episodes: list[Episode]) -> None:
     folder.mkdir(exist_ok=True)
-    redactor = Redactor()
-    rows = [{"step": step, "phase": phase, **row} for episode in episodes for row in _rows(episode, redactor)]
+    redactor, images = Redactor(), images_beside(folder)
+    rows = [{"step": step, "phase": phase, **row} for episode in episodes for row in _rows(episode, redactor, images)]
     table = pa.Table.from_pylist(rows, SCHEMA)
     group_rows = max(1, len(rows) * ROW_GROUP_BYTES // max(table.nbytes, 1))
     with replacing(_path(folder, step, phase)) as temporary:
@@ -113,7 +114,7 @@ def _path(folder: Path, step: int, phase: str) -> Path:
     return folder / f"step-{step:06d}-{phase}.parquet"
 
 
-def _rows(episode: Episode, redactor: Redactor) -> Iterator[dict[str, Any]]:
+def _rows(episode: Episode, redactor: Redactor, images: Path) -> Iterator[dict[str, Any]]:
     """One row, or one for each agent if there are several. A failed episode has no reward."""
 
     def as_json(value: object) -> str:
@@ -133,7 +134,7 @@ def _rows(episode: Episode, redactor: Redactor) -> Iterator[dict[str, Any]]:
     if failure := episode.failure:
         yield shared | {
             "stop_reason": "error",
-            "messages": as_json(failure.messages),
+            "messages": as_json(stored_messages(failure.messages, images)),
             "error": as_text(failure.cause),
             "traceback": failure.traceback and as_text(failure.traceback),
         }
@@ -145,12 +146,13 @@ def _rows(episode: Episode, redactor: Redactor) -> Iterator[dict[str, Any]]:
             "num_turns": trajectory.num_turns,
             "num_tokens": trajectory.num_tokens,
             "metrics": json.dumps(trajectory.metrics),
-            "messages": as_json(trajectory.messages),
+            "messages": as_json(stored_messages(trajectory.messages, images)),
             "reward_errors": as_json(trajectory.reward_errors),
             # The last one's messages have a column of their own.
             "branches": as_json(
                 [
-                    vars(one) | ({"messages": None} if one is trajectory.branches[-1] else {})
+                    vars(one)
+                    | {"messages": None if one is trajectory.branches[-1] else stored_messages(one.messages, images)}
                     for one in trajectory.branches
                 ]
             ),

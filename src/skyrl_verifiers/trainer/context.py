@@ -6,9 +6,12 @@ from typing import IO, Protocol
 
 from loguru import logger
 from skyrl.train.opd import TeacherLogprobClient
+from torch import Tensor
 
 from skyrl_verifiers.algorithms.own import OwnMethods
+from skyrl_verifiers.images import Image
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.chat.vision import Vision
 from skyrl_verifiers.runs.checkpoints import Progress
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
@@ -42,6 +45,8 @@ class Models(Protocol):
     def build_models(self, *worker_classes: type) -> None: ...
 
     def start_teacher(self) -> StartedTeacher: ...
+
+    def image_tensors(self, vision: Vision, rows: list[list[Image]]) -> dict[str, list[Tensor]]: ...
 
     def renew_reference(self) -> None: ...
 

@@ -25,6 +25,7 @@ from skyrl_verifiers.data.order import TaskLoader
 from skyrl_verifiers.errors import RunError
 from skyrl_verifiers.rollout.engine import sampling_settings
 from skyrl_verifiers.rollout.generator import VerifiersGenerator
+from skyrl_verifiers.rollout.output import images_of_rows
 from skyrl_verifiers.rollout.scores import commonest_failure, evaluation_metrics, metrics_by_source, rollout_metrics
 from skyrl_verifiers.runs.checkpoints import Progress
 from skyrl_verifiers.runs.rollouts import write_rollouts
@@ -74,6 +75,7 @@ class VerifiersTrainer(HookedTrainer):
         self._step_episodes: list[Episode] = []
         """Dynamic sampling draws several batches for one step."""
         generator.observe(self._played.extend)
+        generator.gives_pixels = False
         self._several_sources = train.num_sources() > 1
         self._noted_rows = False
 
@@ -234,6 +236,8 @@ class VerifiersTrainer(HookedTrainer):
         if not batch.rows:  # SkyRL's loop needs a batch even for a step that has no update.
             return super().convert_to_training_input(generator_output, uids)
         output = slice_generator_output(generator_output, batch.rows) | {"rewards": batch.token_rewards}
+        if (vision := self.generator.vision) and any(images := images_of_rows(output)):
+            output |= self._models.image_tensors(vision, images)
         # SkyRL insists on whole groups when it lays out mini-batches, and looks only at the uids to do so.
         data = super().convert_to_training_input(output, uids)
         padding = data.metadata["uids"][len(uids) :]

@@ -25,7 +25,7 @@ SEED = re.compile(r"(.*_)?seeds?(_.*)?", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class LoadedTask:
-    prompt: list[dict[str, str]]
+    prompt: list[dict[str, Any]]
     payload: dict[str, Any]
     """All that is needed to play the task."""
     content: dict[str, Any]
@@ -68,7 +68,7 @@ def classic_task(row: dict[str, Any], plain: bool = False) -> LoadedTask:
     messages = [{"role": "user", "content": row["prompt"]}] if isinstance(row.get("prompt"), str) else row.get("prompt")
     if not isinstance(messages, list):
         raise UserError("One of its tasks has no prompt. Give each a string or a list of messages.", NOT_EXPORTED)
-    prompt = [{"role": message["role"], "content": text_of(message.get("content"))} for message in messages]
+    prompt = [{"role": message["role"], "content": content_of(message.get("content"))} for message in messages]
     _check_depth(row)
     for name in sorted(row.keys() & {TYPED_ROW, PLAIN_ROW}):
         raise UserError(f"It has a column named {name}, which is one of ours. Rename the column.", NOT_EXPORTED)
@@ -87,23 +87,26 @@ def classic_row(payload: dict[str, Any]) -> dict[str, Any]:
 
 
 def unstorable(kind: str) -> UserError:
-    if kind.startswith("PIL."):
-        return UserError(
-            "Its tasks hold images, and only text can be trained on. Choose a text environment.", NOT_EXPORTED
-        )
     return UserError(
         f"One of its tasks holds a {kind}, which cannot be stored. Keep it as text, numbers or bytes.", NOT_EXPORTED
     )
 
 
-def text_of(content: Any) -> str:
-    """A message's content, which may be a list of parts: dicts in classic Verifiers, and models in v1."""
+def content_of(content: Any) -> str | list[dict[str, Any]]:
+    """A message's text, or its parts if one is an image. They come as dicts in classic Verifiers, and models in v1."""
     if not isinstance(content, list):
         return content or ""
     # `datasets` may leave parts of different shapes as JSON text.
-    parts = [json.loads(part) if isinstance(part, str) else dict(part) for part in content]
-    if any(part.get("type") != "text" for part in parts):
-        raise UserError(
-            "Its prompts hold images, and only text can be trained on. Choose a text environment.", NOT_EXPORTED
-        )
-    return "\n".join(part["text"] for part in parts)
+    parts = [_part(json.loads(part) if isinstance(part, str) else dict(part)) for part in content]
+    return "\n".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+
+
+def _part(part: dict[str, Any]) -> dict[str, Any]:
+    if part.get("type") == "text":
+        return {"type": "text", "text": part["text"]}
+    if part.get("type") == "image_url" and (source := part.get("image_url")):
+        return {"type": "image_url", "image_url": {"url": source if isinstance(source, str) else dict(source)["url"]}}
+    raise UserError(
+        f"Its prompts hold a part of the type '{part.get('type')}'. Only text and image_url can be trained on.",
+        NOT_EXPORTED,
+    )

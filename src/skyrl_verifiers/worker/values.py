@@ -2,6 +2,7 @@
 
 import base64
 import datetime as dt
+import io
 import json
 import sys
 from collections.abc import Callable
@@ -17,6 +18,7 @@ TYPE = "__type__"
 # Only a row that has this is decoded, so a row of plain JSON is stored as it is, whatever its keys.
 TYPED_ROW = "__typed__"
 PLAIN = (str, int, float, bool, type(None))
+PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 class Unstorable(TypeError):
@@ -49,7 +51,7 @@ def encode(value: Any) -> Any:
         return list(map(encode, value))
     if isinstance(value, dict) and TYPE not in value and all(type(key) is str for key in value):
         return {key: encode(item) for key, item in value.items()}
-    if parts := _numpy_parts(value) or _pandas_parts(value) or _parts(value):
+    if parts := _numpy_parts(value) or _pandas_parts(value) or _picture_parts(value) or _parts(value):
         return {TYPE: parts[0], "value": encode(parts[1:])}
     if isinstance(value, str | int | float):  # An enum, for one. It equals its value.
         return json.loads(json.dumps(value))
@@ -139,6 +141,21 @@ def _pandas_parts(value: Any) -> list[Any] | None:
     return ["Timedelta", value.asm8] if isinstance(value, pandas.Timedelta) else None
 
 
+def _picture_parts(value: Any) -> list[Any] | None:
+    """A dataset gives these for its columns of images. Both formats keep every pixel."""
+    if (pillow := sys.modules.get("PIL.Image")) is None or not isinstance(value, pillow.Image):
+        return None
+    value.save(file := io.BytesIO(), "PNG" if value.mode in PNG_MODES else "TIFF")
+    return ["picture", file.getvalue(), value.format]
+
+
+def _picture(data: bytes, kind: str | None) -> Any:
+    picture = import_module("PIL.Image").open(io.BytesIO(data))
+    picture.load()
+    picture.format = kind
+    return picture
+
+
 def _timestamp(instant: Any, zoned: dt.datetime | None) -> Any:
     naive = import_module("pandas").Timestamp(instant)
     return naive if zoned is None else naive.tz_localize("UTC").tz_convert(zoned.tzinfo)
@@ -161,6 +178,7 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "UUID": UUID,
     "Path": Path,
     "numpy": _numpy,
+    "picture": _picture,
     "Timestamp": _timestamp,
     "Timedelta": lambda span: import_module("pandas").Timedelta(span),
     "NaT": lambda: import_module("pandas").NaT,

@@ -18,11 +18,14 @@ from skyrl_verifiers.backends.local.network import (
     has_bfloat16,
     load_language_model,
 )
+from skyrl_verifiers.backends.local.sight import as_files
 from skyrl_verifiers.backends.local.state import share_weights
 from skyrl_verifiers.backends.local.teacher import LocalTeacher
 from skyrl_verifiers.backends.ray.export import set_adapter_aside
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.images import Image
+from skyrl_verifiers.rollout.chat.vision import Vision, vision_of
 from skyrl_verifiers.rollout.policy import least
 from skyrl_verifiers.rollout.pool import WorkerPlacement
 from skyrl_verifiers.trainer.context import StartedTeacher
@@ -37,7 +40,11 @@ def load_policy(cfg: RunConfig) -> LanguageModel:
     device = choose_device(cfg.local.device)
     bf16 = cfg.trainer.bf16 and has_bfloat16(device)
     torch.manual_seed(cfg.trainer.seed)  # For new weights: an adapter's, or the critic's head.
-    return load_language_model(cfg.trainer.policy, Compute(device, bf16, cfg.local.pack_tokens))
+    policy = cfg.trainer.policy
+    vision = vision_of(policy.model.path, cfg.generator, cfg.rollout)
+    if vision and vision.family.mostly_text and not cfg.rollout.images:
+        vision = None
+    return load_language_model(policy, Compute(device, bf16, cfg.local.pack_tokens), vision=vision)
 
 
 def own_window(model: LanguageModel) -> int | None:
@@ -77,6 +84,9 @@ class LocalBackend(Backend):
         trainer = self.trainer
         trainer.dispatch = LocalDispatch(trainer.cfg.trainer, self._policy, self._engine, trainer.total_training_steps)
         trainer.ref_model = trainer.dispatch.networks.get("ref") and True  # SkyRL only asks whether there is one.
+
+    def image_tensors(self, vision: Vision, rows: list[list[Image]]) -> dict[str, list[torch.Tensor]]:
+        return as_files(rows)
 
     def start_teacher(self) -> StartedTeacher:
         teacher = self.run.inputs.cfg.trainer.teacher

@@ -12,10 +12,15 @@ from skyrl.backends.skyrl_train.utils.sample_support import (
 
 from skyrl_verifiers.backends.local.network import Network, TokenValues
 from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, allowance
+from skyrl_verifiers.backends.local.sight import Sight
+from skyrl_verifiers.config.vision import GRID
 
 
-def unpadded(batch: TrainingInputBatch) -> list[list[int]]:
-    return [row[mask.bool()].tolist() for row, mask in zip(batch["sequences"], batch["attention_mask"], strict=True)]
+def unpadded(batch: TrainingInputBatch, sight: Sight | None = None) -> list[list[int]]:
+    rows = [row[mask.bool()].tolist() for row, mask in zip(batch["sequences"], batch["attention_mask"], strict=True)]
+    if sight is None or batch.get("pixel_values") is None:
+        return rows
+    return list(map(sight.tied, rows, batch["pixel_values"].tensors, batch[GRID].tensors))
 
 
 def passes(network: Network, micro_batches: list[TrainingInputBatch]) -> Iterator[tuple[list[TrainingInputBatch], int]]:
@@ -26,7 +31,7 @@ def passes(network: Network, micro_batches: list[TrainingInputBatch]) -> Iterato
     tree = PrefixTree()
     run: list[TrainingInputBatch] = []
     for micro_batch in micro_batches:
-        sequences = unpadded(micro_batch)
+        sequences = unpadded(micro_batch, network.sight)
         if network.deepest_tree == 0:
             yield [micro_batch], sum(map(len, sequences))
             continue
@@ -68,7 +73,7 @@ def score_responses(
     attended = batch["attention_mask"].bool()
     predictable = (attended[:, 1:] & attended[:, :-1])[:, -width:]
     needed = predictable if batch.get("loss_mask") is None else predictable & (batch["loss_mask"] > 0)
-    sequences = unpadded(batch)
+    sequences = unpadded(batch, network.sight)
     wanted = [(row.nonzero()[:, 0] + len(ids) - width).tolist() for row, ids in zip(needed, sequences, strict=True)]
     support = batch.get(SAMPLE_SUPPORT_FIELD)
     widest = 0 if support is None else max(1, int(support.row_lengths.max()))

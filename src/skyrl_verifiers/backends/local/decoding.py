@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.local.network import LanguageModel
@@ -33,6 +34,7 @@ class Decoder:
     def _decode(self, live: list[Stream], logits: torch.Tensor, cache: Any) -> None:
         """Streams whose prompts and replies are the same so far share a row of the batch."""
         mask = self._left_padded([[1] * len(stream.prompt) for stream in live])
+        behind = torch.tensor([[self._lag(stream.prompt)] for stream in live], device=self._device)
         first: dict[tuple[int, ...], int] = {}
         rows = [first.setdefault(tuple(stream.prompt), row) for row, stream in enumerate(live)]
         while True:
@@ -47,16 +49,21 @@ class Decoder:
             rows = [branches.setdefault((row, stream.tokens[-1]), len(branches)) for stream, row in going]
             if (parents := [row for row, _ in branches]) != list(range(len(mask))):
                 cache.reorder_cache(torch.tensor(parents, device=self._device))
-                mask = mask[parents]
+                mask, behind = mask[parents], behind[parents]
             mask = torch.nn.functional.pad(mask, (0, 1), value=1)
             output = self._policy.model(
                 input_ids=torch.tensor([[token] for _, token in branches], device=self._device),
-                position_ids=mask.sum(-1, keepdim=True) - 1,
+                position_ids=mask.sum(-1, keepdim=True) - 1 - behind,
                 attention_mask=mask,
                 past_key_values=cache,
                 use_cache=True,
             )
             logits = output.logits[:, -1].float()
+
+    def _lag(self, prompt: list[int]) -> int:
+        """By how much the position after a prompt is less than its length."""
+        sight = self._policy.sight
+        return len(prompt) - 1 - int(sight.positions(prompt).max()) if sight and sight.has_own_positions else 0
 
     def _append(self, stream: Stream, token: int, logprob: float) -> None:
         stream.tokens.append(token)
@@ -89,7 +96,7 @@ class Decoder:
     def _prefill_tree(self, tree: PrefixTree, width: int) -> tuple[torch.Tensor, Iterator[tuple[torch.Tensor, ...]]]:
         ends, index = torch.tensor([path[-1] for path in tree.paths]).unique(return_inverse=True)
         cache: Any = DynamicCache()
-        inputs = tree.model_inputs(self._device, torch.float32)
+        inputs = self._policy.inputs_of(tree)
         logits = self._policy.logits(inputs, ends.to(self._device), past_key_values=cache, use_cache=True)
         nodes = self._left_padded(tree.paths, width)  # Padding points at node 0, and the mask hides it.
 
@@ -101,12 +108,18 @@ class Decoder:
     def _prefill_padded(self, streams: list[Stream]) -> tuple[torch.Tensor, Any]:
         """For a model that cannot take a tree: its own cache, and no sharing."""
         mask = self._left_padded([[1] * len(stream.prompt) for stream in streams])
+        rows = [[0] * (mask.shape[1] - len(stream.prompt)) + stream.prompt for stream in streams]
+        sight, positions = self._policy.sight, (mask.cumsum(-1) - 1).clamp(min=0)
+        if sight and sight.has_own_positions:
+            own = [sight.positions(stream.prompt).T for stream in streams]
+            positions = pad_sequence(own, batch_first=True, padding_side="left").permute(2, 0, 1).to(self._device)
         output = self._policy.model(
-            input_ids=self._left_padded([stream.prompt for stream in streams]),
-            position_ids=(mask.cumsum(-1) - 1).clamp(min=0),
+            input_ids=self._left_padded(rows),
+            position_ids=positions,
             attention_mask=mask,
             logits_to_keep=1,
             use_cache=True,
+            **(sight.inputs(rows) if sight else {}),
         )
         return output.logits[:, -1].float(), output.past_key_values
 

@@ -21,6 +21,7 @@ class LocalDispatch:
 
     def __init__(self, cfg: TrainerConfig, policy: LanguageModel, engine: LocalEngine, total_steps: int) -> None:
         self._cfg, self._engine, self._compute = cfg, engine, policy.compute
+        self._vision = policy.vision
 
         def updates(mini_batch_size: int) -> int:
             return total_steps * cfg.update_epochs_per_batch * (cfg.train_batch_size // mini_batch_size)
@@ -29,7 +30,7 @@ class LocalDispatch:
             "policy": PolicyLearner(policy, cfg, cfg.policy.optimizer_config, updates(cfg.policy_mini_batch_size))
         }
         if cfg.critic.model.path:
-            critic = load_critic(cfg.critic, self._compute)
+            critic = load_critic(cfg.critic, self._compute, self._vision)
             self.learners["critic"] = CriticLearner(
                 critic, cfg, cfg.critic.optimizer_config, updates(cfg.critic_mini_batch_size)
             )
@@ -41,7 +42,9 @@ class LocalDispatch:
 
     def init_model(self, model: str, path: str) -> None:
         self.networks.pop(model, None)  # Free the old reference first.
-        self.networks[model] = load_language_model(self._cfg.ref, self._compute, path).requires_grad_(False)
+        self.networks[model] = load_language_model(self._cfg.ref, self._compute, path, self._vision).requires_grad_(
+            False
+        )
 
     @torch.no_grad()
     def forward(self, model: str, data: TrainingInputBatch) -> WorkerOutput:

@@ -20,6 +20,8 @@ from skyrl_verifiers.backends.local.network import LanguageModel
 from skyrl_verifiers.backends.local.sampling import Stream
 from skyrl_verifiers.backends.seeds import Seeds
 from skyrl_verifiers.config.sampling import SamplingParams
+from skyrl_verifiers.images import images_in
+from skyrl_verifiers.rollout.chat.vision import blindness
 
 # Requests come one by one from the workers. A batch starts once they pause, or have been coming for too long.
 PAUSE_SECONDS, LONGEST_WAIT_SECONDS = 0.05, 2.0
@@ -42,12 +44,15 @@ def _support(stream: Stream) -> CompactSampleSupport:
 
 
 class LocalEngine(InferenceEngineInterface):
+    reads_image_tokens = True
+
     def __init__(self, policy: LanguageModel, tokenizer: PreTrainedTokenizerBase, settings: EngineSettings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
         self._decoder = Decoder(policy, tokenizer, settings.processed_logprobs)
         self._vocabulary = policy.model.get_input_embeddings().num_embeddings
         model_eos = policy.model.generation_config.eos_token_id
         self._eos_ids = {tokenizer.eos_token_id, *(model_eos if isinstance(model_eos, list) else [model_eos])} - {None}
+        self._sees = policy.sight is not None
         self._queue: list[Stream] = []
         self._seeds = Seeds(settings.seed)
         self._device = policy.compute.device if policy.compute.device.type == "cuda" else torch.device("cpu")
@@ -91,13 +96,20 @@ class LocalEngine(InferenceEngineInterface):
     def _stream(self, prompt: list[int], params: SamplingParams, session: str) -> Stream:
         if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
             raise ValueError("the prompt is empty, or holds an id that is not in the vocabulary")
+        if not self._sees and images_in(prompt):
+            raise blindness(self.model_name)
+        barred = [self._tokenizer.encode(word, add_special_tokens=False) for word in params.bad_words]
+        if any(len(ids) != 1 for ids in barred):
+            raise ValueError("the local engine supports only bad_words of one token")
         room = self.max_model_len - len(prompt)
         if room < 1:
             raise ValueError(f"{len(prompt)} prompt tokens reach the maximum model length of {self.max_model_len}")
         seed = self._seeds.draw(session, prompt, self.weight_version)
         stop_ids = frozenset({*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)})
         rng = torch.Generator(self._device).manual_seed(seed if params.seed is None else params.seed)
-        return Stream(list(prompt), params, stop_ids, min(room, params.max_tokens or room), rng)
+        return Stream(
+            list(prompt), params, stop_ids, min(room, params.max_tokens or room), rng, [ids[0] for ids in barred]
+        )
 
     async def _schedule(self) -> None:
         loop = asyncio.get_running_loop()

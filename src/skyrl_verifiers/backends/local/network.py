@@ -10,12 +10,21 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from skyrl.train.config import CriticConfig, PolicyConfig, RefConfig
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from skyrl_verifiers.backends.adapters import merged
 from skyrl_verifiers.backends.local import cpu_linear
 from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, pack
+from skyrl_verifiers.backends.local.sight import Sight
+from skyrl_verifiers.config.architecture import has_vision
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.rollout.chat.vision import Vision
 
 PLAIN_ATTENTION = ("full_attention", "sliding_attention")
 
@@ -74,9 +83,10 @@ class Targets:
 class Network(torch.nn.Module):
     """What a policy and a critic have in common."""
 
-    def __init__(self, model: Any, compute: Compute) -> None:
+    def __init__(self, model: Any, compute: Compute, vision: Vision | None = None) -> None:
         super().__init__()
-        self.model, self.compute = model.to(compute.device), compute
+        self.model, self.compute, self.vision = model.to(compute.device), compute, vision
+        self.sight = Sight(self._body(), vision) if vision else None
         if compute.device.type == "cpu":
             cpu_linear.speed_up(model)
         config = model.config.get_text_config()
@@ -88,6 +98,19 @@ class Network(torch.nn.Module):
         """The longest sequence that may share a tree. A tree's mask knows nothing of a sliding window."""
         if any(kind not in PLAIN_ATTENTION for kind in layer_types) or not self._trees_are_exact():
             self.deepest_tree = 0
+        if self.sight and not self.sight.shares_prefixes:
+            self.deepest_tree = 0
+
+    def inputs_of(self, tree: PrefixTree) -> dict[str, Any]:
+        inputs = tree.model_inputs(self.compute.device, torch.float32)
+        if not (self.sight and (seen := self.sight.inputs([tree.tokens]))):
+            return inputs
+        if self.sight.has_own_positions:
+            positions = torch.zeros(3, 1, len(tree), dtype=torch.long)
+            for path in tree.paths:
+                positions[:, 0, path] = self.sight.positions([tree.tokens[node] for node in path])
+            inputs["position_ids"] = positions.to(self.compute.device)
+        return inputs | seen
 
     def trees(self, sequences: Sequence[Sequence[int]]) -> list[PrefixTree]:
         return list(pack(sequences, self.compute.pack_tokens, self.deepest_tree))
@@ -112,7 +135,7 @@ class Network(torch.nn.Module):
             if among is not None:
                 targets = replace(targets, among=torch.cat([among[row] for row in rows]).to(device))
             with self.compute.autocast():
-                scores = self._score_tree(tree.model_inputs(device, torch.float32), targets, temperature, entropy)
+                scores = self._score_tree(self.inputs_of(tree), targets, temperature, entropy)
             values.append(scores.values)
             entropies += [] if scores.entropies is None else [scores.entropies]
         return TokenValues(torch.cat(values), torch.cat(entropies) if entropies else None)
@@ -130,11 +153,15 @@ class Network(torch.nn.Module):
         """Save a model that `transformers` loads by itself, with any adapter merged in."""
         model = merged(copy.deepcopy(self.model)) if isinstance(self.model, PeftModel) else self.model
         model.save_pretrained(folder)
+        if self.vision:
+            self.vision.save(folder)
 
     def save_trained(self, folder: Path) -> None:
         """Save the adapter alone, or the model if there is none."""
         options = {"save_embedding_layers": False} if isinstance(self.model, PeftModel) else {}
         self.model.save_pretrained(folder, **options)
+        if self.vision:
+            self.vision.save(folder)
 
     @torch.no_grad()
     def _trees_are_exact(self) -> bool:
@@ -181,8 +208,8 @@ def _within_support(logits: torch.Tensor, targets: Targets, among: torch.Tensor)
 
 
 class Critic(Network):
-    def __init__(self, model: Any, compute: Compute) -> None:
-        super().__init__(model, compute)
+    def __init__(self, model: Any, compute: Compute, vision: Vision | None = None) -> None:
+        super().__init__(model, compute, vision)
         width = model.config.get_text_config().hidden_size
         self.value_head = torch.nn.Linear(width, 1, bias=False, device=compute.device)
         torch.nn.init.normal_(self.value_head.weight, std=1 / (width + 1))  # As SkyRL's critic starts.
@@ -196,18 +223,27 @@ class Critic(Network):
         torch.save(self.value_head.state_dict(), folder / "value_head.pt")
 
 
-def load_language_model(role: PolicyConfig | RefConfig, compute: Compute, path: str | None = None) -> LanguageModel:
+def load_language_model(
+    role: PolicyConfig | RefConfig, compute: Compute, path: str | None = None, vision: Vision | None = None
+) -> LanguageModel:
     """`role` is SkyRL's config of the policy or of the reference."""
-    return LanguageModel(_load(AutoModelForCausalLM, role, path or role.model.path), compute)
+    kind = AutoModelForImageTextToText if vision else AutoModelForCausalLM
+    return LanguageModel(_load(kind, role, path or role.model.path), compute, vision)
 
 
-def load_critic(role: CriticConfig, compute: Compute) -> Critic:
-    return Critic(_load(AutoModel, role, role.model.path), compute)
+def load_critic(role: CriticConfig, compute: Compute, vision: Vision | None = None) -> Critic:
+    return Critic(_load(AutoModel, role, role.model.path), compute, vision)
 
 
 def _load(auto_class: Any, role: PolicyConfig | RefConfig | CriticConfig, path: str) -> Any:
     try:
         config = AutoConfig.from_pretrained(path, trust_remote_code=False, **role.model_config_kwargs)
+        if (
+            auto_class is AutoModelForCausalLM
+            and has_vision(config)
+            and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+        ):
+            auto_class = AutoModelForImageTextToText  # It has no class without its tower.
         model, loaded = auto_class.from_pretrained(
             path, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
         )

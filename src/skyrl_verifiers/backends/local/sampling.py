@@ -18,6 +18,7 @@ class Stream:
     room: int
     rng: torch.Generator
     """Its own, so that a reply does not depend on which others share its batch. Tokens are drawn on its device."""
+    barred: list[int] = field(default_factory=list)
     support: list[torch.Tensor] | None = None
     """If it is asked for: the `top_k` candidates for each token, with -1 for those that were then ruled out."""
     tokens: list[int] = field(default_factory=list)
@@ -58,10 +59,10 @@ def draw(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool) 
 
 def _shaped(logits: torch.Tensor, stream: Stream) -> torch.Tensor:
     params = stream.params
-    if len(stream.tokens) < params.min_tokens:
-        logits = logits.index_fill(0, logits.new_tensor(sorted(stream.stop_ids), dtype=torch.long), -torch.inf)
+    if barred := stream.barred + (sorted(stream.stop_ids) if len(stream.tokens) < params.min_tokens else []):
+        logits = logits.index_fill(0, logits.new_tensor(barred, dtype=torch.long), -torch.inf)
     if params.repetition_penalty != 1:
-        seen = logits.new_tensor(sorted({*stream.prompt, *stream.tokens}), dtype=torch.long)
+        seen = logits.new_tensor(sorted({*map(int, stream.prompt), *stream.tokens}), dtype=torch.long)
         scale = torch.where(logits[seen] > 0, 1 / params.repetition_penalty, params.repetition_penalty)
         logits = logits.index_put((seen,), logits[seen] * scale)
     if params.temperature == 0:

@@ -52,7 +52,7 @@ def _trained_logprobs(policy: LanguageModel, rows: list[Row]) -> Iterator[torch.
     """The logprobs under the loss mask, a pass at a time. A tree pays only if the rows share much of their text."""
     rows = sorted(rows, key=_ids)
     trees = policy.trees([_ids(row) for row in rows])
-    if 3 * sum(map(len, trees)) > 2 * sum(len(_ids(row)) for row in rows):
+    if not policy.sight and 3 * sum(map(len, trees)) > 2 * sum(len(_ids(row)) for row in rows):
         for part in _of_like_length(rows, policy.compute.pack_tokens):
             yield _padded_logprobs(policy, part)
         return

@@ -13,6 +13,7 @@ from transformers import GptOssPreTrainedModel, PreTrainedConfig, initialization
 
 from skyrl_verifiers.backends.micro_batches import MicroBatches
 from skyrl_verifiers.backends.ray.tied_weights import keeping_ties, read_untied_checkpoints
+from skyrl_verifiers.backends.ray.vision_tower import prepare_for_images
 
 
 class PatchedWorker:
@@ -30,6 +31,8 @@ class PatchedWorker:
             _keep_gpt_oss_attention()
         with keeping_ties():
             super().init_model(model_path, *args, **kwargs)  # type: ignore[misc]
+        if getattr(self.model, "is_vlm", False):
+            prepare_for_images(self.model.model)
         # Only the policy has both an optimiser and an output layer. SkyRL's wrapper of it has no config.
         if (optimizer := getattr(self, "optimizer", None)) and not hasattr(self.model, "config"):
             read_untied_checkpoints(self.model.model, optimizer)

@@ -6,9 +6,10 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import ray
-from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
+from skyrl.backends.skyrl_train.training_batch import TensorList, TrainingInputBatch
 from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossType, sync_registries
 from skyrl.backends.skyrl_train.workers.worker import PPORayActorGroup
 from skyrl.backends.skyrl_train.workers.worker_dispatch import WorkerDispatch
@@ -21,6 +22,8 @@ from skyrl_verifiers.backends.ray.export import save_merged
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.derive import MEGATRON_SCHEDULER
 from skyrl_verifiers.config.schema import RunConfig
+from skyrl_verifiers.images import images_in
+from skyrl_verifiers.rollout.chat.vision import Vision, vision_of
 from skyrl_verifiers.types import Row
 
 LOSS = PolicyLossType.CROSS_ENTROPY.value
@@ -33,6 +36,7 @@ def imitate_on_ranks(
     """Ray is connected, and nothing else holds its GPUs."""
     cfg = _supervised(cfg, lesson)
     trainer, fsdp = cfg.trainer, cfg.trainer.strategy == "fsdp"
+    vision = vision_of(trainer.policy.model.path, cfg.generator, cfg.rollout)
     sync_registries()
     workers = PPORayActorGroup(
         trainer,
@@ -46,7 +50,7 @@ def imitate_on_ranks(
         # Megatron takes no short micro-batch.
         multiple = dispatch.dp_size("policy") * (1 if fsdp else trainer.micro_train_batch_size_per_gpu)
         for step, rows in enumerate(lesson.batches(), 1):
-            batch = _batch(rows, multiple, tokenizer)
+            batch = _batch(rows, multiple, tokenizer, vision)
             output = dispatch.forward_backward("policy", batch, loss_fn=LOSS, return_per_token_outputs=False)
             require_finite(dispatch.optim_step("policy") or 0.0, step)
             yield output.metrics["loss"]
@@ -80,10 +84,12 @@ def _supervised(cfg: RunConfig, lesson: Lesson) -> RunConfig:
     return cfg
 
 
-def _batch(rows: list[Row], multiple: int, tokenizer: PreTrainedTokenizerBase) -> TrainingInputBatch:
+def _batch(
+    rows: list[Row], multiple: int, tokenizer: PreTrainedTokenizerBase, vision: Vision | None
+) -> TrainingInputBatch:
     """Rows that train nothing fill it up, so that the ranks can share it. Its mask averages over the tokens."""
     filler = Row(rows[0].prompt_ids[:1], rows[0].response_ids[:1], [0], [0.0])
-    examples = [
+    examples: list[dict[str, Any]] = [
         {
             "input_ids": (ids := row.prompt_ids + row.response_ids),
             "attention_mask": [1] * len(ids),
@@ -92,4 +98,8 @@ def _batch(rows: list[Row], multiple: int, tokenizer: PreTrainedTokenizerBase) -
         }
         for row in [*rows, *[filler] * (-len(rows) % multiple)]
     ]
-    return DefaultCollator(tokenizer, micro_train_batch_size_per_gpu=1)(examples, len(examples))
+    batch = DefaultCollator(tokenizer, micro_train_batch_size_per_gpu=1)(examples, len(examples))
+    if vision and any(images := [images_in(example["input_ids"]) for example in examples]):
+        for name, tensors in vision.of_rows(images).items():
+            batch[name] = TensorList(tensors)
+    return batch

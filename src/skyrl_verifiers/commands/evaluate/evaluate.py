@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from skyrl_verifiers.data.tasks import Item, task_of
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute, locked, making_folder, write_record
+from skyrl_verifiers.images import LABEL
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.policy import Policy
@@ -55,6 +56,8 @@ class Evaluation:
             chat = format_of(tokenizer, cfg)
             items = validation_items(request, chat, self._tasks, reporter)
             check_sandboxes(map(task_of, items), cfg, reporter)
+            if chat.vision and any(LABEL.search(message["content"]) for item in items for message in item["prompt"]):
+                cfg.rollout = replace(cfg.rollout, images=True)
             with reporter.progress("Loading the model"):
                 client = load_engine(cfg, tokenizer, load_weights(weights, cfg))
             engine = Engine(client, client.model_name, chat, cfg.generator, cfg.rollout)

@@ -153,7 +153,7 @@ def _with_adapter(policy: LanguageModel, weights: Weights) -> LanguageModel:
             # PEFT would go on, and the model would be scored without its adapter.
             warnings.filterwarnings("error", ".*missing adapter keys")
             adapted = PeftModel.from_pretrained(policy.model, weights.path, torch_device="cpu")
-        return LanguageModel(merged(adapted), policy.compute)
+        return LanguageModel(merged(adapted), policy.compute, policy.vision)
     except Exception as error:  # The kind depends on the adapter's method, and on what is wrong with its file.
         reason = " ".join(str(error).split())[:300]
         raise UserError(

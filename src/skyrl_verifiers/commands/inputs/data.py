@@ -14,6 +14,7 @@ from skyrl_verifiers.data.overlap import disjoint, is_single_turn, repeats, with
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import sha256
+from skyrl_verifiers.images import IMAGES, with_sizes
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import ChatFormat
 from skyrl_verifiers.runs.inputs import RunData
@@ -89,10 +90,13 @@ def fitting(tasks: TaskDataset, kind: str, cfg: RunConfig, chat: ChatFormat, rep
     limit, longest, are_plain = cfg.trainer.max_prompt_length, 0, tasks.are_plain()
     if not all(are_plain):
         chat.require_template()
+    pictured = tasks.has_images()
 
     def fits(prompt: list[Message], plain: bool) -> bool:
         nonlocal longest
-        if sum(len(message["content"].encode()) + TEMPLATE_TOKENS for message in prompt) <= limit:
+        prompt = list(map(with_sizes, prompt)) if pictured else prompt
+        most = sum(len(message["content"].encode()) + TEMPLATE_TOKENS for message in prompt)
+        if most <= limit and not any(IMAGES in message for message in prompt):
             return True
         texts = (message["content"] for message in prompt)
         length = len(chat.plain.render(BETWEEN_MESSAGES.join(texts)) if plain else chat.render(prompt, None))

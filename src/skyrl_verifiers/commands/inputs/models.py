@@ -93,6 +93,8 @@ def save_chat_files(tokenizer: PreTrainedTokenizerBase, cfg: RunConfig, run: Run
     chat, name = format_of(tokenizer, cfg), "generation_config.json"
     prepare_for_saving(chat, cfg.rollout.append_only, shared_opening(run).examples)
     tokenizer.save_pretrained(folder)
+    if chat.vision and cfg.rollout.images:
+        chat.vision.save(folder)
     config = model_json(str(folder), name) or model_json(tokenizer.name_or_path, name) or {}
     config.pop("_from_model_config", None)
     more = (cfg.generator.sampling_params.additional_kwargs or {}).get("stop_token_ids") or ()

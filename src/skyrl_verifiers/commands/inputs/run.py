@@ -8,6 +8,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.commands.inputs.data import load_data
+from skyrl_verifiers.commands.inputs.images import with_images_settled
 from skyrl_verifiers.commands.inputs.models import format_of, load_tokenizer
 from skyrl_verifiers.commands.inputs.teacher import check_teacher
 from skyrl_verifiers.config import placement
@@ -49,6 +50,8 @@ def run_inputs(
         settings = Settings({**settings.values, RENDERER: chat.name}, *unchosen)
     cfg = resolve(settings)
     data = load_data(cfg, chat, reporter, start)
+    settings = with_images_settled(settings, cfg, data.train, data.validation)
+    cfg = resolve(settings)
     if len(data.train) < cfg.trainer.train_batch_size:
         settings = _with_smaller_batch(settings, cfg, len(data.train), reporter)
         cfg = resolve(settings)

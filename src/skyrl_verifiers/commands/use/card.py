@@ -105,7 +105,7 @@ def _results(trained: TrainedModel, picked: bool) -> Iterator[str]:
 
 def _example(trained: TrainedModel, prompting: Prompting, folder: Path) -> str:
     cfg, adapter = trained.cfg, (folder / ADAPTER_CONFIG).is_file()
-    kind, source = "AutoModelForCausalLM", "folder"
+    kind, source = "AutoModelForImageTextToText" if cfg.rollout.images else "AutoModelForCausalLM", "folder"
     if adapter:
         base = str(trained.weights.base)
         source = json.dumps(base if HUB_NAME.fullmatch(base) else "BASE_MODEL_FOLDER")

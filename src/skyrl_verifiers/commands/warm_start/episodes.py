@@ -15,6 +15,7 @@ from skyrl_verifiers.commands.warm_start.chats import Demonstration
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.tool_calls import MALFORMED
+from skyrl_verifiers.runs.images import images_beside, with_images_read
 from skyrl_verifiers.runs.rollouts import RolloutFile, branches_of, list_rollouts, task_of
 from skyrl_verifiers.secrets import HIDDEN, REFERENCE
 from skyrl_verifiers.types import SUCCESS, Branch
@@ -62,6 +63,7 @@ def best_episodes(folder: Path, min_reward: float | None, reporter: Reporter) ->
                     left_out[flaw] += 1
                 elif one.task not in best or one.reward > best[one.task][0]:
                     where = f"{file.path}, row {place}"
+                    chats = [with_images_read(chat, images_beside(file.path.parent)) for chat in chats]
                     best[one.task] = one.reward, [Demonstration(chat, where, one.task[1], one.reward) for chat in chats]
     except (pa.ArrowException, OSError) as error:
         raise UserError(f"A file in {folder / 'rollouts'} cannot be read ({error}). Move it away.") from error

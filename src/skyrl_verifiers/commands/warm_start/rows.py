@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import Any
 
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.images import as_sent
 from skyrl_verifiers.rollout.chat.arranging import one_call_at_a_time
 from skyrl_verifiers.rollout.chat.format import ChatFormat, Reply, Tools, UnfitChat
 from skyrl_verifiers.rollout.chat.tool_calls import as_tool_call
@@ -98,7 +99,7 @@ class Transcriber:
 def _body(history: list[Message], tools: Tools, plain: bool) -> dict[str, Any]:
     if plain:
         return {"prompt": "".join(message["content"] for message in history)}
-    return {"messages": history, "tools": tools, "add_generation_prompt": True}
+    return {"messages": list(map(as_sent, history)), "tools": tools, "add_generation_prompt": True}
 
 
 def _gist(reply: Reply) -> tuple[Any, ...]:

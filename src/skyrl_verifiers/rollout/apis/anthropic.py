@@ -56,7 +56,19 @@ def from_messages(body: Body) -> Translated:
 
 
 def _blocks(content: Any) -> list[Body]:
-    return [{"type": "text", "text": content}] if isinstance(content, str) else objects(content, "content")
+    blocks = [{"type": "text", "text": content}] if isinstance(content, str) else objects(content, "content")
+    return list(map(_as_part, blocks))
+
+
+def _as_part(block: Any) -> Any:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image_url", "image_url": f"data:;base64,{data}"}
+        case {"type": "image", "source": {"url": str(url)}}:
+            return {"type": "image_url", "image_url": url}
+        case {"type": "tool_result", "content": list(inner)}:
+            return block | {"content": list(map(_as_part, inner))}
+    return block
 
 
 def _messages(message: Body) -> Iterator[Body]:

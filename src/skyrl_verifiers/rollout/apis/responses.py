@@ -111,8 +111,11 @@ def _message(item: Body) -> Body:
 
 def _parts(content: Any) -> list[Any]:
     parts = [content] if isinstance(content, str) else objects(content, "content")
-    texts = ("input_text", "output_text")
-    return [part | {"type": "text"} if isinstance(part, dict) and part.get("type") in texts else part for part in parts]
+    kinds = {"input_text": "text", "output_text": "text", "input_image": "image_url"}
+    return [
+        part if isinstance(part, str) else part | {"type": kinds.get(str(kind := part.get("type")), kind)}
+        for part in parts
+    ]
 
 
 def _tools(tools: list[Body], call: Translated) -> Iterator[Body]:

@@ -7,13 +7,15 @@ from typing import Any, NoReturn
 from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.images import IMAGES, Image, pieces, with_images
 from skyrl_verifiers.rollout.chat.choice import AUTO, closing_id, end_ids, syntax_name
 from skyrl_verifiers.rollout.chat.control import ControlTokens
 from skyrl_verifiers.rollout.chat.plain import PlainText
 from skyrl_verifiers.rollout.chat.reading import Reader, Reply
 from skyrl_verifiers.rollout.chat.syntax import SYNTAXES, TAGS, THINK_TAGS
-from skyrl_verifiers.rollout.chat.template import MARK, PREFILLED, REPLIED, Template, UnfitChat
+from skyrl_verifiers.rollout.chat.template import MARK, PICTURED, PREFILLED, REPLIED, Template, UnfitChat
 from skyrl_verifiers.rollout.chat.tool_calls import ToolCall, Tools, as_plain_chat, with_parsed_arguments
+from skyrl_verifiers.rollout.chat.vision import Vision, blindness
 from skyrl_verifiers.rollout.chat.writing import Writer
 from skyrl_verifiers.types import Message, Turn
 
@@ -30,7 +32,11 @@ NO_THOUGHT = re.compile(rf"(?:<think>\s*|(?<=\|>))</think>\s*(?={OPENS})")
 
 
 def chat_format(
-    tokenizer: PreTrainedTokenizerBase, template: str | None, template_kwargs: dict[str, Any], renderer: str = AUTO
+    tokenizer: PreTrainedTokenizerBase,
+    template: str | None,
+    template_kwargs: dict[str, Any],
+    renderer: str = AUTO,
+    vision: Vision | None = None,
 ) -> "ChatFormat":
     """`template` takes the place of the tokenizer's own, and `renderer` is the value of `rollout.renderer`."""
     if template is None and not tokenizer.chat_template:
@@ -39,7 +45,7 @@ def chat_format(
             bare.require_template()
         return bare
     try:
-        return ChatFormat(tokenizer, Template(tokenizer, template, template_kwargs), renderer)
+        return ChatFormat(tokenizer, Template(tokenizer, template, template_kwargs), renderer, vision)
     except UnfitChat as error:
         raise UserError(f"{error} That was a plain chat. Fix generator.chat_template.") from error
 
@@ -47,9 +53,14 @@ def chat_format(
 class ChatFormat:
     """The model's own template writes every prompt, and the syntax that fits the template reads every reply."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Template, renderer: str) -> None:
-        self.tokenizer, self.arguments, self._template = tokenizer, template.arguments, template
-        self._control = control = ControlTokens(tokenizer, template.source, (*TAGS, *RESULT_TAGS))
+    vision: Vision | None = None
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template: Template, renderer: str, vision: Vision | None = None
+    ) -> None:
+        self.tokenizer, self.arguments, self._template, self.vision = tokenizer, template.arguments, template, vision
+        placeholders = [vision.family.placeholder] if vision else []
+        self._control = control = ControlTokens(tokenizer, template.source, (*TAGS, *RESULT_TAGS, *placeholders))
         self.name = syntax_name(template, renderer)
         self._syntax = syntax = SYNTAXES[self.name]
         self._reader = Reader(syntax)
@@ -83,7 +94,7 @@ class ChatFormat:
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
         """The prompt for the assistant's next turn. If the last message is the assistant's, it is to be continued."""
-        return self._control.encode(self._prompt(messages, tools, 0))
+        return self._encoded(self._prompt(messages, tools, 0), messages)
 
     def extend(self, turn: Turn, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
         """The same, but starting with the ids of `turn`, whose reply ends `history`. None if that cannot be done."""
@@ -94,7 +105,7 @@ class ChatFormat:
         calls = history[-1].get("tool_calls") if self._syntax.own_tools and follows == "tool" else None
         marked = [*history[:-1], _stand_in(calls), *new]
         _, found, after = self._prompt(marked, tools, len(history)).rpartition(REPLIED)
-        joint = self._control.encode(after)
+        joint = self._encoded(after, new)
         # The rest of a call, or a space, can lie between the marker and the token that closes the turn.
         near = joint if calls else joint[:2]
         close = next((index for index, token in enumerate(near) if token in self._closers), None)
@@ -130,6 +141,14 @@ class ChatFormat:
             end = next((token for token in reversed(after) if token in self.stop_ids), self.stop_ids[0])
         return Writer(self._template, self._syntax, self._control, self.stop_ids, end)
 
+    def _encoded(self, text: str, messages: list[Message]) -> list[int]:
+        known = {_marker(image): image for message in messages for image in message.get(IMAGES, ())}
+        if not (known and self.vision):
+            return self._control.encode(text)
+        vision, images = self.vision, [known[marker] for marker in PICTURED.findall(text)]
+        ids = self._control.encode(PICTURED.sub(lambda marker: vision.text(known[marker[0]]), text))
+        return with_images(ids, self._control.ids[vision.family.placeholder], images)
+
     def _prompt(self, messages: list[Message], tools: Tools, shown_from: int) -> str:
         messages, tools = list(map(self._shielded, with_parsed_arguments(messages))), self._control.shield(tools)
         if tools and self._syntax.markup:  # These templates print a description without asking if there is one.
@@ -157,15 +176,21 @@ class ChatFormat:
         return self._syntax.mend_prompt(text.replace(CLOSES, "</think>"))
 
     def _arranged(self, messages: list[Message], tools: Tools, prompt: bool, shown_from: int) -> str:
+        slot = self.vision.family.slot if self.vision else ""
         if self._syntax.own_tools or not (tools or any(m["role"] == "tool" or "tool_calls" in m for m in messages)):
-            return self._template.text(messages, tools, prompt, shown_from, self._headers)
+            return self._template.text(messages, tools, prompt, shown_from, self._headers, slot)
         plain = as_plain_chat(messages, tools)
         shown = len(as_plain_chat(messages[shown_from:], None)) if shown_from else len(plain)
-        return self._template.text(plain, None, prompt, len(plain) - shown, self._headers)
+        return self._template.text(plain, None, prompt, len(plain) - shown, self._headers, slot)
 
     def _shielded(self, message: Message) -> Message:
         if message["role"] == "developer" and not self._has_developer:
             message = {**message, "role": "system"}
+        if IMAGES in message:
+            if not self.vision:
+                raise blindness(self.tokenizer.name_or_path)
+            text = "".join(piece if isinstance(piece, str) else _marker(piece) for piece in pieces(message))
+            message = {name: value for name, value in message.items() if name != IMAGES} | {"content": text}
         if len(message) == 2 and not self._control.pattern.search(message["content"]):
             return message  # Most are like this, and each comes again with every later turn.
         if message.get("tool_calls") and message.get("reasoning_content") and not message["content"].strip():
@@ -199,6 +224,10 @@ class BaseModelFormat(ChatFormat):
 
     def render(self, messages: list[Message], tools: Tools) -> NoReturn:
         self.require_template()
+
+
+def _marker(image: Image) -> str:
+    return f"{MARK}image{image.digest}"
 
 
 def _with_thought_hidden(message: Message) -> Message:

@@ -19,6 +19,7 @@ from skyrl_verifiers.types import Message
 # Text that stands for a message, to see where the template puts it.
 MARK = f"m{secrets.token_hex(8)}"
 ASKED, REPLIED, PREFILLED = f"{MARK}asked", f"{MARK}replied", f"{MARK}prefilled"
+PICTURED = re.compile(rf"({MARK}image[0-9a-f]{{32}})")
 NUMBERED = re.compile(rf"{MARK}n\d+n")
 QUESTION: Message = {"role": "user", "content": ASKED}
 PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}
@@ -68,15 +69,24 @@ class Template:
         self.lead = lead.removeprefix(self.header)
         """What the template writes between the header and a reply's text."""
 
-    def text(self, messages: list[Message], tools: Tools, prompt: bool, shown_from: int, headers: Headers) -> str:
+    def text(
+        self, messages: list[Message], tools: Tools, prompt: bool, shown_from: int, headers: Headers, slot: str = ""
+    ) -> str:
         """The messages in an order that the template takes. None from `shown_from` on is left out.
 
-        In a prompt, one of the `headers` follows them all.
+        In a prompt, one of the `headers` follows them all. An image's marker ends up where the template writes `slot`.
         """
         shape = tuple((m["role"], bool(m["content"].strip()), len(m.get("tool_calls", ()))) for m in messages)
         for step in self.steps(shape, bool(tools), prompt, shown_from, headers):
             messages = step(messages)
-        return self._apply(messages, tools, prompt) + (self.missing if prompt else "")
+        markers = [marker for message in messages for marker in PICTURED.findall(message["content"])] if slot else []
+        text = self._apply(list(map(_in_parts, messages)) if markers else messages, tools, prompt)
+        if markers:
+            first, *later = text.split(slot)
+            if len(later) != len(markers):
+                raise UnfitChat("The chat template leaves an image out. Send it in a message of the user's.")
+            text = first + "".join(map(str.__add__, markers, later))
+        return text + (self.missing if prompt else "")
 
     def written(self, reply: Message, tools: Tools) -> str:
         """The reply as the template writes it, from the header on."""
@@ -160,6 +170,13 @@ class Template:
             f"{causes[0]} The last roles are: {roles}. "
             "Change the environment's messages, or set generator.chat_template."
         )
+
+
+def _in_parts(message: Message) -> Message:
+    if len(pieces := PICTURED.split(message["content"])) == 1:
+        return message
+    parts = [{"type": "image"} if place % 2 else {"type": "text", "text": text} for place, text in enumerate(pieces)]
+    return {**message, "content": [part for part in parts if part.get("text") != ""]}
 
 
 def _marked(shape: Shape) -> list[Message]:

@@ -7,9 +7,15 @@ from typing import Any
 import verifiers.v1 as vf
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.tasks import LoadedTask
+from skyrl_verifiers.worker.tasks import LoadedTask, content_of
 from skyrl_verifiers.worker.v1.config import env_config
 from skyrl_verifiers.worker.v1.tasks import export_task, rebuild_task
+
+
+def _message(role: Any, content: Any) -> dict[str, Any]:
+    if not (isinstance(role, str) and isinstance(content, str | list)):
+        raise TypeError("a message is not text")
+    return {"role": role, "content": content_of(content)}
 
 
 class V1Extras:
@@ -21,9 +27,7 @@ class V1Extras:
     def play(self, name: str, payload: str, rng: Random) -> dict[str, Any]:
         episode = self._taskset.play_baseline(name, rebuild_task(json.loads(payload), self._taskset), rng)
         try:
-            messages = [{"role": message["role"], "content": message["content"]} for message in episode["messages"]]
-            if not all(isinstance(text, str) for message in messages for text in message.values()):
-                raise TypeError("a message is not text")
+            messages = [_message(message["role"], message["content"]) for message in episode["messages"]]
             if messages[0]["role"] == "assistant" or messages[-1]["role"] != "assistant":
                 raise ValueError("the messages do not run from a prompt to a reply")
             metrics = {key: float(value) for key, value in episode.get("metrics", {}).items()}

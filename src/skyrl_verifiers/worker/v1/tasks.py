@@ -10,7 +10,7 @@ import verifiers.v1 as vf
 from pydantic import ValidationError
 
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.worker.tasks import NOT_EXPORTED, V1_LABELS, LoadedTask, content_hash, text_of, unstorable
+from skyrl_verifiers.worker.tasks import NOT_EXPORTED, V1_LABELS, LoadedTask, content_hash, content_of, unstorable
 from skyrl_verifiers.worker.v1.release_internals import config_type, data_type, task_type
 from skyrl_verifiers.worker.values import Unstorable, decode, encode, is_plain
 
@@ -151,9 +151,9 @@ def _is_literal(value: Any) -> bool:
         return False
 
 
-def _opening_messages(data: vf.TaskData) -> list[dict[str, str]]:
-    messages = [{"role": "system", "content": data.system_prompt}] if data.system_prompt else []
+def _opening_messages(data: vf.TaskData) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = [{"role": "system", "content": data.system_prompt}] if data.system_prompt else []
     if isinstance(data.prompt, list) and data.prompt:
-        return messages + [{"role": message.role, "content": text_of(message.content)} for message in data.prompt]
+        return messages + [{"role": message.role, "content": content_of(message.content)} for message in data.prompt]
     # With no prompt the environment speaks first. SkyRL's dataset needs a user message, even an empty one.
     return [*messages, {"role": "user", "content": data.prompt or ""}]
