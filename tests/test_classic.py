@@ -311,7 +311,7 @@ def test_a_fault_that_shows_only_after_a_tool_call_counts_against_a_release(skyv
     ("release", "kind", "phrase"),
     [
         ("0.1.14", "old v1", "old v1 API"),
-        ("0.3.1", "images", "hold images"),
+        ("0.3.1", "images", "An image is damaged"),
     ],
 )
 def test_what_cannot_be_trained_on_is_refused_by_name(skyvf, home, release, kind, phrase):

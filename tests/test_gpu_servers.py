@@ -139,6 +139,7 @@ def test_skyrls_real_servers_and_router_listen_on_loopback_and_need_the_key(tiny
     assert {address for address, _ in sockets} == {"127.0.0.1"}
     assert {(url.hostname, url.port) for url in map(urlsplit, found["urls"])} <= sockets
     assert found["worker"] == [False, KEY]
+    assert "An image reached the engine." in found["image"][0] and "It was rendered." in found["image"][1]
     for replies in (found["server"], found["router"]):
         assert replies.pop("text") == [400, "It reached the engine."]
         assert {status for status, _ in replies.values()} == {401}

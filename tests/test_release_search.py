@@ -12,7 +12,7 @@ from skyrl_verifiers.environments.releases import CLASSIC, candidates, release_f
 from skyrl_verifiers.environments.virtualenv import Package, UvError
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.reporter import Reporter
-from skyrl_verifiers.worker.tasks import text_of
+from skyrl_verifiers.worker.tasks import content_of
 from skyrl_verifiers.worker.trial import TESTS_FOR_DICTS
 from skyrl_verifiers.worker.wire import TrialResult
 
@@ -70,9 +70,9 @@ def test_each_version_of_datasets_has_its_own_cache_unless_one_is_in_the_usual_p
     assert "HF_DATASETS_CACHE" not in cache_variables(view, tmp_path)
 
 
-def test_an_image_that_is_kept_as_json_text_is_refused_as_an_image():
-    with pytest.raises(UserError, match="hold images"):
-        text_of(['{"type": "text", "text": "Look."}', '{"type": "image_url"}'])
+def test_an_image_that_is_kept_as_json_text_is_read_as_an_image():
+    parts = content_of(['{"type": "text", "text": "Look."}', '{"type": "image_url", "image_url": "data:,"}'])
+    assert parts == [{"type": "text", "text": "Look."}, {"type": "image_url", "image_url": {"url": "data:,"}}]
 
 
 def test_a_git_dependency_that_cannot_be_fetched_ends_the_search(search):

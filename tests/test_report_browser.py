@@ -9,7 +9,9 @@ from dataclasses import replace
 import pytest
 from playwright.sync_api import sync_playwright
 from support.reports import chat, log, new_run, played, swept, warm_started
+from support.vision import file_of, picture
 
+from skyrl_verifiers.images import from_bytes
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.types import Failure
 
@@ -110,6 +112,18 @@ def contrast(ink, ground):
 
 def style(part, name):
     return part.evaluate("(node, name) => getComputedStyle(node)[name]", name)
+
+
+def test_an_episode_shows_its_images_where_they_stood_and_names_one_that_is_gone(show, tmp_path):
+    run, (kept, gone) = new_run(tmp_path / "run"), (from_bytes(file_of(picture(n, (800, 400)))) for n in range(2))
+    asked = {"role": "user", "content": f"Before{kept.label}after{gone.label}", "images": [kept, gone]}
+    for step in range(2):
+        log(run, step, held_out=[played(0, step, messages=[asked, {"role": "assistant", "content": "Red."}])])
+    (run.path / "images" / gone.name).unlink()
+    shown = show(run).locator(".opening .block.user .text").first
+    assert shown.evaluate("node => [...node.children].map(one => one.tagName)") == ["PRE", "IMG", "PRE", "P"]
+    assert shown.locator("img").evaluate("async node => (await node.decode(), node.naturalWidth)") == 384
+    assert gone.digest in shown.inner_text()
 
 
 def test_the_charts_draw_and_follow_the_environment_the_theme_and_the_width(show, tmp_path):

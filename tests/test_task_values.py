@@ -63,6 +63,14 @@ def test_a_value_comes_back_with_its_type(value):
     assert repr(after_the_trip(row)) == repr(row)
 
 
+@pytest.mark.parametrize("mode", ["1", "L", "P", "RGB", "RGBA", "CMYK", "I;16", "F"])
+def test_an_image_comes_back_with_every_pixel(mode):
+    photo = Image.linear_gradient("L").convert(mode)
+    photo.format = "JPEG"
+    back = after_the_trip({"prompt": PROMPT, "info": {"photo": photo}})["info"]["photo"]
+    assert (back.mode, back.size, back.format, back.tobytes()) == (mode, photo.size, "JPEG", photo.tobytes())
+
+
 def test_plain_json_is_stored_as_it_is_whatever_its_keys():
     row = {"prompt": PROMPT, "answer": math.nan, "info": {TYPE: "date", "value": ["2025-03-01"]}}
     assert stored_text(classic_task(row).payload) == json.dumps(row)
@@ -77,8 +85,7 @@ def test_tasks_that_differ_only_in_a_values_type_are_not_the_same():
 @pytest.mark.parametrize(
     ("columns", "phrase"),
     [
-        ({"info": {"photo": Image.new("L", (1, 1))}}, "hold images"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image_url"}]}]}, "hold images"),
+        ({"prompt": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "of the type 'input_audio'"),
         ({"prompt": None}, "has no prompt"),
         ({"info": object()}, r"holds a builtins\.object"),
         ({TYPED_ROW: 1}, f"column named {TYPED_ROW}"),

@@ -78,6 +78,8 @@ def attempt(name: str, stand_in: StandIn, args: argparse.Namespace) -> Result:
         return result
     out = args.out.resolve()
     model, folder, log = warm_up(out), out / "work" / name, out / "logs" / f"{name}.log"
+    if stand_in.images:
+        model = import_module("tiny_model").tiny_vision_model(out / "vision model")
     stages = import_module("stages").Stages(folder, stand_in, model, out / "bytecode")
     shutil.rmtree(folder, ignore_errors=True)
     shutil.copytree(args.folder / name, folder / "source", symlinks=True)  # A build may write beside the source.

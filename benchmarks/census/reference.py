@@ -31,9 +31,11 @@ def seed(number: int | None) -> None:
 
 
 def text_of(prompt: Any) -> str:
+    """Without its images, which an exported prompt only names, and without the line breaks around them."""
     if not isinstance(prompt, list):
-        return prompt or ""
-    return "\n".join(text_of(part.get("content") or part.get("text")) for part in prompt)
+        return re.sub(r"\[image \w+ \w+\]|\n", "", prompt or "")
+    parts = (json.loads(part) if isinstance(part, str) else part for part in prompt)
+    return "".join(text_of(part.get("content") or part.get("text")) for part in parts)
 
 
 def rows_of(env: Any) -> Iterator[Row]:

@@ -200,7 +200,7 @@ class Stages:
 class ScriptedEngine:
     """As much of SkyRL's engine as a generator uses. A session is named after its task and its sample."""
 
-    max_model_len = WINDOW
+    max_model_len, reads_image_tokens = WINDOW, True
 
     def __init__(self, script: Script, tokenizer: Any) -> None:
         self._script, self._tokenizer, self._turns = script, tokenizer, Counter[str]()

@@ -20,10 +20,12 @@ from PIL import Image
 from script import Script
 
 from skyrl_verifiers.errors import UserError, describe
+from skyrl_verifiers.images import data_url
 
-KEYS = ("args", "needs", "stops_with", "keys", "sandbox_packages", "rows", "datasets", "files", "replies", "verdicts")
+PLAIN = ("args", "needs", "stops_with", "keys", "sandbox_packages", "images")
+KEYS = (*PLAIN, "rows", "datasets", "files", "replies", "verdicts")
 ROWS = 12
-IMAGE = "{image}"
+IMAGE, IMAGE_FILE, IMAGE_URL = "{image}", "{image file}", "{image url}"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class StandIn:
     stops_with: str | None = None
     keys: list[str] = field(default_factory=list)
     sandbox_packages: list[str] = field(default_factory=list)
+    images: bool = False
 
 
 def read_stand_in(path: Path) -> StandIn:
@@ -52,7 +55,7 @@ def read_stand_in(path: Path) -> StandIn:
         script = Script(**{key: given[key] for key in ("replies", "verdicts") if key in given})
     except (yaml.YAMLError, pa.ArrowException, ValueError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is not a stand-in ({describe(error)}). See benchmarks/census/README.md.") from error
-    plain = {key: given[key] for key in ("args", "needs", "stops_with", "keys", "sandbox_packages") if key in given}
+    plain = {key: given[key] for key in PLAIN if key in given}
     return StandIn(files=files, script=script, **plain)
 
 
@@ -107,6 +110,10 @@ def _numbered(value: Any, number: int) -> Any:
     match value:
         case "{#}":
             return number
+        case str() if value == IMAGE_FILE:
+            return _png("white")
+        case str() if value == IMAGE_URL:
+            return data_url(_png("white"), "png")
         case str():
             return value.replace("{n}", str(number))
         case list():

@@ -1,9 +1,10 @@
-"""A small random Llama with a real tokenizer."""
+"""Small random models with a real tokenizer: a Llama, and a Qwen3-VL for environments with images."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from support.vision import save_vision_model
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerBase
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -14,6 +15,12 @@ WINDOW = 32768
 class TinyModel:
     folder: Path
     tokenizer: PreTrainedTokenizerBase
+
+
+def tiny_vision_model(folder: Path) -> TinyModel:
+    if not (folder / "preprocessor_config.json").exists():
+        save_vision_model("qwen3-vl", folder, AutoTokenizer.from_pretrained(TOKENIZER), WINDOW)
+    return TinyModel(folder, AutoTokenizer.from_pretrained(folder))
 
 
 def tiny_model(folder: Path) -> TinyModel:

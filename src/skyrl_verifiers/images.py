@@ -123,23 +123,23 @@ def from_url(url: str) -> Image:
         raise BadImage(f"An image is given as a path or an address, and neither is ever opened. {AS_DATA}")
     _check_bytes(len(text) * 3 // 4 - 2)
     try:
-        return from_bytes(base64.b64decode(text + "=="))
+        data = base64.b64decode(text + "==")
     except ValueError as error:
         raise BadImage(f"An image's data is not base64. {AS_DATA}") from error
+    return from_bytes(data)
 
 
 def from_bytes(data: bytes) -> Image:
     _check_bytes(len(data))
     if known := _held.get(digest := hashlib.sha256(data).hexdigest()[:32]):
         return known
-    too_large = BadImage(f"An image has over {MOST_PIXELS:,} pixels. Have the environment scale it down.")
     try:
         picture = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
         if picture.width * picture.height > MOST_PIXELS:
-            raise too_large
+            raise PIL.Image.DecompressionBombError
         size = PIL.ImageOps.exif_transpose(picture).size
     except PIL.Image.DecompressionBombError as error:
-        raise too_large from error
+        raise BadImage(f"An image has over {MOST_PIXELS:,} pixels. Have the environment scale it down.") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise BadImage(f"An image is damaged, or is none of {', '.join(FORMATS)}. Send a whole one.") from error
     kind = "jpeg" if picture.format == "MPO" else str(picture.format).lower()  # Phones write JPEGs of that kind.
@@ -181,10 +181,10 @@ def with_sizes(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def pieces(message: dict[str, Any]) -> Iterator[str | Image]:
-    known = {image.label: image for image in message.get(IMAGES, ())}
+    known: dict[str, str | Image] = {image.label: image for image in message.get(IMAGES, ())}
     for piece in re.split(f"({'|'.join(map(re.escape, known)) or '(?!)'})", message["content"]):
         if piece:
-            yield known[piece] if piece in known else piece
+            yield known.get(piece, piece)
 
 
 def as_sent(message: dict[str, Any]) -> dict[str, Any]:

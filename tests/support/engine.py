@@ -11,6 +11,8 @@ from aiohttp import web
 from skyrl.backends.skyrl_train.inference_servers.generate_wire import pack_routed_experts
 from skyrl.backends.skyrl_train.inference_servers.remote_inference_client import RemoteInferenceClient
 
+from skyrl_verifiers.images import from_url
+
 
 @dataclass
 class Say:
@@ -37,7 +39,8 @@ class Sampled:
 class ScriptedEngine:
     def __init__(self, tokenizer, window):
         self.tokenizer, self.window = tokenizer, window
-        self._sampling = 0
+        self._sampling = self.rendered = 0
+        self.pixels_a_token = 32 * 32
         self.play({})
 
     def play(self, scripts):
@@ -54,6 +57,7 @@ class ScriptedEngine:
         app = web.Application(client_max_size=1 << 26)
         app.router.add_post("/inference/v1/generate", self._generate)
         app.router.add_post("/skyrl/v1/generate", self._generate)
+        app.router.add_post("/v1/chat/completions/render", self._render)
         app.router.add_post("/finish_session", self._finish)
         app.router.add_get("/v1/models", self._models)
         runner = web.AppRunner(app, handler_cancellation=True)
@@ -69,6 +73,16 @@ class ScriptedEngine:
 
     async def _models(self, request):
         return web.json_response({"data": [{"id": "base", "max_model_len": self.window}]})
+
+    async def _render(self, request):
+        """As for a Qwen-VL. An image's URL stands for its tensors."""
+        (part,) = (await request.json())["messages"][0]["content"]
+        image, self.rendered = from_url(url := part["image_url"]["url"]), self.rendered + 1
+        ids = self.tokenizer.encode(
+            "user<|vision_start|>" + "<|image_pad|>" * (image.width * image.height // self.pixels_a_token)
+        )
+        features = {"mm_hashes": {"image": [image.digest]}, "kwargs_data": {"image": [url]}}
+        return web.json_response({"token_ids": ids, "features": features})
 
     async def _finish(self, request):
         self.finished.append(request.query["session_id"])

@@ -19,11 +19,16 @@ from skyrl.backends.skyrl_train.inference_servers import setup, vllm_server_acto
 from support import listeners
 
 
+def serve_tokens(request, *more):
+    raise ValueError("An image reached the engine." if request.features else "It reached the engine.")
+
+
 class Server(vllm_server_actor.VLLMServerActor):
     async def start(self):
         async def init_app_state(engine, state, args):
             state.engine_client, state.log_stats = engine, False
-            state.serving_tokens = Mock(serve_tokens=AsyncMock(side_effect=ValueError("It reached the engine.")))
+            state.serving_tokens = Mock(serve_tokens=AsyncMock(side_effect=serve_tokens))
+            state.serving_render = Mock(render_chat_request=AsyncMock(side_effect=ValueError("It was rendered.")))
 
         engine = AsyncMock(errored=False, is_sleeping=AsyncMock(return_value=False))
         vllm_server_actor.AsyncLLMEngine = Mock(from_engine_args=Mock(return_value=engine))
@@ -42,6 +47,15 @@ def from_a_worker(client):
     with ProcessPoolExecutor(1, get_context("spawn")) as engine:
         token = engine.submit(listeners.in_a_new_job, context.gcs_address, context.runtime_env, "HF_TOKEN").result()
     return asyncio.run(client.is_sleeping()), token
+
+
+async def with_an_image(client):
+    """By way of the router, as the trainer sends them. Each gives the error of whatever it reached."""
+    features = {"mm_hashes": {"image": ["a"]}, "mm_placeholders": {"image": [{"offset": 0, "length": 1}]}}
+    request = {"prompt_token_ids": [[1]], "sampling_params": {"bad_words": ["a"]}, "mm_features": [features]}
+    body = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]}
+    calls = client.generate(request), client.render_chat_completion({"json": body})
+    return list(map(str, await asyncio.gather(*calls, return_exceptions=True)))
 
 
 def without_the_key(url):
@@ -74,6 +88,7 @@ if __name__ == "__main__":
                 "urls": [client.proxy_url, *client.server_urls],
                 "listeners": listeners.listeners(processes),
                 "worker": ray.get(ray.remote(num_cpus=0)(real_servers.from_a_worker).remote(client)),
+                "image": asyncio.run(with_an_image(client)),
                 "server": without_the_key(client.server_urls[0]),
                 "router": without_the_key(client.proxy_url),
             }

@@ -60,9 +60,9 @@ def image_processor(name):
     }[name]()
 
 
-def _config(name, tokenizer):
+def _config(name, tokenizer, window):
     number = tokenizer.convert_tokens_to_ids
-    text = SMALL | {"vocab_size": len(tokenizer), "max_position_embeddings": 1024, "pad_token_id": 0}
+    text = SMALL | {"vocab_size": len(tokenizer), "max_position_embeddings": window, "pad_token_id": 0}
     rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
     tower = EYE | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "initializer_range": 0.2}
     if name.startswith("qwen"):
@@ -91,11 +91,12 @@ def _config(name, tokenizer):
     return hf.Idefics3Config(text_config=text, vision_config=tower | {"patch_size": 8}, scale_factor=2, **ids)
 
 
-def save_vision_model(name, folder, base):
-    CHATS[name].save(base, (folder.mkdir(parents=True), folder)[1])
+def save_vision_model(name, folder, base, window=1024):
+    folder.mkdir(parents=True, exist_ok=True)
+    CHATS[name].save(base, folder)
     ends = hf.GenerationConfig.from_pretrained(folder)
     torch.manual_seed(0)
-    model = hf.AutoModelForImageTextToText.from_config(_config(name, CHATS[name].tokenizer(base)))
+    model = hf.AutoModelForImageTextToText.from_config(_config(name, CHATS[name].tokenizer(base), window))
     for weight in (weight for key, weight in model.named_parameters() if key.endswith("mm_input_projection_weight")):
         torch.nn.init.normal_(weight, std=0.2)  # Gemma 3 starts it at zero, and would see nothing.
     model.generation_config = ends

@@ -1,4 +1,6 @@
+images: true
 datasets:
   camelCase12/vpct-parquet:
     default:
       train: [{id: "{#}", image: "{image}", bucket: 1}]
+replies: ["\\boxed{1}", "\\boxed{3}"]

@@ -13,6 +13,7 @@ from skyrl_verifiers.data.identity import Overlap
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.report.answer import answers
 from skyrl_verifiers.report.curves import Curves
+from skyrl_verifiers.report.pictures import pictures
 from skyrl_verifiers.report.sampling import Sample, chosen_files, file_share, sample_file, sample_pairs
 from skyrl_verifiers.report.settings import MODEL, OWN_FOLDER, read_settings
 from skyrl_verifiers.report.sizes import Record, label, number, size, within
@@ -20,10 +21,12 @@ from skyrl_verifiers.report.teacher import with_teacher
 from skyrl_verifiers.runs.best import best_step
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.held_out import HeldOut, evaluations_in, read_held_out
+from skyrl_verifiers.runs.images import images_beside
 from skyrl_verifiers.runs.rollouts import RolloutFile, list_rollouts
 
 # Shares of a run's room. Episodes get SPREAD, and then all that is left but OTHER, for the totals and warnings.
 ANSWERS, CURVES, SPREAD, OTHER, WORTH_READING = 0.05, 0.25, 0.35, 0.03, 0.002
+PICTURES = 0.3
 NOTHING = Sample([], [])
 MOST_ANSWERS = 100
 MOST_WARNINGS = 8
@@ -60,11 +63,14 @@ class RunReader:
         kept = within(found[:MOST_ANSWERS], max(int(room * ANSWERS), size(found[:1])))
         if len(kept) < len(found):
             self._warnings.append(f"There is room for the results of only {len(kept)} environments and agents.")
-        spare = int(room * (1 - OTHER)) - size(series) - size(kept)
+        images = images_beside(self._run.rollouts)
+        for_pictures = int(room * PICTURES) if images.is_dir() else 0
+        spare = int(room * (1 - OTHER)) - size(series) - size(kept) - for_pictures
         pairs, samples = self._samples(files, (before, after) if before and after else None, room, spare, live)
         ordered = [sample for file in sorted(samples) if (sample := samples[file])]
         episodes = [episode for sample in ordered for episode in sample.episodes]
         trained = curves.scopes("train") or list({one["environment"] for one in episodes if one["phase"] == "train"})
+        paired = [pair[side] for pair in pairs.episodes for side in ("before", "after")]
         overlap = overlap_of(self._run)
         self._warnings[:0] = filter(None, [overlap.about_repeats()])
         return {
@@ -82,6 +88,7 @@ class RunReader:
             "only": {"train": _only(trained), "eval": _only(curves.scopes("eval"))},
             "pairs": pairs.episodes,
             "episodes": episodes,
+            "pictures": pictures([*paired, *reversed(episodes)], images, for_pictures),
             "left_out": {
                 "pairs": pairs.left_out,
                 "episodes": [part for sample in ordered for part in sample.left_out],

@@ -15,6 +15,7 @@ const BLOCK_NAMES = {
 };
 const GONE = "The address names something that this page does not hold. It may have been written again since.";
 const LIST_KEYS = { ArrowUp: -1, ArrowDown: 1, PageUp: -10, PageDown: 10, Home: -Infinity, End: Infinity };
+const IMAGE_LABEL = /\[image (\d+x\d+) ([0-9a-f]{32})\]/g;
 const OWN_BLOCKS = ["assistant", "reasoning", "call"];
 const SEVERAL_AGENTS = RUNS.some((run) => distinct(run.episodes.map((one) => one.agent).filter(Boolean)).length > 1);
 
@@ -229,7 +230,7 @@ function summary(episode, run) {
 }
 
 function oneLine(text) {
-  return text.slice(0, 400).replace(/\s+/g, " ").trim().slice(0, 120);
+  return text.slice(0, 400).replace(IMAGE_LABEL, " [image] ").replace(/\s+/g, " ").trim().slice(0, 120);
 }
 
 function question({ blocks }) {
@@ -286,10 +287,23 @@ function details({ stop, turns, tokens, metrics }) {
 
 function blockView({ kind, name, text, cut, end }) {
   if (kind === "gap") return el("p.cut", `${count(cut, "message")} left out`);
-  const rest = cut && [el("p.cut", `${count(cut, "character")} left out`), lines(end)];
-  const body = el("div.text", text ? [lines(text), rest] : el("p.cut", "empty"));
+  const rest = cut && [el("p.cut", `${count(cut, "character")} left out`), withPictures(end)];
+  const body = el("div.text", text ? [withPictures(text), rest] : el("p.cut", "empty"));
   name = [name, cut && "(shortened)"].filter(Boolean).join(" ");
   return el(`div.block.${kind}`, el("h4", BLOCK_NAMES[kind], name && el("code", name)), body);
+}
+
+// Splitting puts each label's size and digest after the text before it.
+function withPictures(text) {
+  const parts = text.split(IMAGE_LABEL);
+  return parts.map((part, place) => {
+    if (place % 3 === 0) return part && lines(part);
+    if (place % 3 === 2) return null;
+    const digest = parts[place + 1];
+    const src = RUNS.map((run) => run.pictures[digest]).find(Boolean);
+    if (!src) return el("p.cut", `An image of ${part} pixels is left out. Look for ${digest} in the run's images/.`);
+    return Object.assign(el("img.picture"), { src, alt: `An image of ${part} pixels` });
+  });
 }
 
 // Three or more lines of one length are a board, which scrolls sideways where other text would wrap.
