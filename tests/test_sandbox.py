@@ -5,6 +5,7 @@ import inspect
 import io
 import json
 import socket
+import subprocess
 import sys
 import tarfile
 import time
@@ -513,3 +514,30 @@ async def test_a_v1_runtime_has_live_processes_and_ends_a_cancelled_command(smal
     assert (await runtime.run(["sh", "-c", "sleep 1.2; ls"], {})).stdout == ""
     await runtime.stop()
     assert agents() == []
+
+
+ENDS_WHILE_INSTALLING = """
+import atexit, pathlib, sys, threading
+
+built, ending = threading.Event(), threading.Event()
+atexit.register(lambda: (ending.set(), thread.join()))  # It runs after the handlers that come later.
+
+from skyrl_verifiers.environments.sandbox import packages
+
+def build(folder, *_):
+    folder.mkdir()
+    (folder / "module.py").touch()
+    built.set()
+    ending.wait()
+
+packages._build = build
+thread = threading.Thread(target=packages.installed, args=(pathlib.Path(sys.argv[1]), [], None), daemon=True)
+thread.start()
+built.wait()
+"""
+
+
+def test_packages_are_whole_if_their_installer_ends_just_as_they_are_done(tmp_path):
+    ((root := tmp_path / "packages") / "tmp of a killed installer").mkdir(parents=True)
+    subprocess.run([sys.executable, "-c", ENDS_WHILE_INSTALLING, root], check=True)
+    assert [[file.name for file in folder.iterdir()] for folder in root.iterdir()] == [["module.py"]]

@@ -5,6 +5,7 @@ None of their code runs here: only wheels are taken, and no Python starts that w
 
 import hashlib
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -25,11 +26,22 @@ def installed(root: Path, requirements: list[str], version: str | None) -> str:
     name = hashlib.sha256(repr((sorted(requirements), version, str(PYTHON))).encode()).hexdigest()[:16]
     if not (root / name).exists():
         root.mkdir(parents=True, exist_ok=True)
-        with locked(root), tempfile.TemporaryDirectory(dir=root) as scratch:
+        with locked(root):
             if not (root / name).exists():
-                _build(Path(scratch, name), requirements, version)
-                Path(scratch, name).rename(root / name)
+                _build_aside(root / name, requirements, version)
     return name
+
+
+def _build_aside(folder: Path, requirements: list[str], version: str) -> None:
+    """Not in a `TemporaryDirectory`. That is emptied as the process exits, while this thread may still rename it."""
+    for abandoned in folder.parent.glob("tmp*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    scratch = Path(tempfile.mkdtemp(dir=folder.parent))
+    try:
+        _build(scratch / folder.name, requirements, version)
+        (scratch / folder.name).rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _build(folder: Path, requirements: list[str], version: str) -> None:
