@@ -1,6 +1,7 @@
 """Whole runs that begin with, or are nothing but, a warm start from a teacher, its chats or an evaluation."""
 
 import json
+from pathlib import Path
 
 import pytest
 from support.chat_server import chat_server, refused, said
@@ -59,7 +60,7 @@ def test_a_teacher_alone_gives_a_scored_run_and_chats_that_need_no_teacher(skyvf
     (row,) = metrics(run)
     assert f"Held-out reward: {row['eval/all/avg_score']:.3f} after the warm start" in taught.stdout
     assert largest_difference(run / "model", run / "warm_start") == 0 < largest_difference(run / "model", tiny_model)
-    assert "a warm-started model" in (run / "report.html").read_text()
+    assert f'{Path(tiny_model).name}, warm-started"' in (run / "report.html").read_text()
 
     for checkpoint in ("last", "best"):
         exported = skyvf("export", run, "--output", checkpoint, "--checkpoint", checkpoint)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 from conftest import MODEL
+from support.colours import save_babbler
 from support.packages import assert_refused
 from support.runs import episodes, metrics, quick
 
@@ -151,13 +152,13 @@ def test_later_runs_get_the_first_runs_tasks_and_settings_whatever_changes(skyvf
 
 
 @pytest.mark.slow
-def test_two_arms_and_three_seeds_name_the_better_arm(skyvf, home):
+def test_two_arms_and_three_seeds_name_the_better_arm(skyvf, home, tokenizer):
     """The task is to say a digit, whatever is asked. One run fails half-way, and is finished by resuming the sweep."""
     (home / "rows.csv").write_text("prompt,answer\n" + "".join(f"row {number},w\n" for number in range(60)))
     (home / "score.py").write_text("def reward(completion):\n    return float(completion.isdigit())\n")
     (home / "out").mkdir()
     (blocker := home / "out/4_lr-0.02_seed-2").write_text("A file, where this run's exports should go.")
-    model = ["trainer.policy.model.path=scratch", "scratch.hidden_size=32", "scratch.num_layers=1"]
+    model = [f"trainer.policy.model.path={save_babbler(home / 'model', tokenizer, {'a': 0.6, '7': 0.4})}"]
     sizes = ["trainer.max_training_steps=8", "trainer.train_batch_size=4", "generator.n_samples_per_prompt=16"]
     saving = ["trainer.export_path=out", "trainer.ckpt_interval=2", "trainer.hf_save_interval=6"]
     short = ["generator.sampling_params.max_generate_length=1", "rollout.num_workers=1"]
