@@ -139,7 +139,8 @@ def test_skyrls_real_servers_and_router_listen_on_loopback_and_need_the_key(tiny
     assert {address for address, _ in sockets} == {"127.0.0.1"}
     assert {(url.hostname, url.port) for url in map(urlsplit, found["urls"])} <= sockets
     assert found["worker"] == [False, KEY]
-    assert "An image reached the engine." in found["image"][0] and "It was rendered." in found["image"][1]
+    phrases = "An image reached the engine.", "It was rendered.", "requires sampling_params.top_k"
+    assert all(map(str.__contains__, found["image"], phrases)), found["image"]
     for replies in (found["server"], found["router"]):
         assert replies.pop("text") == [400, "It reached the engine."]
         assert {status for status, _ in replies.values()} == {401}

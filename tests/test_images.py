@@ -261,6 +261,7 @@ def test_a_run_mixes_text_and_images_stores_each_once_and_teaches_the_next(skyvf
     source, run = package(home, "v1_pictures"), home / "run"
     assert_refused(skyvf("train", source, *quick(tiny_model)), "reads only text", "Qwen-VL")
     more = "trainer.algorithm.use_kl_loss=true", "trainer.policy.model.lora.rank=4", f"{SETTINGS}.min_pixels=8192"
+    more += ("generator.chat_template_kwargs.enable_thinking=false",)
     trained = skyvf("train", source, "run_dir=run", *quick(dual), *more)
     assert trained.returncode == 0, trained.stderr
     resumed = skyvf("train", "--resume", run, "trainer.max_training_steps=3")

@@ -7,6 +7,7 @@ import asyncio
 import json
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 from unittest.mock import AsyncMock, Mock
@@ -50,11 +51,14 @@ def from_a_worker(client):
 
 
 async def with_an_image(client):
-    """By way of the router, as the trainer sends them. Each gives the error of whatever it reached."""
+    """As the trainer sends them. Each gives the error of whatever it reached."""
     features = {"mm_hashes": {"image": ["a"]}, "mm_placeholders": {"image": [{"offset": 0, "length": 1}]}}
     request = {"prompt_token_ids": [[1]], "sampling_params": {"bad_words": ["a"]}, "mm_features": [features]}
     body = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]}
-    calls = client.generate(request), client.render_chat_completion({"json": body})
+    with_support = replace(client, enable_return_sample_support_set=True).generate(
+        request | {"return_sample_support": True}
+    )
+    calls = client.generate(request), client.render_chat_completion({"json": body}), with_support
     return list(map(str, await asyncio.gather(*calls, return_exceptions=True)))
 
 

@@ -5,6 +5,7 @@ library that is imported before that may take all of them.
 """
 
 import errno
+import random
 import socket
 from collections.abc import Callable
 from functools import cache
@@ -121,6 +122,26 @@ def _add_key_to_client(client: Any) -> None:
         return session
 
     client.RemoteGenerateClient._get_session = get_session_with_key
+    _send_images_past_the_router(client)
+
+
+def _send_images_past_the_router(client: Any) -> None:
+    """A server takes an image only with the key, and on most routes the router drops that."""
+    get_sender, post = client.RemoteInferenceClient._get_generate_client, client.RemoteGenerateClient._post
+
+    def get_sender_that_knows_the_servers(self: Any) -> Any:
+        (sender := get_sender(self)).servers = self.server_urls
+        return sender
+
+    async def post_directly(self: Any, url: str, json: dict[str, Any], headers: Any = None, **options: Any) -> Any:
+        if engine_key.headers() and (json.get("features") or url.endswith("/render")):
+            # An episode stays with one server, which has its earlier turns in its cache.
+            chooser = random.Random((headers or {}).get("X-Session-ID"))
+            url = chooser.choice(self.servers) + url.removeprefix(self.proxy_url)
+        return await post(self, url, json, headers, **options)
+
+    client.RemoteInferenceClient._get_generate_client = get_sender_that_knows_the_servers
+    client.RemoteGenerateClient._post = post_directly
 
 
 def _add_key_to_weight_sender(control_plane: Any) -> None:
