@@ -6,3 +6,4 @@ datasets:
       test:
         - {id: "{n}", question: "What is {n} minus {n}?", image: "", answer: "0"}
         - {id: "{n}", question: "What does picture {n} show?", image: "{image url}", answer: nothing}
+verdicts: ["correct: yes", "correct: no"]
