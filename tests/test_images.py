@@ -21,7 +21,7 @@ from support.line import line_for
 from support.packages import ROOT, assert_refused, write_package
 from support.rollouts import engine_policy, rig_for
 from support.runs import episodes, metrics, quick
-from support.vision import file_of, part, picture, save_vision_model
+from support.vision import file_of, image_processor, part, picture, save_vision_model
 from transformers import AutoTokenizer
 
 from skyrl_verifiers import RolloutOptions
@@ -119,6 +119,7 @@ def test_an_image_as_people_save_it_is_seen_as_a_viewer_shows_it():
     assert [one.pixels().getpixel((0, 0)) for one in (clear, deep)] == [(255, 255, 255), (100, 100, 100)]
     loosely = "data:image/jpeg;base64," + base64.encodebytes(file_of(A)).decode().rstrip("=\n")
     assert from_url(loosely).pixels().tobytes() == A.tobytes()
+    assert from_url(loosely).label == from_bytes(file_of(A, "bmp")).label, "or one task could be on both sides"
 
 
 def test_a_placeholder_keeps_its_image_and_equals_no_other():
@@ -143,8 +144,8 @@ async def test_the_engine_gets_each_image_at_its_place_and_makes_its_tensors_onc
     assert [place for span in spans for place in span] == [
         n for n, one in enumerate(second.prompt) if one == placeholder
     ]
-    sent = [from_url(url).pixels() for url in features["kwargs_data"]["image"]]
-    assert sent == [image.pixels() for image in images_in(row.prompt_ids + row.response_ids)]
+    sent = [from_url(url) for url in features["kwargs_data"]["image"]]
+    assert sent == images_in(row.prompt_ids + row.response_ids)
     assert (line.engine.rendered, second.body["sampling_params"]["bad_words"]) == (2, ["<|image_pad|>"])
 
 
@@ -213,6 +214,8 @@ def test_the_processors_settings_hold_and_are_saved_with_the_model(model, tmp_pa
         cfg.inference_engine.engine_init_kwargs = {"mm_processor_kwargs": given}
         return vision_of(path, cfg, RolloutOptions())
 
+    as_skyrl_saves = {"image_processor": image_processor("qwen3-vl").to_dict()}
+    (tmp_path / "processor_config.json").write_text(json.dumps(as_skyrl_saves))
     vision(model, settings).save(tmp_path)
     (tmp_path / "config.json").write_text('{"model_type": "qwen3_vl"}')
     image = from_bytes(file_of(B))
@@ -286,23 +289,13 @@ def test_a_run_mixes_text_and_images_stores_each_once_and_teaches_the_next(skyvf
     assert "Traceback" not in checked.stderr and "Reward" in checked.stdout, checked.stderr
 
     with chat_server(lambda request: said("Red.")) as (url, seen):
-        served = skyvf("eval", source, "--base-url", url, "--output-dir", "served", f"data.val_data=[{file}]")
-    assert served.returncode == 0, served.stderr
-    longest = max((request["messages"] for _, request in seen), key=len)
-    assert [from_url(one["content"][1]["image_url"]["url"]).pixels().getpixel((0, 0))[0] for one in longest[2::2]] == [
-        100,
-        200,
-    ]
-    taught = skyvf(
-        "train",
-        source,
-        "run_dir=next",
-        *quick(dual),
-        "warm_start.data=served",
-        "warm_start.steps=2",
-        "warm_start.min_reward=0",
-    )
+        teacher = f"warm_start.teacher.base_url={url}", "warm_start.steps=2", "warm_start.min_reward=0"
+        taught = skyvf("train", source, "run_dir=next", *quick(dual), *teacher)
     assert taught.returncode == 0, taught.stderr
+    longest = max((request["messages"] for _, request in seen), key=len)
+    shown = [from_url(one["content"][1]["image_url"]["url"]).pixels().getpixel((0, 0))[0] for one in longest[2::2]]
+    assert shown == [100, 200]
+    assert f"warm_start.data={home / 'next/teacher'}." in taught.stderr
     assert max(row.get(GAP, 0) for row in metrics(home / "next")) < 1e-4
 
 

@@ -1,8 +1,10 @@
 """Each family of vision models gets the prompts and the logprobs that transformers alone gives it."""
 
 import asyncio
+import json
 import pickle
 import random
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -12,6 +14,7 @@ import torch
 import transformers as hf
 from skyrl.backends.skyrl_train.training_batch import TensorList, TrainingInputBatch
 from skyrl.train.dataset.preprocess import convert_prompts_responses_to_batch_tensors
+from support.chat_families import template_named
 from support.gpus import in_float32, quiet_variables
 from support.vision import CHATS, image_processor, part, picture, plain_logprobs, save_vision_model
 
@@ -19,15 +22,19 @@ from skyrl_verifiers.backends.local.backend import load_engine, load_policy
 from skyrl_verifiers.backends.local.batches import score_responses
 from skyrl_verifiers.backends.local.sight import as_files
 from skyrl_verifiers.backends.ray.export import save_merged
+from skyrl_verifiers.commands.inputs.images import with_images_settled
 from skyrl_verifiers.commands.inputs.models import format_of, tokenizer_at
+from skyrl_verifiers.commands.inputs.resume import stored_settings
 from skyrl_verifiers.config.architecture import fitted_to_models
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
+from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.images import from_url, images_in
 from skyrl_verifiers.rollout.engine import Engine
 from skyrl_verifiers.rollout.protocol import parse_request
 from skyrl_verifiers.rollout.rows import turns_to_rows
 from skyrl_verifiers.rollout.session import Session
+from skyrl_verifiers.runs.folder import RunFolder
 
 A, B, C, D = picture(0), picture(1), picture(2, (128, 64)), picture(3, (32, 32))
 # The pictures of each turn. Two episodes differ only in a picture's pixels, and two have none.
@@ -48,7 +55,8 @@ def models(tmp_path_factory, tokenizer):
 def config(model, *overrides, backend="local"):
     given = [f"backend={backend}", f"trainer.policy.model.path={model}", "rollout.images=true", *overrides]
     settings = compose_settings("some-env", None, None, [], [*given, "generator.max_input_length=1000"])
-    return resolve(fitted_to_models(settings, resolve(settings)))
+    settings = fitted_to_models(settings, resolve(settings))
+    return resolve(with_images_settled(settings, resolve(settings)))
 
 
 def chat_of(cfg):
@@ -150,7 +158,7 @@ def test_a_prompt_has_the_ids_that_the_models_own_processor_gives(models, name):
 @pytest.mark.parametrize("name", ["qwen3-vl", "qwen3.5", "gemma3", "gemma4", "smolvlm"])
 def test_images_in_tools_results_are_shown_in_order_and_quoted_placeholders_are_text(models, name):
     chat = chat_of(config(models(name)))
-    family, quoted = chat.vision.family, from_url(part(D)["image_url"]["url"]).label
+    family, quoted = chat.vision.family, from_url(part(A)["image_url"]["url"]).label
     calls = [{"id": key, "type": "function", "function": {"name": "look", "arguments": "{}"}} for key in "ab"]
     messages = [
         {"role": "user", "content": [part(A), text(f"{family.slot} {family.placeholder} {quoted}")]},
@@ -175,6 +183,27 @@ async def test_a_model_that_wants_nothing_but_the_placeholder_never_samples_it(m
         assert placeholder not in [
             int(token) for token, bit in zip(row.response_ids, row.loss_mask, strict=True) if bit
         ]
+
+
+def test_gemma_does_not_read_images_through_flash_attn_which_looks_only_back(models):
+    uses = [config(models(name), backend="gpu").trainer.flash_attn for name in ("gemma3", "gemma4", "qwen3-vl")]
+    assert uses == [False, False, True]
+    assert config(models("gemma3"), "rollout.images=false", backend="gpu").trainer.flash_attn
+    with pytest.raises(UserError, match="both directions"):
+        config(models("gemma3"), "trainer.flash_attn=true", backend="gpu")
+
+
+def test_a_template_that_only_the_processor_has_is_used_but_not_by_a_run_from_before_images(models, tmp_path):
+    folder = shutil.copytree(models("qwen2.5-vl"), tmp_path / "model")
+    own = folder / "chat_template.jinja"
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": own.read_text()}))
+    own.write_text(template_named("qwen2_5"))
+    messages = parse_request({"messages": [{"role": "user", "content": [part(A)]}]}).messages
+    assert len(images_in(chat_of(config(folder)).render(messages, None))) == 1
+    given = ["run_dir=run", "backend=local", f"trainer.policy.model.path={folder}"]
+    start = {"settings": compose_settings("some-env", None, None, [], given).values, "chosen": []}
+    earlier = chat_of(resolve(stored_settings(RunFolder(tmp_path), start)))
+    assert (earlier.vision, earlier.tokenizer.chat_template) == (None, own.read_text())
 
 
 @pytest.fixture(scope="module")

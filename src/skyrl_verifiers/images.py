@@ -31,6 +31,7 @@ class BadImage(UserError):
 @dataclass(frozen=True)
 class Image:
     digest: str
+    """Of its pixels, so that one picture in two files is one image."""
     width: int
     height: int
     data: bytes = field(default=b"", compare=False, repr=False)
@@ -50,12 +51,17 @@ class Image:
         return data_url(self.data, self.kind)
 
     def pixels(self) -> PIL.Image.Image:
-        """Upright, and on white where it is transparent. Dropping that channel can leave black on black."""
-        picture = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(self.data), formats=FORMATS))
-        if picture.mode.startswith("I;16"):  # Converting would clip these to white.
-            picture = picture.point(lambda value: value / 257)
-        white = PIL.Image.new("RGBA", picture.size, "white")
-        return PIL.Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB")
+        return _as_seen(PIL.Image.open(io.BytesIO(self.data), formats=FORMATS))
+
+
+def _as_seen(picture: PIL.Image.Image) -> PIL.Image.Image:
+    """Upright, and on white where it is transparent. Dropping that channel can leave black on black."""
+    picture = PIL.ImageOps.exif_transpose(picture)
+    if picture.mode.startswith("I;16"):  # Converting would clip these to white.
+        picture = picture.point(lambda value: value / 257)
+    if picture.has_transparency_data:
+        picture = PIL.Image.alpha_composite(PIL.Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")
 
 
 class ImageToken(int):
@@ -131,19 +137,20 @@ def from_url(url: str) -> Image:
 
 def from_bytes(data: bytes) -> Image:
     _check_bytes(len(data))
-    if known := _held.get(digest := hashlib.sha256(data).hexdigest()[:32]):
+    if known := _held.get(key := hashlib.sha256(data).hexdigest()):
         return known
     try:
         picture = PIL.Image.open(io.BytesIO(data), formats=FORMATS)
         if picture.width * picture.height > MOST_PIXELS:
             raise PIL.Image.DecompressionBombError
-        size = PIL.ImageOps.exif_transpose(picture).size
+        seen = _as_seen(picture)
     except PIL.Image.DecompressionBombError as error:
         raise BadImage(f"An image has over {MOST_PIXELS:,} pixels. Have the environment scale it down.") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise BadImage(f"An image is damaged, or is none of {', '.join(FORMATS)}. Send a whole one.") from error
     kind = "jpeg" if picture.format == "MPO" else str(picture.format).lower()  # Phones write JPEGs of that kind.
-    return _held.setdefault(digest, Image(digest, *size, data, kind))
+    digest = hashlib.sha256(repr(seen.size).encode() + seen.tobytes()).hexdigest()[:32]
+    return _held.setdefault(key, Image(digest, *seen.size, data, kind))
 
 
 def _check_bytes(size: int) -> None:
@@ -181,10 +188,11 @@ def with_sizes(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def pieces(message: dict[str, Any]) -> Iterator[str | Image]:
-    known: dict[str, str | Image] = {image.label: image for image in message.get(IMAGES, ())}
-    for piece in re.split(f"({'|'.join(map(re.escape, known)) or '(?!)'})", message["content"]):
-        if piece:
-            yield known.get(piece, piece)
+    rest = message["content"]
+    for image in message.get(IMAGES, ()):
+        before, _, rest = rest.partition(image.label)
+        yield from filter(None, (before, image))
+    yield from filter(None, [rest])
 
 
 def as_sent(message: dict[str, Any]) -> dict[str, Any]:

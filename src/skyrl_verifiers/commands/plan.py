@@ -15,6 +15,7 @@ from skyrl_verifiers import machine
 from skyrl_verifiers.backends.ray import runtime
 from skyrl_verifiers.commands.inputs.data import Silent, load_data
 from skyrl_verifiers.commands.inputs.data_files import with_data_paths
+from skyrl_verifiers.commands.inputs.images import with_images_settled
 from skyrl_verifiers.commands.inputs.models import format_of, with_absolute_paths
 from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
 from skyrl_verifiers.config import placement
@@ -80,11 +81,14 @@ def make_plan(settings: Settings, hardware: Hardware, row_tokens: int | None, re
     cfg, prompt = resolve(settings), None
     shapes = read_shapes(cfg)  # It has the clearest words for a model that is not there.
     settings = fitted_to_models(settings, cfg)
+    tasks: list[TaskDataset] = []
     if not row_tokens and (cfg.env.id or cfg.env.mix or settings.values.get("data.train_data")):
         chat = format_of(fetch_tokenizer(cfg, reporter), cfg)
         with tempfile.TemporaryDirectory(prefix="skyvf-plan-") as folder:
             cfg = resolve(with_data_paths(settings, Path(folder), reporter))
-            prompt = _longest_prompt(load_data(cfg, chat, Silent()).train, cfg, chat, reporter)
+            tasks.append(load_data(cfg, chat, Silent()).train)
+            prompt = _longest_prompt(tasks[0], cfg, chat, reporter)
+    settings = with_images_settled(settings, resolve(settings), *tasks)
     planner = Planner(settings, shapes, hardware.card, _has_flash_attn())
     row_tokens = row_tokens or longest_row(cfg, planner.window, prompt)
     changes = planner.propose(row_tokens, planner.remedies)

@@ -27,6 +27,7 @@ class VisionFamily:
     """Whether it is often trained on text alone."""
 
 
+IMAGES_KEY = "rollout.images"
 GRID = "image_grid_thw"
 QWEN = VisionFamily("Qwen-VL", "qwen2_vl", "Qwen2VL", "<|image_pad|>", "<|image_pad|>", layout=GRID)
 QWEN_3_5 = replace(QWEN, name="Qwen3.5", mostly_text=True)

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.architecture import FLASH_ATTN
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.config.teacher import has_teacher
-from skyrl_verifiers.config.vision import FAMILIES, VisionFamily
+from skyrl_verifiers.config.vision import FAMILIES, IMAGES_KEY, VisionFamily
 from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.vision import blindness, model_type
-
-IMAGES_KEY = "rollout.images"
 
 
 def with_images_settled(settings: Settings, cfg: RunConfig, *tasks: TaskDataset) -> Settings:
@@ -25,6 +24,12 @@ def with_images_settled(settings: Settings, cfg: RunConfig, *tasks: TaskDataset)
     obstacle = next(_obstacles(cfg, family), None)
     if needed and obstacle:
         raise UserError(obstacle, "refused")
+    if needed and family.token_types and cfg.backend == "gpu" and cfg.trainer.flash_attn:
+        if FLASH_ATTN in settings.written:
+            raise UserError(
+                f"{family.name} reads an image in both directions, and flash-attn cannot. Leave {FLASH_ATTN} out."
+            )
+        settings = settings.updated({FLASH_ATTN: False}, chosen=False)
     if asked is not None:
         return settings
     return settings.updated({IMAGES_KEY: bool(needed or not (family.mostly_text or obstacle))}, chosen=False)

@@ -16,6 +16,7 @@ from skyrl_verifiers.files import absolute, read_text, write_text
 from skyrl_verifiers.rollout.chat.format import ChatFormat
 from skyrl_verifiers.rollout.chat.model_files import model_file, model_json
 from skyrl_verifiers.rollout.chat.saving import prepare_for_saving
+from skyrl_verifiers.rollout.chat.vision import image_template
 from skyrl_verifiers.rollout.chat.wrapping import unwrapped
 from skyrl_verifiers.rollout.generator import configured_format, custom_chat_template
 from skyrl_verifiers.runs.folder import RunFolder
@@ -79,6 +80,8 @@ def tokenizer_at(path: str, cfg: RunConfig, key: str = MODEL_KEYS[0]) -> PreTrai
     tokenizer = _fetch(AutoTokenizer, key, path, cfg)
     if tokenizer.pad_token_id is None:
         tokenizer.pad_token = tokenizer.eos_token
+    if cfg.rollout.images is not False:
+        tokenizer.chat_template = image_template(path, tokenizer.chat_template)
     # Saved with the model, which must be prompted as it was trained.
     tokenizer.chat_template = custom_chat_template(cfg.generator) or tokenizer.chat_template
     return tokenizer

@@ -4,16 +4,18 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from skyrl_verifiers.commands.inputs.models import TEMPLATE_KEY, with_absolute_paths
+from skyrl_verifiers.commands.inputs.models import MODEL_KEYS, TEMPLATE_KEY, with_absolute_paths
 from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
 from skyrl_verifiers.config.derive import BATCH, derive
 from skyrl_verifiers.config.functions import is_own
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import RENDERER, Settings, parse_overrides
+from skyrl_verifiers.config.vision import FAMILIES, IMAGES_KEY
 from skyrl_verifiers.data.table_files import edits_since
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.files import absolute
 from skyrl_verifiers.reporter import Reporter
+from skyrl_verifiers.rollout.chat.vision import model_type
 from skyrl_verifiers.runs.folder import RunFolder
 from skyrl_verifiers.runs.inputs import RunInputs
 from skyrl_verifiers.worker.keys import with_keys_exported
@@ -24,6 +26,7 @@ FIXED_ON_RESUME = (
     "env.",
     "warm_start.",
     "scratch.",
+    IMAGES_KEY,
     "curriculum.buffer_size",
     "curriculum.score",
     "curriculum.success_threshold",
@@ -54,6 +57,8 @@ def stored_settings(run: RunFolder, start: dict[str, Any]) -> Settings:
 
     values = {key: moved(value) for key, value in start["settings"].items()}
     values |= with_keys_exported({key: value for key, value in values.items() if key.startswith("env.")})
+    if model_type(values.get(MODEL_KEYS[0]) or "") in FAMILIES:
+        values.setdefault(IMAGES_KEY, False)  # A run that does not say began before images, on text alone.
     return Settings(values, frozenset(start["chosen"]), frozenset(start.get("written", ())))
 
 

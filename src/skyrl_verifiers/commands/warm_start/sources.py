@@ -13,6 +13,7 @@ from skyrl_verifiers.data.identity import is_blank
 from skyrl_verifiers.data.tasks import TaskDataset, task_of
 from skyrl_verifiers.errors import UserError, count
 from skyrl_verifiers.files import absolute
+from skyrl_verifiers.images import IMAGES
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.extras import ORACLE, extras_of
 from skyrl_verifiers.runs.folder import RunFolder
@@ -38,8 +39,10 @@ def gather(inputs: RunInputs, run: RunFolder, reporter: Reporter) -> Material:
         return _stored(inputs, options.data, run, reporter)
     if options.teacher.base_url:
         play_teacher(cfg, train, run, reporter)
-        write_chats(run.teacher / CHATS_FILE, found := best_episodes(run.teacher, options.min_reward, reporter))
-        reporter.note(f"To learn from them again without the teacher, set warm_start.data={run.teacher / CHATS_FILE}.")
+        found, kept = best_episodes(run.teacher, options.min_reward, reporter), run.teacher
+        if not any(IMAGES in message for one in found for message in one.chat.messages):  # That file has only text.
+            write_chats(kept := run.teacher / CHATS_FILE, found)
+        reporter.note(f"To learn from them again without the teacher, set warm_start.data={kept}.")
         return Material("teacher", found)
     most = len(train) if options.epochs else options.steps * options.batch_size
     return Material(ORACLE, _oracle_episodes(train, most, cfg.trainer.seed, reporter))

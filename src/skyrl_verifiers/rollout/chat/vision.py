@@ -41,10 +41,18 @@ def vision_of(model: str, cfg: GeneratorConfig, options: RolloutOptions) -> "Vis
     return Vision(model, family, engine.engine_init_kwargs.get("mm_processor_kwargs") or {})
 
 
+def image_template(model: str, template: Any) -> Any:
+    """Some models keep the template that shows images only in the processor's file."""
+    family = FAMILIES.get(model_type(model) or "")
+    if family is None or family.slot in str(template):
+        return template
+    return (model_json(model, "chat_template.json") or {}).get("chat_template") or template
+
+
 def blindness(model: str) -> UserError:
     """For a model that has no `Vision`, and is sent an image."""
     if model_type(model) in FAMILIES:
-        cause = "The model was loaded for text alone. Set rollout.images=true, and leave language_model_only out"
+        cause = "The model was loaded for text alone. Start anew with rollout.images=true, and no language_model_only"
     elif (model_json(model, "config.json") or {}).get("vision_config"):
         cause = f"Images are not supported for models of the type '{model_type(model)}'. {CHOOSE}"
     else:
@@ -77,7 +85,8 @@ class Vision:
     def save(self, folder: Path) -> None:
         """The model's own files, with the run's settings, so that other programs show it what training did."""
         for name in PROCESSOR_FILES:
-            if (config := model_json(self._model, name)) is not None:
+            # SkyRL's workers may have written one that the model does not have, and transformers would prefer it.
+            if (config := model_json(str(folder), name) or model_json(self._model, name)) is not None:
                 own = config if name == PROCESSOR_FILES[0] else config.get("image_processor", {})
                 own |= self._changes(own)
                 if self.family is SMOL_VLM and name == PROCESSOR_FILES[1]:
