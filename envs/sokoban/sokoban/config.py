@@ -58,6 +58,8 @@ class SokobanConfig(vf.TasksetConfig):
     )
     max_tokens: int | None = Field(100, ge=1)
     """A length that the prompt asks for. It is not enforced."""
+    observation: Literal["text", "image"] = "text"
+    """How the board is shown. A picture comes with no text of the board."""
     observation_format: Literal["grid", "coord", "grid_coord"] = "grid"
     render_mode: Literal["text"] = "text"
     grid_lookup: dict[int, str] = GRID_LOOKUP
@@ -144,6 +146,10 @@ class SokobanConfig(vf.TasksetConfig):
             )
         if not self.action_sep or any(self.action_sep in name for name in self.action_lookup.values()):
             raise ValueError("action_sep must not be blank, nor part of a name in action_lookup")
+        text_only = {"observation_format": "grid", "grid_lookup": GRID_LOOKUP, "grid_vocab": {}}
+        for name, default in text_only.items() if self.observation == "image" else ():
+            if getattr(self, name) != default:
+                raise ValueError(f"{name} is for a board in text, and observation=image shows none. Leave one out")
         if unknown := self.grid_vocab.keys() - self.grid_lookup.values():
             raise ValueError(f"grid_vocab names {' '.join(sorted(unknown))}, which grid_lookup does not use")
         return self

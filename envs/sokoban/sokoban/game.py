@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sokoban.board import Board
 from sokoban.config import SokobanConfig
-from sokoban.text import instructions, observation, read_reply
+from sokoban.text import Content, instructions, observation, read_reply
 
 ACTION_COST, BOX_PLACED, SOLVED = 0.1, 1.0, 10.0
 
@@ -32,14 +32,14 @@ class Game:
     def over(self) -> bool:
         return self.board.solved or not self.actions_left or len(self.turns) >= self.config.max_turns
 
-    def message(self) -> str:
+    def message(self) -> Content:
         """What the player is told before its next turn."""
         if not self.turns:
             news = instructions(self.config)
         else:
             last = self.turns[-1]
             news = f"Reward: {last.reward:g}" + ("" if last.well_formed else "\nThat reply was not in the right form.")
-        return f"{news}\n{observation(self.config, self.board, len(self.turns) + 1, self.actions_left)}"
+        return observation(self.config, news, self.board, len(self.turns) + 1, self.actions_left)
 
     def play(self, reply: str) -> None:
         actions, well_formed = read_reply(self.config, reply)

@@ -43,6 +43,11 @@ def _text_of(given: str | Path | None) -> str | None:
     return given or None
 
 
+def _prompt(game: Game) -> str | vf.Messages:
+    content = game.message()
+    return content if isinstance(content, str) else [vf.UserMessage(content=content)]
+
+
 class SokobanTaskset(vf.Taskset[SokobanTask, SokobanConfig]):
     BASELINES = ("random", "fixed", "oracle")
 
@@ -60,7 +65,7 @@ class SokobanTaskset(vf.Taskset[SokobanTask, SokobanConfig]):
     def _task(self, level: Level) -> SokobanTask:
         data = SokobanData(
             system_prompt=self._system_prompt,
-            prompt=Game(self.config, level.board).message(),
+            prompt=_prompt(Game(self.config, level.board)),
             board=level.board.text(),
             solution_length=level.solution_length,
         )
@@ -80,7 +85,8 @@ class SokobanTaskset(vf.Taskset[SokobanTask, SokobanConfig]):
             "fixed": lambda: baselines.fixed_actions(game, self._script),
             "oracle": lambda: baselines.oracle_actions(game),
         }
-        messages = [{"role": "system", "content": task.data.system_prompt}] if task.data.system_prompt else []
+        system = task.data.system_prompt
+        messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
         while not game.over:
             reply = write_reply(self.config, players[name]())
             messages += [{"role": "user", "content": game.message()}, {"role": "assistant", "content": reply}]
@@ -102,7 +108,7 @@ class SokobanEnv(vf.Env[SokobanEnvConfig]):
         game = Game(self.taskset.config, Board.parse(task.data.board))
         async with agents.player.interaction(task) as player:
             while not game.over:
-                segment = await player.turn(game.message() if game.turns else None)
+                segment = await player.turn(_prompt(game) if game.turns else None)
                 if segment.terminated:
                     break
                 # A server may have taken the think block out of the text.

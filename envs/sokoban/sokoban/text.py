@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
+from sokoban import picture
 from sokoban.board import DOWN, LEFT, SYMBOLS, Board, cells
 from sokoban.config import MEANINGS, SokobanConfig
 
@@ -12,10 +14,15 @@ ANSWER = re.compile("<answer>")
 # Some servers drop an empty think block, so a model that imitates the baselines must not learn one.
 THOUGHT = "I have a plan."
 
+Content = str | list[dict[str, Any]]
+"""Of a chat message: its text, or OpenAI's content parts."""
+
 
 def instructions(config: SokobanConfig) -> str:
     lines = [config.prompt]
-    if config.observation_format != "coord":
+    if config.observation == "image":
+        lines.append(picture.LEGEND)
+    elif config.observation_format != "coord":
         symbols = [config.grid_lookup[code] for code in range(len(SYMBOLS))]
         names = dict(zip(symbols, MEANINGS, strict=True)) | config.grid_vocab
         lines.append(f"Symbols: {', '.join(f'{symbol} {name}' for symbol, name in names.items())}.")
@@ -30,15 +37,21 @@ def instructions(config: SokobanConfig) -> str:
     return "\n".join(filter(None, lines))
 
 
-def observation(config: SokobanConfig, board: Board, turn: int, actions_left: int) -> str:
-    lines = [f"Turn {turn}, actions left: {actions_left}"]
+def observation(config: SokobanConfig, news: str, board: Board, turn: int, actions_left: int) -> Content:
+    lines = [news, f"Turn {turn}, actions left: {actions_left}"]
+    form = f"Reply in the form {write_reply(config, [DOWN, LEFT][: config.max_actions_per_turn], 'your reasoning')}"
+    if config.observation == "image":
+        return [
+            {"type": "text", "text": "\n".join([*lines, ""])},
+            {"type": "image_url", "image_url": {"url": picture.data_url(board)}},
+            {"type": "text", "text": f"\n{form}"},
+        ]
     if config.observation_format != "coord":
         symbols = {ord(symbol): config.grid_lookup[code] for code, symbol in enumerate(SYMBOLS)}
         lines.append(board.text().translate(symbols))
     if config.observation_format != "grid":
         lines += _coordinates(board, with_walls=config.observation_format == "coord")
-    example = write_reply(config, [DOWN, LEFT][: config.max_actions_per_turn], "your reasoning")
-    return "\n".join([*lines, f"Reply in the form {example}"])
+    return "\n".join([*lines, form])
 
 
 def _coordinates(board: Board, with_walls: bool) -> list[str]:
