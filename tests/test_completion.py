@@ -49,7 +49,7 @@ def ask(line):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("train ", {"frozen-lake", "reverse-words", "sokoban", "wordle", "will/wordle"}),
+        ("train ", {"frozen-lake", "guess-number", "reverse-words", "sokoban", "wordle", "will/wordle"}),
         ("prepare r", {"reverse-words", "runs/"}),
         ("train sokoban r", {"recipe=", "rollout.", "run_dir="}),
         ("check sokoban local.", {"local.cache_tokens=", "local.device=", "local.pack_tokens="}),
