@@ -10,9 +10,10 @@ from skyrl.train.config import AlgorithmConfig
 from skyrl.train.generators.base import GeneratorOutput
 from torch import Tensor
 
-from skyrl_verifiers.config.methods import AdvantageOptions
+from skyrl_verifiers.config.methods import TURN_ESTIMATORS, AdvantageOptions
 
-TOKEN_ESTIMATORS = ("gae", "reinforce++")
+TOKEN_ESTIMATORS = ("gae", "reinforce++", *TURN_ESTIMATORS)
+"""Those that read where in its row a reward lies."""
 EPSILON = 1e-6
 ASYMMETRIC_BOUNDS = (-1.0, 3.0)
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from skyrl_verifiers.buckets import bucket_url, is_url
 from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.functions import ADVANTAGE_KEY
 from skyrl_verifiers.config.keys import Values, default_values, overlay
-from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
+from skyrl_verifiers.config.methods import CRITIC_ESTIMATORS, LOSS_PREFIX, NONE, TURN_ESTIMATORS, names_a_loss
 from skyrl_verifiers.config.narrowing import CAPTURE, REPLAY, can_replay
 from skyrl_verifiers.config.renamed import ENGINE
 from skyrl_verifiers.config.settings import IN_RUN_FOLDER, LOSS, MICRO_ROWS, MICRO_TOKENS, Settings
@@ -51,7 +52,7 @@ class Derivation:
 def derive(settings: Settings) -> Values:
     config = Derivation(settings)
     rules = _paths, _models, _gpus, _micro_batches, _batch_sizes, _lengths, _sampling, _methods, _asynchrony, _timeouts
-    for rule in (_teacher, *rules, _algorithm, _rows):
+    for rule in (_teacher, _estimator, *rules, _algorithm, _rows):
         rule(config)
     return config.values
 
@@ -95,9 +96,14 @@ def _teacher(config: Derivation) -> None:
         config.follow(f"trainer.algorithm.{term}", False)
     if config[TASK_REWARD]:
         return
-    config.follow("trainer.algorithm.advantage_estimator", "grpo")
+    config.follow(ADVANTAGE_KEY, "grpo")
     if not any(key.startswith("filter.") for key in config.chosen):
         config.values |= {"filter.name": NONE, "filter.ratio": 1.0}
+
+
+def _estimator(config: Derivation) -> None:
+    if config["algo.name"] in TURN_ESTIMATORS:
+        config.follow(ADVANTAGE_KEY, config["algo.name"])
 
 
 def _gpus(config: Derivation) -> None:
@@ -129,7 +135,7 @@ def _gpus(config: Derivation) -> None:
 
 
 def _methods(config: Derivation) -> None:
-    if config["algo.name"] != NONE:
+    if names_a_loss(config["algo.name"]):
         if config.values.get(LOSS) == "rollout_is" and LOSS not in config.chosen:
             config.follow("algo.anchor", "rollout")  # As the recipe does.
         config.follow(LOSS, LOSS_PREFIX + config["algo.name"])
@@ -142,7 +148,7 @@ def _methods(config: Derivation) -> None:
 def _asynchrony(config: Derivation) -> None:
     if config["backend"] == "gpu" and config["trainer.fully_async.enabled"]:
         config.fill(LOSS, "rollout_is")
-        if config["algo.name"] != NONE:
+        if names_a_loss(config["algo.name"]):
             config.follow("algo.anchor", "rollout")
         in_flight = config[BATCH] * (config["trainer.fully_async.max_staleness_steps"] + 1)
         config.follow("trainer.fully_async.num_parallel_generation_workers", in_flight)
@@ -226,7 +232,7 @@ def _sampling(config: Derivation) -> None:
 def _models(config: Derivation) -> None:
     # Setting any key under `model` makes SkyRL forget its default path.
     config.values.setdefault("trainer.policy.model.path", config["trainer.policy.model.path"])
-    if config["trainer.algorithm.advantage_estimator"] == "gae":
+    if config[ADVANTAGE_KEY] in CRITIC_ESTIMATORS:
         config.fill("trainer.critic.model.path", config["trainer.policy.model.path"])
     if config["trainer.algorithm.use_kl_loss"] and "trainer.algorithm.use_kl_loss" in config.chosen:
         config.follow("trainer.algorithm.use_kl_in_reward", False)

@@ -95,6 +95,7 @@ SAME = {
     **_under(
         TRAINING, f"{POLICY}.optimizer_config", "weight_decay", learning_rate="lr", warmup_steps="num_warmup_steps"
     ),
+    "algorithm.high_level_gamma": "advantage.turn_gamma",
     "whiten_advantages": "advantage.whiten",
     "agent_proxy.use_turn_scores": "advantage.turn_rewards",
     "agent_proxy.reward_normalization.method": "advantage.normalization",
@@ -187,7 +188,7 @@ DIFFERENT = {
         *("trainer.validation_steps", "es_manager.val.env_groups"),
     ),
     "agent_proxy.max_turn": "is a rule of the game. Set the environment's argument, such as env.args.max_turns",
-    "algorithm.bi_level_gae": f"discounts by turn as well, and {ESTIMATOR}=gae only by sampled token. Leave it out",
+    "algorithm.bi_level_gae": "is an estimator of its own here. Choose it with algo=bilevel_gae",
     "actor_train.device_mapping": "names devices, and trainer.placement.policy_num_gpus_per_node counts them. Set that",
     "actor_train.worker_cls": "names a worker, and here the loss is a function. Choose it with algo=NAME",
 }

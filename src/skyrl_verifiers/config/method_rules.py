@@ -7,12 +7,12 @@ from collections.abc import Container, Iterator
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.functions import ADVANTAGE_KEY, FILTER_KEY, LOSS_KEY, is_own
 from skyrl_verifiers.config.keys import default_values
-from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE, RANDOM
+from skyrl_verifiers.config.methods import GIGPO, LOSS_PREFIX, RANDOM, TURN_ESTIMATORS, TURN_GRPO
 from skyrl_verifiers.config.registry import CURRICULA, LOSSES
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 
-GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl")
+GROUP_ESTIMATORS = ("grpo", "rloo", "maxrl", TURN_GRPO, GIGPO)
 A = "trainer.algorithm"
 SAMPLES = "generator.n_samples_per_prompt"
 REPLAYING = ("plr", "robust_plr", "accel")
@@ -42,6 +42,8 @@ BOUNDS_READ_BY = {
     f"{A}.clip_ratio_c": ("ppo", ("dual_clip",)),
     **{f"{A}.cispo.cispo_eps_clip_{side}": ("cispo", ("cispo",)) for side in SIDES},
 }
+# Each key, and the estimators that read it.
+ESTIMATED_BY = {"advantage.turn_gamma": TURN_ESTIMATORS, "advantage.state_weight": (GIGPO,)}
 ARGUMENTS = {LOSS_KEY: "algo.args", ADVANTAGE_KEY: "advantage.args", FILTER_KEY: "filter.args"}
 
 
@@ -77,6 +79,12 @@ def warnings_about(cfg: RunConfig, chosen: Container[str]) -> list[str]:
         read = value(f"{group}.name") in readers or (key == "algo.anchor" and is_own(cfg.algo.name))
         if not read and value(key) != default[key]:
             found.append(f"{key} does nothing with {group}={value(f'{group}.name')}. It is for {group}={readers[0]}.")
+    estimator = algorithm.advantage_estimator
+    for key, readers in ESTIMATED_BY.items():
+        if key in chosen and value(key) != default[key] and estimator not in readers:
+            found.append(f"{key} does nothing with {ADVANTAGE_KEY}={estimator}. It is for algo={readers[0]}.")
+    if estimator in (TURN_GRPO, GIGPO) and algorithm.gamma != 1:
+        found.append(f"{A}.gamma does nothing with {estimator}, which discounts by advantage.turn_gamma.")
     for key, arguments in ARGUMENTS.items():
         if value(arguments) and not is_own(value(key)):
             found.append(f"{arguments} does nothing with {key}={value(key)}. It is for a function of your own.")
@@ -100,7 +108,7 @@ def mini_batches(cfg: RunConfig, size: int) -> int:
 def _loss_conflicts(cfg: RunConfig) -> Iterator[str]:
     name, algorithm = cfg.algo.name, cfg.trainer.algorithm
     loss = algorithm.policy_loss_type
-    if name == NONE:
+    if not cfg.algo.is_loss:
         if loss.startswith(LOSS_PREFIX):
             yield f"Leave {A}.policy_loss_type={loss} out, and choose it with algo={loss.removeprefix(LOSS_PREFIX)}."
         return
@@ -124,7 +132,9 @@ def _loss_conflicts(cfg: RunConfig) -> Iterator[str]:
 
 
 def _advantage_conflicts(cfg: RunConfig) -> Iterator[str]:
-    method = cfg.advantage.normalization
+    method, name = cfg.advantage.normalization, cfg.algo.name
+    if name in TURN_ESTIMATORS and (estimator := cfg.trainer.algorithm.advantage_estimator) != name:
+        yield f"algo={name} and {ADVANTAGE_KEY}={estimator} each choose the advantage. Leave one out, or set algo=none."
     if cfg.advantage.normalises_by_task and cfg.generator.n_samples_per_prompt == 1:
         yield f"advantage.normalization={method} by task makes every reward 0 with {SAMPLES}=1. Change either."
     if method != "identity" and cfg.trainer.algorithm.advantage_estimator == "maxrl":

@@ -14,6 +14,14 @@ NONE = "none"
 RANDOM = "random"
 LOSS_PREFIX = "roll_"
 """Before a variant's name in SkyRL's registry, where `cispo` is taken."""
+TURN_GRPO, GIGPO, BILEVEL_GAE = TURN_ESTIMATORS = ("turn_grpo", "gigpo", "bilevel_gae")
+"""Our own values of SkyRL's `advantage_estimator`. Each is also an `algo`."""
+CRITIC_ESTIMATORS = ("gae", BILEVEL_GAE)
+
+
+def names_a_loss(algo: object) -> bool:
+    """Otherwise the loss is SkyRL's."""
+    return algo not in (None, NONE, *TURN_ESTIMATORS)
 
 
 @dataclass(frozen=True)
@@ -21,8 +29,8 @@ class AlgoOptions:
     """PPO's and CISPO's bounds are SkyRL's own keys."""
 
     name: str = NONE
-    """The loss: `none`, `vanilla`, `ppo`, `tis`, `topr`, `cispo`, `kimi15`, or your own as `file.py:function`.
-    `algo=NAME` is the same."""
+    """A loss: `none`, `vanilla`, `ppo`, `tis`, `topr`, `cispo`, `kimi15`, or your own as `file.py:function`. Or an
+    advantage for each turn: `turn_grpo`, `gigpo` or `bilevel_gae`. `algo=NAME` is the same."""
     anchor: str = "old"
     """Ratios are against the trainer's logprobs before the update (`old`), or the sampler's (`rollout`)."""
     dual_clip_loss: bool = False
@@ -49,13 +57,23 @@ class AlgoOptions:
         if self.tis_upper_bound < self.tis_lower_bound or self.tis_upper_bound == 0:
             raise UserError("algo.tis_upper_bound must be above 0, and at least algo.tis_lower_bound. Change either.")
 
+    @property
+    def is_loss(self) -> bool:
+        return names_a_loss(self.name)
+
 
 @dataclass(frozen=True)
 class AdvantageOptions:
     whiten: bool | None = None
-    """Mean 0 and variance 1 over the batch's sampled tokens. By default, only for `gae` and `reinforce++`."""
+    """Mean 0 and variance 1 over the batch's sampled tokens. By default, for `gae`, `bilevel_gae` and
+    `reinforce++`."""
     turn_rewards: bool = True
-    """For `gae` and `reinforce++`: a turn's reward lands on its last sampled token, and not on the episode's."""
+    """A turn's reward lands on its last sampled token, and not on the episode's. `grpo`, `rloo`, `maxrl` and your
+    own see only the episode's."""
+    turn_gamma: float = 0.95
+    """For `turn_grpo`, `gigpo` and `bilevel_gae`: the discount from one turn to the next."""
+    state_weight: float = 1.0
+    """For `gigpo`: the weight of a turn's own advantage, beside its episode's."""
     normalization: str = "identity"
     """Of episodes' rewards: `identity`, `mean`, `mean_std`, or `asym_clip`, which is `mean_std` cut to -1 to 3."""
     grouping: str = "task"
@@ -66,6 +84,8 @@ class AdvantageOptions:
     def __post_init__(self) -> None:
         require_choice("advantage.normalization", self.normalization, ("identity", "mean", "mean_std", "asym_clip"))
         require_choice("advantage.grouping", self.grouping, ("task", "environment", "batch"))
+        _within("advantage.turn_gamma", self.turn_gamma, 0, 1)
+        _within("advantage.state_weight", self.state_weight, 0)
 
     @property
     def normalises_by_task(self) -> bool:

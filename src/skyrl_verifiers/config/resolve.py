@@ -13,7 +13,7 @@ from skyrl_verifiers.config import gpu, local, method_rules, narrowing, placemen
 from skyrl_verifiers.config.derive import PROCESSED_LOGPROBS, derive
 from skyrl_verifiers.config.functions import is_own
 from skyrl_verifiers.config.keys import default_values, nest
-from skyrl_verifiers.config.methods import NONE
+from skyrl_verifiers.config.methods import CRITIC_ESTIMATORS, TURN_ESTIMATORS
 from skyrl_verifiers.config.mix import MIX, VALIDATION, members
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import MICRO_ROWS, SPELT_OUT, Settings
@@ -232,12 +232,13 @@ def _check_skyrl_rules(cfg: RunConfig) -> None:
     generator.max_turns = 2  # With one turn it insists that an input be no longer than a prompt.
     # It bars that mode for gae and reinforce++, which we compute, and for token_mean_legacy, which we hold to one row.
     generator.step_wise_trajectories = False
-    if cfg.algo.name != NONE:  # Ours is not in its registry until a run starts.
+    if cfg.algo.is_loss:  # Ours is not in its registry until a run starts.
         trainer.algorithm = copy.copy(trainer.algorithm)
         trainer.algorithm.policy_loss_type = "regular"
-    if is_own(trainer.algorithm.advantage_estimator):
+    estimator = trainer.algorithm.advantage_estimator
+    if is_own(estimator) or estimator in TURN_ESTIMATORS:
         trainer.algorithm = copy.copy(trainer.algorithm)
-        trainer.algorithm.advantage_estimator = "grpo"
+        trainer.algorithm.advantage_estimator = "gae" if estimator in CRITIC_ESTIMATORS else "grpo"
     view = copy.copy(cfg)
     view.trainer, view.generator = trainer, generator
     if cfg.backend != "gpu":

@@ -10,10 +10,11 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from skyrl_verifiers.config.file import SET_BY_USER, ConfigFile
+from skyrl_verifiers.config.functions import ADVANTAGE_KEY
 from skyrl_verifiers.config.groups import RECIPE
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay, typed
 from skyrl_verifiers.config.layers import Layer, in_our_keys, parse_overrides
-from skyrl_verifiers.config.methods import LOSS_PREFIX, NONE
+from skyrl_verifiers.config.methods import LOSS_PREFIX, TURN_ESTIMATORS, names_a_loss
 from skyrl_verifiers.config.mix import outdated_by
 from skyrl_verifiers.config.presets import own_recipe, presets, without_swapped_presets
 from skyrl_verifiers.errors import WrongSetting, first_line
@@ -74,9 +75,12 @@ class Settings:
         # What the layer says in other words is overruled, as it would be by the same key.
         stale = set(RUN_LENGTH - layer.keys()) if RUN_LENGTH & layer.keys() else set()
         stale |= outdated_by(layer, self.values)
-        chooses_loss = layer.get("algo.name") not in (None, NONE) and LOSS in self.chosen
+        chooses_loss = names_a_loss(layer.get("algo.name")) and LOSS in self.chosen
         if chooses_loss or ("algo.name" in layer and str(self.values.get(LOSS)).startswith(LOSS_PREFIX)):
             stale.add(LOSS)
+        algos = {layer["algo.name"], self.values.get("algo.name")} if "algo.name" in layer else set()
+        if ADVANTAGE_KEY in self.chosen and algos.intersection(TURN_ESTIMATORS):
+            stale.add(ADVANTAGE_KEY)
         if MICRO_ROWS & layer.keys() and MICRO_TOKENS not in {*layer, *self.written}:
             stale.add(MICRO_TOKENS)  # SkyRL ignores rows while tokens are set.
         derived = {key: value for key, value in self.values.items() if key not in self.written}

@@ -1,0 +1,4 @@
+# @package _global_
+# It chooses the advantage, and leaves the loss as it is.
+algo:
+  name: bilevel_gae
