@@ -14,7 +14,9 @@ from skyrl.train.generators.utils import slice_generator_output
 from skyrl_verifiers.algorithms.advantages import TOKEN_ESTIMATORS, token_rewards
 from skyrl_verifiers.algorithms.groups import kept_groups, spread_metrics, spreads
 from skyrl_verifiers.algorithms.own import OwnFilter
+from skyrl_verifiers.algorithms.turns import observations
 from skyrl_verifiers.config.method_rules import compares_samples
+from skyrl_verifiers.config.methods import GIGPO
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.teacher import trains_on_reward
 from skyrl_verifiers.rollout.output import FAILED
@@ -35,6 +37,8 @@ class Batch:
     scores: list[float]
     """The raw reward of each row's episode."""
     token_rewards: list[list[float]]
+    states: list[list[str]]
+    """For GiGPO alone: what the agent had just been told at each of its replies."""
     trainable: bool
     """Whether any row could be trained on, before the filter chose among them."""
     metrics: dict[str, float]
@@ -70,9 +74,22 @@ def build_batch(
         baselines=[names[row] for row in rows],
         scores=scores,
         token_rewards=rewards,
+        states=_states(episodes, output, rows) if estimator == GIGPO else [],
         trainable=bool(candidates),
         metrics=metrics,
     )
+
+
+def _states(episodes: list[Episode], output: GeneratorOutput, rows: list[int]) -> list[list[str]]:
+    """From the messages and not the tokens, which are the same for any two images of one size."""
+    stride = max(episode.sample for episode in episodes) + 1  # As `generator_output` numbers an episode's agents.
+    parts = {
+        (episode.group, episode.sample + index * stride): trajectory
+        for episode in episodes
+        for index, trajectory in enumerate(episode.trajectories)
+    }
+    names = (output["trajectory_ids"][row] for row in rows)
+    return [observations(parts[name.instance_id, name.repetition_id].messages) for name in names]
 
 
 def mini_batch_spans(batch: Batch, whole: dict[str, list[Span]], cfg: RunConfig) -> dict[str, list[Span]]:

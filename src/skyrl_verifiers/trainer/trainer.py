@@ -18,7 +18,7 @@ from skyrl.train.utils.vllm_metrics_scraper import VLLMMetricsScraper
 from skyrl_verifiers.algorithms.advantages import TOKEN_ESTIMATORS, whitened
 from skyrl_verifiers.algorithms.collapse import DEVIATION, CollapseWatch
 from skyrl_verifiers.algorithms.worker_loss import finished_metrics
-from skyrl_verifiers.config.methods import NONE, RANDOM
+from skyrl_verifiers.config.methods import RANDOM
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.teacher import has_teacher, is_served, trains_on_reward
 from skyrl_verifiers.data.order import TaskLoader
@@ -262,7 +262,7 @@ class VerifiersTrainer(HookedTrainer):
         if not self._batch.rows:
             return data
         if self.cfg.trainer.algorithm.advantage_estimator in TOKEN_ESTIMATORS:
-            self.all_metrics |= updates.add_token_advantages(data, self.cfg)
+            self.all_metrics |= updates.add_token_advantages(data, self.cfg, self._batch.states)
         else:
             data = super().compute_advantages_and_returns(data)
             if self.cfg.advantage.whiten:
@@ -277,7 +277,7 @@ class VerifiersTrainer(HookedTrainer):
         self.checkpointer.before_update()
         self.all_metrics["trainer/skipped_update"] = int(not self._batch.rows)
         status = super().train_critic_and_policy(data) if self._batch.rows else {}
-        if self._batch.rows and self.cfg.algo.name != NONE:
+        if self._batch.rows and self.cfg.algo.is_loss:
             self.all_metrics = finished_metrics(self.all_metrics, len(data.metadata["policy_mini_batch_boundaries"]))
         if self.all_metrics["rollout/num_failed"] == self.all_metrics["rollout/num_episodes"]:
             self.all_metrics = {key: value for key, value in self.all_metrics.items() if not key.startswith("reward/")}
