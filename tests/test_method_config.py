@@ -39,6 +39,20 @@ def resolved(dry_run):
         ("backend=gpu algo=tis trainer.fully_async.enabled=true", {"algo.anchor": "rollout"}),
         ("backend=gpu algo=topr filter=std curriculum=sfl", {"filter.ratio": 0.25, "curriculum.name": "sfl"}),
         ("curriculum=plr curriculum.replay_prob=0.8", {"curriculum.replay_prob": 0.8}),
+        (
+            "--config-name sokoban_grpo algo=gigpo",
+            {f"{A}advantage_estimator": "gigpo", f"{A}policy_loss_type": "regular"},
+        ),
+        (
+            "reverse-words algo=turn_grpo",
+            {f"{A}advantage_estimator": "turn_grpo", f"{A}policy_loss_type": "rollout_is"},
+        ),
+        (
+            "backend=gpu algo=bilevel_gae model_path=some/model algorithm.high_level_gamma=0.9",
+            {"trainer.critic.model.path": "some/model", "advantage.turn_gamma": 0.9},
+        ),
+        (f"algo=topr {A}advantage_estimator=gigpo", {f"{A}policy_loss_type": "roll_topr"}),
+        ("backend=gpu algo=gigpo trainer.fully_async.enabled=true", {f"{A}policy_loss_type": "rollout_is"}),
         ("filter.ratio=0.5", {"filter.name": "std"}),
         ("--config-name sokoban_ppo", {"filter.name": "std", "filter.ratio": 0.25}),
         ("--config-name sokoban_ppo filter=none", {"filter.name": "none", "filter.ratio": 1}),
@@ -100,6 +114,12 @@ def test_a_saved_config_keeps_its_presets_until_they_are_swapped(dry_run, resolv
     assert [config[key] for key in ("advantage.whiten", f"{A}eps_clip_low", f"{A}eps_clip_high")] == [True, 0.1, 0.28]
 
 
+def test_an_algo_replaces_a_saved_configs_advantage_and_takes_its_own_away(dry_run, resolved, home):
+    for saved, swap in (("none", "gigpo"), ("gigpo", "turn_grpo"), ("gigpo", "none"), ("turn_grpo", "topr")):
+        (home / "saved.yaml").write_text(dry_run(f"any trainer.run_name=same algo={saved}").stdout)
+        assert resolved(f"--config saved.yaml algo={swap}") == resolved(f"any trainer.run_name=same algo={swap}")
+
+
 ONE = "generator.n_samples_per_prompt=1"
 
 
@@ -113,6 +133,10 @@ ONE = "generator.n_samples_per_prompt=1"
         ("algo=tis algo.tis_lower_bound=2", ["algo.tis_lower_bound", "algo.tis_upper_bound"]),
         ("backend=gpu algo=tis algo.anchor=old trainer.fully_async.enabled=true", ["algo.anchor", "fully_async"]),
         (ONE, ["grpo", "nothing to compare", "gae or reinforce++"]),
+        (f"algo=gigpo {ONE}", ["gigpo", "nothing to compare"]),
+        (f"algo=gigpo {A}advantage_estimator=rloo", ["algo=gigpo", "advantage_estimator=rloo"]),
+        ("algo=turn_grpo advantage.turn_gamma=2", ["advantage.turn_gamma", "from 0 to 1"]),
+        ("algorithm.bi_level_gae=true", ["algo=bilevel_gae"]),
         (f"filter=std {ONE}", ["filter=std", "n_samples_per_prompt"]),
         (f"filter=top_p {A}dynamic_sampling.type=filter", ["filter=top_p", "dynamic_sampling"]),
         ("filter=std filter.ratio=0.1", ["filter.ratio", "train_batch_size"]),
@@ -145,6 +169,9 @@ def test_what_cannot_work_is_refused_by_name(dry_run, arguments, named):
         ("curriculum.replay_prob=0.8", "does nothing with curriculum=random"),
         ("dual_clip_loss=true", "does nothing with algo=none"),
         ("algo=ppo cispo_epsilon_low=0.3", "It is for algo=cispo"),
+        ("advantage.turn_gamma=0.5", "It is for algo=turn_grpo"),
+        ("algo=turn_grpo advantage.state_weight=2", "It is for algo=gigpo"),
+        (f"algo=gigpo {A}gamma=0.9", "discounts by advantage.turn_gamma"),
         ("filter=std_rev", "filter.include_zero=false"),
         ("advantage.normalization=mean", "undoes most of"),
     ],
