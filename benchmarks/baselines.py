@@ -42,6 +42,6 @@ def row_for(env_id: str, folder: Path) -> str:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        games = sys.argv[1:] or ["sokoban", "wordle", "frozen-lake"]
+        games = sys.argv[1:] or ["sokoban", "wordle", "frozen-lake", "guess-number"]
         rows = [row_for(game, Path(scratch) / str(number)) for number, game in enumerate(games)]
     print("| Game | Tasks | Random | Fixed reply | Oracle |\n|---|---|---|---|---|", *rows, sep="\n")

@@ -152,7 +152,7 @@ def resolved(skyvf, home):
     return resolve
 
 
-@pytest.mark.parametrize("name", ["sokoban", "wordle", "frozen-lake"])
+@pytest.mark.parametrize("name", ["sokoban", "wordle", "frozen-lake", "guess-number"])
 def test_a_game_trains_a_tiny_model_unless_another_is_named(resolved, name):
     keys = ("env.id", "trainer.policy.model.path", "warm_start.steps", "trainer.policy.optimizer_config.lr")
     own, named = resolved(name, "backend=local"), resolved(name, "trainer.policy.model.path=some/model")

@@ -5,6 +5,8 @@ import statistics
 from collections import defaultdict
 
 import pytest
+from guess_number.config import GuessNumberConfig
+from guess_number.game import Game
 from support.packages import assert_refused
 from support.runs import episodes, largest_difference, metrics, quick
 
@@ -109,6 +111,50 @@ def test_a_games_turn_rewards_reach_the_tokens_that_earned_them(train, home, mon
     for returns, mask, row in zip(batch["returns"], batch["loss_mask"], played, strict=True):
         # The first reply is faulty and costs 0.1, which the second is not charged for.
         assert returns[mask > 0].tolist() == pytest.approx([row["reward"]] * 4 + [row["reward"] + 0.1] * 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["turn_grpo", "gigpo", "bilevel_gae"])
+def test_each_turn_of_a_game_is_trained_with_its_own_advantage(skyvf, home, monkeypatch, algo):
+    trained = spy(monkeypatch, "forward_backward_from_staged")
+    words = "env.args.num_eval=1 trainer.max_training_steps=1 trainer.policy_mini_batch_size=32 advantage.turn_gamma=0"
+    words += " trainer.update_epochs_per_batch=1"
+    result = skyvf("train", "guess-number", "backend=local", "run_dir=run", f"algo={algo}", *words.split())
+    assert result.returncode == 0, result.stderr
+    (batch,), played, step = trained, episodes(home / "run"), metrics(home / "run")[-1]
+    turns, peers = [], defaultdict(list)
+    for row in played:
+        said = [message["content"] for message in json.loads(row["messages"])]
+        candidates = [int(word) for word in said[0].split("\n")[0].split()[-7:]]
+        hinted = list(zip(said[1::2], said[2::2], strict=False))
+        secrets = [one for one in candidates if replayed(candidates, one, said[1::2]).reward() == row["reward"]]
+        games = (replayed(candidates, one, said[1::2]) for one in secrets)
+        game = next(one for one in games if [turn.hint for turn in one.turns[:-1]] == [hint for _, hint in hinted])
+        for number, reward in enumerate(game.turn_rewards()):
+            name = row["group"], said[2 * number] if algo == "gigpo" else number
+            peers[name].append(reward)
+            turns.append((row, name, reward))
+    sampled = batch["loss_mask"] > 0  # A reply is one token.
+    if algo == "bilevel_gae":
+        assert batch["returns"][sampled].tolist() == pytest.approx([reward for *_, reward in turns], abs=1e-5)
+        assert step["critic/grad_norm"] > 0
+        return
+    means = {
+        row["group"]: statistics.mean(one["reward"] for one in played if one["group"] == row["group"]) for row in played
+    }
+    expected = [
+        reward - statistics.mean(peers[name]) + (algo == "gigpo") * (row["reward"] - means[row["group"]])
+        for row, name, reward in turns
+    ]
+    assert max(expected) > 0.1
+    assert (batch["advantages"][sampled] * len(turns)).tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def replayed(candidates, secret, replies):
+    game = Game(GuessNumberConfig(format_penalty=0.5), candidates, secret)
+    for reply in replies:
+        game.play(reply)
+    return game
 
 
 @pytest.mark.slow
