@@ -93,6 +93,7 @@ def test_naming_a_teacher_is_enough_and_presets_for_a_reward_give_way():
         (f"{A}advantage_estimator=mine.py:centre", "rewards that are all 0"),
         (f"{A}use_kl_in_reward=true", "would be the whole reward"),
         (f"{A}advantage_estimator=gae", "needs a task reward"),
+        ("algo=bilevel_gae", "its critic's errors"),
         (f"{REWARDED} {A}zero_variance_filter=true", "zero_variance_filter must be False"),
         (f"{REWARDED} {A}dynamic_sampling.type=filter", "dynamic_sampling is not supported"),
         (f"{REWARDED} {A}advantage_batch_normalize=true", "advantage_batch_normalize must be False"),

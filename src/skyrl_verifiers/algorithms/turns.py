@@ -26,7 +26,8 @@ def turn_spans(mask: Sequence[float]) -> list[slice]:
 
 def observations(messages: Sequence[Message]) -> list[str]:
     """For each reply, what was said since the one before. The ids of tool calls are left out, as they never recur."""
-    found, since = [], []
+    found = []
+    since: list[tuple[str, object]] = []
     for message in messages:
         if message["role"] == "assistant":
             found.append(repr(since))

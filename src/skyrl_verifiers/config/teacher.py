@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from skyrl.train.opd import TEACHER_BACKENDS, OPDConfig, TeacherConfig, validate_opd_cfg
 
 from skyrl_verifiers.config.functions import ADVANTAGE_KEY, is_own
+from skyrl_verifiers.config.methods import BILEVEL_GAE
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError, require_choice
 
@@ -78,6 +79,8 @@ def _conflicts_without_reward(cfg: RunConfig) -> Iterator[str]:
         yield f"filter={cfg.filter.name} chooses groups by a reward that is not trained on. Set filter=none"
     if is_own(algorithm.advantage_estimator):
         yield f"{ADVANTAGE_KEY}={algorithm.advantage_estimator} would be given rewards that are all 0. Leave it out"
+    if algorithm.advantage_estimator == BILEVEL_GAE:  # SkyRL itself refuses gae.
+        yield f"With no reward, {BILEVEL_GAE} would train on its critic's errors. Leave it out"
     if algorithm.use_kl_in_reward:
         yield (
             "trainer.algorithm.use_kl_in_reward would be the whole reward, and its advantages could drown the "
