@@ -36,7 +36,7 @@ def resume(tmp_path, monkeypatch):
         for base in (RayPPOTrainer, FullyAsyncRayPPOTrainer):
             monkeypatch.setattr(base, "load_checkpoints", lambda self: (step, None))
         trainer = kind.__new__(kind)
-        trainer.cfg = SimpleNamespace(trainer=SimpleNamespace(ckpt_path=tmp_path, update_ref_every_epoch=True))
+        trainer.cfg = SimpleNamespace(trainer=SimpleNamespace(ckpt_path=str(tmp_path), update_ref_every_epoch=True))
         trainer.dispatch, trainer.ref_model, trainer.tokenizer = Workers(step), True, None
         start = Progress(step)
         trainer._run = SimpleNamespace(start=start, inputs=SimpleNamespace(cfg=trainer.cfg))

@@ -2,6 +2,7 @@
 
 import subprocess
 import urllib.error
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 
 import pytest
@@ -93,8 +94,14 @@ def test_a_missing_program_is_noticed_only_if_the_code_names_it_and_has_no_other
                 subprocess.run([program])
         return [lack_in(describe(error)) for error in missing]
 
-    assert noticed("no-such-prover") == ["It needs the program no-such-prover: install that, and put it on your PATH."]
-    assert noticed("no-such-prover", "true") == noticed("the policy's".upper()) == noticed("./built") == []
+    def scorer():
+        others = noticed("no-such-prover", "true"), noticed("the policy's".upper()), noticed("./built")
+        return noticed("no-such-prover"), others
+
+    with ThreadPoolExecutor() as pool:  # Its stack lacks pytest-xdist's frames, which are generated code.
+        named, others = pool.submit(scorer).result()
+    assert named == ["It needs the program no-such-prover: install that, and put it on your PATH."]
+    assert others == ([], [], [])
 
 
 @pytest.mark.parametrize("failures", [1, 2])

@@ -6,7 +6,7 @@ from skyrl.train.config import SkyRLTrainConfig
 from skyrl.train.dataset import PromptDataset
 from skyrl.train.trainer import RayPPOTrainer
 
-from skyrl_verifiers import VerifiersGenerator
+from skyrl_verifiers import RolloutOptions, VerifiersGenerator
 from skyrl_verifiers.backends.local.backend import load_engine, load_policy
 from skyrl_verifiers.backends.local.dispatch import LocalDispatch
 from skyrl_verifiers.config.local import FIXED
@@ -38,7 +38,7 @@ def test_skyrls_stock_trainer_config_and_dataset_train_with_it(skyvf, scenarios,
         "generator.sampling_params.max_generate_length": 4,
     }
     cfg = SkyRLTrainConfig.from_cli_overrides(FIXED | settings)
-    cfg.local = LocalConfig()
+    cfg.local, cfg.rollout = LocalConfig(), RolloutOptions()
     policy, tracker = load_policy(cfg), Tracker()
     engine = load_engine(cfg, tokenizer, policy)
     generator = VerifiersGenerator(cfg.generator, engine, tokenizer, tiny_model)
