@@ -1,23 +1,25 @@
-"""Sample a batch of replies with a KV cache. Prompts are computed as prefix trees, then decoded side by side."""
+"""Sample a batch of replies side by side, with a KV cache."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
+from skyrl_verifiers.backends.local.cache import BatchCache, Pasts
 from skyrl_verifiers.backends.local.network import LanguageModel
-from skyrl_verifiers.backends.local.prefix_tree import PrefixTree
+from skyrl_verifiers.backends.local.prefill import Opening, prefill_padded, prefill_shared, prompt_mask
 from skyrl_verifiers.backends.local.sampling import Stream, choose
 
 
 class Decoder:
-    def __init__(self, policy: LanguageModel, tokenizer: PreTrainedTokenizerBase, processed_logprobs: bool) -> None:
+    def __init__(
+        self, policy: LanguageModel, tokenizer: PreTrainedTokenizerBase, processed_logprobs: bool, pasts: Pasts
+    ) -> None:
         self._policy, self._tokenizer, self._processed_logprobs = policy, tokenizer, processed_logprobs
-        self._device = policy.compute.device
+        self._device, self._pasts = policy.compute.device, pasts
 
     @torch.no_grad()
     def run(self, streams: list[Stream]) -> None:
@@ -27,26 +29,35 @@ class Decoder:
         shareable = [deepest is None or len(stream.prompt) + stream.room <= deepest for stream in streams]
         with self._policy.compute.autocast():
             if together := [stream for stream, ok in zip(streams, shareable, strict=True) if ok]:
-                self._decode(together, *self._prefill_shared(together))
+                self._decode(together, *self._prefill(together))
             if apart := [stream for stream, ok in zip(streams, shareable, strict=True) if not ok]:
-                self._decode(apart, *self._prefill_padded(apart))
+                prompts = list({tuple(stream.prompt): stream.prompt for stream in apart}.values())
+                self._decode(apart, prompts, *prefill_padded(self._policy, prompts))
 
-    def _decode(self, live: list[Stream], logits: torch.Tensor, cache: Any) -> None:
+    def _prefill(self, streams: list[Stream]) -> tuple[list[list[int]], torch.Tensor, BatchCache]:
+        by_prompt: dict[tuple[int, ...], Opening] = {}
+        for stream in streams:
+            opening = Opening(stream.prompt, self._pasts.recall(stream.session, stream.prompt))
+            if opening.fresh < by_prompt.setdefault(key := tuple(stream.prompt), opening).fresh:
+                by_prompt[key] = opening
+        openings, room = sorted(by_prompt.values(), key=lambda one: one.order), max(one.room for one in streams)
+        self._pasts.make_way(len(streams) * (max(map(len, by_prompt)) + room))
+        return [opening.prompt for opening in openings], *prefill_shared(self._policy, openings, len(streams), room)
+
+    def _decode(self, live: list[Stream], prompts: list[list[int]], logits: torch.Tensor, cache: Any) -> None:
         """Streams whose prompts and replies are the same so far share a row of the batch."""
-        mask = self._left_padded([[1] * len(stream.prompt) for stream in live])
-        behind = torch.tensor([[self._lag(stream.prompt)] for stream in live], device=self._device)
-        first: dict[tuple[int, ...], int] = {}
-        rows = [first.setdefault(tuple(stream.prompt), row) for row, stream in enumerate(live)]
+        mask = prompt_mask(prompts, self._device)
+        behind = torch.tensor([[self._lag(prompt)] for prompt in prompts], device=self._device)
+        first = {tuple(prompt): row for row, prompt in enumerate(prompts)}
+        rows = [first[tuple(stream.prompt)] for stream in live]
         while True:
-            chosen = choose(logits[rows], live, self._processed_logprobs)
-            for stream, (token, logprob) in zip(live, chosen, strict=True):
-                self._append(stream, token, logprob)
+            self._append(live, rows, choose(logits[rows], live, self._processed_logprobs), cache)
             going = [(stream, row) for stream, row in zip(live, rows, strict=True) if not stream.finish_reason.done()]
             if not going:
                 return
-            branches: dict[tuple[int, int], int] = {}
-            live = [stream for stream, _ in going]
-            rows = [branches.setdefault((row, stream.tokens[-1]), len(branches)) for stream, row in going]
+            branches = _seated(list(dict.fromkeys((row, stream.tokens[-1]) for stream, row in going)))
+            seats = {branch: row for row, branch in enumerate(branches)}
+            live, rows = [stream for stream, _ in going], [seats[row, stream.tokens[-1]] for stream, row in going]
             if (parents := [row for row, _ in branches]) != list(range(len(mask))):
                 cache.reorder_cache(torch.tensor(parents, device=self._device))
                 mask, behind = mask[parents], behind[parents]
@@ -65,14 +76,23 @@ class Decoder:
         sight = self._policy.sight
         return len(prompt) - 1 - int(sight.positions(prompt).max()) if sight and sight.has_own_positions else 0
 
-    def _append(self, stream: Stream, token: int, logprob: float) -> None:
-        stream.tokens.append(token)
-        stream.logprobs.append(logprob)
-        with suppress(InvalidStateError):  # It has just been cancelled.
+    def _append(self, live: list[Stream], rows: list[int], chosen: list[tuple[int, float]], cache: Any) -> None:
+        ended: dict[int, list[tuple[Stream, str]]] = defaultdict(list)
+        for stream, row, (token, logprob) in zip(live, rows, chosen, strict=True):
+            stream.tokens.append(token)
+            stream.logprobs.append(logprob)
             if token in stream.stop_ids or self._ends_in_stop_string(stream):
-                stream.finish_reason.set_result("stop")
+                ended[row].append((stream, "stop"))
             elif len(stream.tokens) == stream.room:
-                stream.finish_reason.set_result("length")
+                ended[row].append((stream, "length"))
+        for row, endings in ended.items():
+            # Before the reply is given, since its session may end at once. A model with images starts each turn anew.
+            if isinstance(cache, BatchCache) and not self._policy.sight:
+                sessions = [one.session for one, _ in endings if one.session and not one.finish_reason.done()]
+                self._pasts.keep(sessions, endings[0][0].prompt + endings[0][0].tokens[:-1], cache, row)
+            for stream, reason in endings:
+                with suppress(InvalidStateError):  # It has just been cancelled.
+                    stream.finish_reason.set_result(reason)
 
     def _ends_in_stop_string(self, stream: Stream) -> bool:
         stops = stream.params.stop
@@ -83,46 +103,9 @@ class Decoder:
         text = self._tokenizer.decode(stream.tokens[-reach:], skip_special_tokens=True)
         return any(stop in text for stop in stops)
 
-    def _prefill_shared(self, streams: list[Stream]) -> tuple[torch.Tensor, DynamicCache]:
-        """Compute each distinct prefix once, then give every stream a copy of its keys and values."""
-        width = max(len(stream.prompt) for stream in streams)
-        trees = self._policy.trees([stream.prompt for stream in streams])
-        logits, layers = zip(*(self._prefill_tree(tree, width) for tree in trees), strict=True)
-        cache = DynamicCache()
-        for index, parts in enumerate(zip(*layers, strict=True)):
-            cache.update(torch.cat([keys for keys, _ in parts]), torch.cat([values for _, values in parts]), index)
-        return torch.cat(logits), cache
 
-    def _prefill_tree(self, tree: PrefixTree, width: int) -> tuple[torch.Tensor, Iterator[tuple[torch.Tensor, ...]]]:
-        ends, index = torch.tensor([path[-1] for path in tree.paths]).unique(return_inverse=True)
-        cache: Any = DynamicCache()
-        inputs = self._policy.inputs_of(tree)
-        logits = self._policy.logits(inputs, ends.to(self._device), past_key_values=cache, use_cache=True)
-        nodes = self._left_padded(tree.paths, width)  # Padding points at node 0, and the mask hides it.
-
-        def by_stream(states: Any) -> torch.Tensor:
-            return states[0][:, nodes].transpose(0, 1)
-
-        return logits[index], ((by_stream(layer.keys), by_stream(layer.values)) for layer in cache.layers)
-
-    def _prefill_padded(self, streams: list[Stream]) -> tuple[torch.Tensor, Any]:
-        """For a model that cannot take a tree: its own cache, and no sharing."""
-        mask = self._left_padded([[1] * len(stream.prompt) for stream in streams])
-        rows = [[0] * (mask.shape[1] - len(stream.prompt)) + stream.prompt for stream in streams]
-        sight, positions = self._policy.sight, (mask.cumsum(-1) - 1).clamp(min=0)
-        if sight and sight.has_own_positions:
-            own = [sight.positions(stream.prompt).T for stream in streams]
-            positions = pad_sequence(own, batch_first=True, padding_side="left").permute(2, 0, 1).to(self._device)
-        output = self._policy.model(
-            input_ids=self._left_padded(rows),
-            position_ids=positions,
-            attention_mask=mask,
-            logits_to_keep=1,
-            use_cache=True,
-            **(sight.inputs(rows) if sight else {}),
-        )
-        return output.logits[:, -1].float(), output.past_key_values
-
-    def _left_padded(self, rows: list[list[int]], width: int | None = None) -> torch.Tensor:
-        width = width or max(map(len, rows))
-        return torch.tensor([[0] * (width - len(row)) + row for row in rows], device=self._device)
+def _seated(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Pairs of a row and its next token, in the order that leaves the most rows where they are."""
+    staying = {branch[0]: branch for branch in branches if branch[0] < len(branches)}
+    moving = (branch for branch in branches if staying.get(branch[0]) != branch)
+    return [staying.get(row) or next(moving) for row in range(len(branches))]

@@ -71,7 +71,7 @@ class LocalDispatch:
 
     def optim_step(self, model: str) -> float | None:
         self.num_updates += 1
-        with self._engine.model_lock:
+        with self._engine.changing_weights():
             norm = self.learners[model].step()
         self._engine.weight_version = self.learners["policy"].num_updates
         return norm
@@ -84,7 +84,7 @@ class LocalDispatch:
                 self.networks["ref"].export(Path(local))
 
     def load_checkpoint(self, model: str, folder: str, **what_to_load: bool) -> None:
-        with on_disk(folder) as local:
+        with on_disk(folder) as local, self._engine.changing_weights():
             self.learners[model].load(local)
         self._engine.weight_version = self.learners["policy"].num_updates
         if model == "policy" and "ref" in self.networks and io.exists(reference := _reference_beside(folder)):

@@ -3,6 +3,8 @@
 import asyncio
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,6 +17,7 @@ from skyrl.backends.skyrl_train.inference_servers.base import (
 from skyrl.backends.skyrl_train.utils.sample_support import CompactSampleSupport
 from transformers import PreTrainedTokenizerBase
 
+from skyrl_verifiers.backends.local.cache import Pasts
 from skyrl_verifiers.backends.local.decoding import Decoder
 from skyrl_verifiers.backends.local.network import LanguageModel
 from skyrl_verifiers.backends.local.sampling import Stream
@@ -33,7 +36,7 @@ class EngineSettings:
     max_model_len: int
     max_num_seqs: int
     cache_tokens: int
-    """The most tokens that a batch's KV cache may come to hold."""
+    """The most tokens that the KV caches may come to hold: a batch's, and those kept for later turns."""
     processed_logprobs: bool
     seed: int
 
@@ -48,7 +51,8 @@ class LocalEngine(InferenceEngineInterface):
 
     def __init__(self, policy: LanguageModel, tokenizer: PreTrainedTokenizerBase, settings: EngineSettings) -> None:
         self._tokenizer, self._settings = tokenizer, settings
-        self._decoder = Decoder(policy, tokenizer, settings.processed_logprobs)
+        self._pasts = Pasts(settings.cache_tokens)
+        self._decoder = Decoder(policy, tokenizer, settings.processed_logprobs, self._pasts)
         self._vocabulary = policy.model.get_input_embeddings().num_embeddings
         model_eos = policy.model.generation_config.eos_token_id
         self._eos_ids = {tokenizer.eos_token_id, *(model_eos if isinstance(model_eos, list) else [model_eos])} - {None}
@@ -65,6 +69,12 @@ class LocalEngine(InferenceEngineInterface):
     @property
     def model_name(self) -> str:
         return self._settings.model_name
+
+    @contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        with self.model_lock:
+            self._pasts.clear()
+            yield
 
     async def generate(self, input_batch: InferenceEngineInput, model: str | None = None) -> InferenceEngineOutput:
         params = SamplingParams.parse(input_batch.get("sampling_params") or {})
@@ -92,6 +102,7 @@ class LocalEngine(InferenceEngineInterface):
 
     async def finish_session(self, session_id: str) -> None:
         self._seeds.forget(session_id)
+        self._pasts.forget(session_id)
 
     def _stream(self, prompt: list[int], params: SamplingParams, session: str) -> Stream:
         if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
@@ -107,9 +118,8 @@ class LocalEngine(InferenceEngineInterface):
         seed = self._seeds.draw(session, prompt, self.weight_version)
         stop_ids = frozenset({*params.stop_token_ids, *(() if params.ignore_eos else self._eos_ids)})
         rng = torch.Generator(self._device).manual_seed(seed if params.seed is None else params.seed)
-        return Stream(
-            list(prompt), params, stop_ids, min(room, params.max_tokens or room), rng, [ids[0] for ids in barred]
-        )
+        room = min(room, params.max_tokens or room)
+        return Stream(list(prompt), params, stop_ids, room, rng, [ids[0] for ids in barred], session=session)
 
     async def _schedule(self) -> None:
         loop = asyncio.get_running_loop()
@@ -131,20 +141,21 @@ class LocalEngine(InferenceEngineInterface):
             self._decoder.run(batch)
 
     def _next_batch(self) -> list[Stream]:
-        """The oldest requests that fit, with equal prompts side by side so that they share a tree."""
+        """The oldest requests that fit, with equal prompts side by side so that they share a row."""
         by_prompt: dict[tuple[int, ...], list[Stream]] = defaultdict(list)
         for stream in self._queue:
             if not stream.finish_reason.cancelled():
                 by_prompt[tuple(stream.prompt)].append(stream)
         waiting = [stream for streams in by_prompt.values() for stream in streams]
         count = longest_prompt = longest_reply = 0
+        free = self._settings.cache_tokens - self._pasts.size()
         for stream in waiting[: self._settings.max_num_seqs]:
             longest_prompt, longest_reply = max(longest_prompt, len(stream.prompt)), max(longest_reply, stream.room)
-            if count and (count + 1) * (longest_prompt + longest_reply) > self._settings.cache_tokens:
+            if count and (count + 1) * (longest_prompt + longest_reply) > free:
                 break
             count += 1
         self._queue = waiting[count:]
-        return sorted(waiting[:count], key=lambda stream: stream.prompt)
+        return waiting[:count]
 
     # There is one copy of the weights and no server, so the rest of the interface is either free or not offered.
 

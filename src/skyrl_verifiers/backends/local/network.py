@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from skyrl_verifiers.backends.adapters import merged
-from skyrl_verifiers.backends.local import cpu_linear
+from skyrl_verifiers.backends.local import attention, cpu_linear
 from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, pack
 from skyrl_verifiers.backends.local.sight import Sight
 from skyrl_verifiers.config.architecture import has_vision
@@ -87,6 +87,7 @@ class Network(torch.nn.Module):
         super().__init__()
         self.model, self.compute, self.vision = model.to(compute.device), compute, vision
         self.sight = Sight(self._body(), vision) if vision else None
+        attention.install()
         if compute.device.type == "cpu":
             cpu_linear.speed_up(model)
         config = model.config.get_text_config()

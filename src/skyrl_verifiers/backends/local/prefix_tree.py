@@ -5,8 +5,35 @@ ancestors, so it gets exactly the result that it would get in its own sequence.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+
+# A call to attention for one branch costs as much as this many pairs of a query and a key.
+PAIRS_A_CALL = 4096
+
+
+@dataclass(frozen=True)
+class Branches:
+    """A branch is the nodes that one sequence added to a tree. They lie side by side, and end its path."""
+
+    sizes: list[int]
+    depths: list[int]
+    paths: torch.Tensor
+    """The nodes of all their paths, end to end."""
+    causal: torch.Tensor
+    """The mask of one plain sequence, as long as the longest path."""
+
+    def whole_mask(self) -> torch.Tensor:
+        mask = self.causal.new_full((sum(self.sizes),) * 2, torch.finfo(self.causal.dtype).min)
+        for rows, path in zip(mask.split(self.sizes), self.paths.split(self.depths), strict=True):
+            rows.index_copy_(1, path, self.causal[len(path) - len(rows) : len(path), : len(path)])
+        return mask
+
+    def are_cheaper_apart(self) -> bool:
+        pairs = sum(size * depth + PAIRS_A_CALL for size, depth in zip(self.sizes, self.depths, strict=True))
+        return 3 * pairs < 2 * sum(self.sizes) ** 2  # Gathering their keys costs something too.
 
 
 class PrefixTree:
@@ -49,16 +76,23 @@ class PrefixTree:
             "position_ids": torch.tensor([self.positions], device=device),
         }
         if self.depth < len(self):  # A tree with no branch needs only the model's own causal mask.
-            visible = torch.zeros(len(self), len(self), dtype=torch.bool)
-            for path in map(torch.tensor, self.paths):
-                on_path = torch.zeros(len(self), dtype=torch.bool)
-                on_path[path] = True
-                visible[path] |= on_path
-            # An ancestor is always added before its descendants.
-            hidden = ~visible.tril_()
-            mask = torch.zeros(hidden.shape, dtype=dtype).masked_fill_(hidden, torch.finfo(dtype).min)
-            inputs["attention_mask"] = mask[None, None].to(device)
+            branches = self._branches(dtype)
+            mask: Any = branches.whole_mask()[None, None].to(device)
+            if device.type == "cpu" and branches.are_cheaper_apart():
+                mask.branches = branches
+            inputs["attention_mask"] = mask
         return inputs
+
+    def _branches(self, dtype: torch.dtype) -> Branches:
+        sizes, depths, paths, made = [], [], [], 0
+        for path in self.paths:
+            if path and path[-1] >= made:
+                sizes.append(path[-1] + 1 - made)
+                depths.append(len(path))
+                paths += path
+                made = path[-1] + 1
+        causal = torch.full((self.depth, self.depth), torch.finfo(dtype).min, dtype=dtype).triu_(1)
+        return Branches(sizes, depths, torch.tensor(paths), causal)
 
 
 def pack(sequences: Sequence[Sequence[int]], budget: int, deepest: int | None) -> Iterator[PrefixTree]:

@@ -1,11 +1,16 @@
 """Choose the next token of each sequence, by vLLM's rules."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import batched, repeat
 
 import torch
 
 from skyrl_verifiers.config.sampling import SamplingParams
+
+# About what fits in a processor's cache.
+LOGITS_AT_ONCE = 1 << 17
 
 
 @dataclass
@@ -21,6 +26,7 @@ class Stream:
     barred: list[int] = field(default_factory=list)
     support: list[torch.Tensor] | None = None
     """If it is asked for: the `top_k` candidates for each token, with -1 for those that were then ruled out."""
+    session: str = ""
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: Future[str] = field(default_factory=Future)
@@ -37,24 +43,51 @@ def choose(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool
 
 def draw(logits: torch.Tensor, streams: list[Stream], processed_logprobs: bool) -> tuple[torch.Tensor, ...]:
     """Tokens, their logprobs, and whether all is finite. It reads no value back, which would make a GPU wait."""
-    raw = logits.log_softmax(-1)
-    tokens, reported = [], []
-    for row, logit_row, stream in zip(raw, logits, streams, strict=True):
-        shaped = _shaped(logit_row, stream)
-        if stream.support is not None:
-            kept, candidates = shaped.topk(min(stream.params.top_k, len(shaped)))  # A tie may have left more.
-            shaped = torch.full_like(shaped, -torch.inf).scatter(0, candidates, kept)
-            stream.support.append(candidates.masked_fill(kept.isneginf(), -1))
-        logprobs = row if shaped is logit_row else shaped.log_softmax(-1)
-        if stream.params.temperature == 0:
-            token, logprobs = logprobs.argmax(0, keepdim=True), row
+    size = max(1, LOGITS_AT_ONCE // logits.shape[1])
+    parts = map(_draw_together, logits.split(size), batched(streams, size), repeat(processed_logprobs))
+    tokens, logprobs, largest = map(torch.cat, zip(*parts, strict=True))
+    return tokens, logprobs, largest.isfinite().all()
+
+
+def _draw_together(
+    logits: torch.Tensor, streams: Sequence[Stream], processed_logprobs: bool
+) -> tuple[torch.Tensor, ...]:
+    raw, temperatures = logits.log_softmax(-1), {stream.params.temperature for stream in streams}
+    if len(temperatures) > 1 or any(map(_is_narrowed, streams)):
+        logprobs = torch.stack(list(map(_narrowed, logits, streams))).log_softmax(-1)
+    else:
+        logprobs = raw if temperatures <= {0, 1} else (logits / min(temperatures)).log_softmax(-1)
+    noise, greedy = torch.empty_like(raw), []
+    for place, (row, stream) in enumerate(zip(noise, streams, strict=True)):
+        if stream.params.temperature:
+            row.uniform_(generator=stream.rng)
         else:
-            # Gumbel noise, with which rounding errors in the logits hardly ever change the choice.
-            noise = torch.rand(len(logprobs), generator=stream.rng, device=logits.device).log_().neg_().log_()
-            token = (logprobs - noise).argmax(0, keepdim=True)
-        tokens.append(token)
-        reported.append((logprobs if processed_logprobs else row).gather(0, token))
-    return torch.cat(tokens), torch.cat(reported), raw.amax(-1).isfinite().all()
+            greedy.append(place)
+    # Gumbel noise, with which rounding errors in the logits hardly ever change the choice.
+    noise.log_().neg_().log_()
+    if greedy:
+        noise[greedy] = 0
+    tokens = (logprobs - noise).argmax(-1, keepdim=True)
+    plain = raw.gather(1, tokens)[:, 0]
+    reported = logprobs.gather(1, tokens)[:, 0] if processed_logprobs else plain
+    if greedy:
+        reported[greedy] = plain[greedy]
+    return tokens[:, 0], reported, raw.amax(-1)
+
+
+def _is_narrowed(stream: Stream) -> bool:
+    params = stream.params
+    barring = stream.barred or len(stream.tokens) < params.min_tokens
+    return bool(barring or params.repetition_penalty != 1 or params.min_p > 0 or params.top_k > 0 or params.top_p < 1)
+
+
+def _narrowed(logits: torch.Tensor, stream: Stream) -> torch.Tensor:
+    shaped = _shaped(logits, stream)
+    if stream.support is None:
+        return shaped
+    kept, candidates = shaped.topk(min(stream.params.top_k, len(shaped)))  # A tie may have left more.
+    stream.support.append(candidates.masked_fill(kept.isneginf(), -1))
+    return torch.full_like(shaped, -torch.inf).scatter(0, candidates, kept)
 
 
 def _shaped(logits: torch.Tensor, stream: Stream) -> torch.Tensor:
