@@ -179,6 +179,6 @@ def _trainable(output: InferenceEngineOutput) -> tuple[list[int], list[float], s
     logprobs = (output.get("response_logprobs") or [None])[0] or []
     if len(logprobs) != len(token_ids):
         raise PolicyError(f"The engine gave {len(logprobs)} logprobs for {len(token_ids)} tokens.")
-    if not all(value is not None and math.isfinite(value) and value > LOGPROB_FLOOR for value in logprobs):
+    if None in logprobs or not math.isfinite(sum(logprobs)) or min(logprobs, default=0) <= LOGPROB_FLOOR:
         raise PolicyError("The engine gave a logprob that is not finite.")
     return list(token_ids), list(logprobs), reason

@@ -30,8 +30,10 @@ class AnsweredCall:
 def previous_call(messages: list[Message], tools: Tools, earlier: list[AnsweredCall]) -> AnsweredCall | None:
     """The newest call whose conversation the messages hold unchanged."""
     for call in reversed(earlier):
-        holds = call.tools == tools and len(call.messages) <= len(messages)
-        if holds and all(map(same_message, call.messages, messages)):
+        last = len(call.messages) - 1
+        if call.tools != tools or last >= len(messages) or not same_message(call.messages[last], messages[last]):
+            continue
+        if call.messages[:last] == messages[:last] or all(map(same_message, call.messages, messages)):
             return call
     return None
 
@@ -71,10 +73,10 @@ def _end_of(messages: list[Message], text: str) -> int | None:
 
 def with_prefills_joined(messages: list[Message], earlier: list[AnsweredCall]) -> list[Message]:
     """Verifiers keeps a prefill and the reply that continued it as two messages. The model wrote them as one turn."""
-    for call in earlier:
+    for call, prefill in [(call, call.prefill) for call in earlier if call.prefill]:
         place = len(call.messages) - 1
         pair = messages[place : place + 2]
-        if call.prefill and len(pair) == 2 and all(map(same_message, (call.prefill, call.reply), pair)):
+        if len(pair) == 2 and all(map(same_message, (prefill, call.reply), pair)):
             messages = [*messages[:place], call.messages[-1], *messages[place + 2 :]]
     return messages
 

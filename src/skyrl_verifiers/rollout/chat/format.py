@@ -12,6 +12,7 @@ from skyrl_verifiers.rollout.chat.choice import AUTO, closing_id, end_ids, synta
 from skyrl_verifiers.rollout.chat.control import ControlTokens
 from skyrl_verifiers.rollout.chat.plain import PlainText
 from skyrl_verifiers.rollout.chat.reading import Reader, Reply
+from skyrl_verifiers.rollout.chat.shortening import Shortener
 from skyrl_verifiers.rollout.chat.syntax import SYNTAXES, TAGS, THINK_TAGS
 from skyrl_verifiers.rollout.chat.template import MARK, PICTURED, PREFILLED, REPLIED, Template, UnfitChat
 from skyrl_verifiers.rollout.chat.tool_calls import ToolCall, Tools, as_plain_chat, with_parsed_arguments
@@ -75,6 +76,7 @@ class ChatFormat:
         }
         header_start = max((match.start() for match in control.pattern.finditer(template.header)), default=0)
         self._headers = tuple(filter(None, (template.header[header_start:].strip(), syntax.resumes_after)))
+        self._shortener = Shortener(template.source)
         self._has_developer = template.has_developer_role()
 
     @property
@@ -103,13 +105,19 @@ class ChatFormat:
             return None
         # Rendering with a marker in place of the reply shows what the template puts after it.
         calls = history[-1].get("tool_calls") if self._syntax.own_tools and follows == "tool" else None
-        marked = [*history[:-1], _stand_in(calls), *new]
-        _, found, after = self._prompt(marked, tools, len(history)).rpartition(REPLIED)
+        rest = [_stand_in(calls), *new]
+
+        def after_reply(earlier: list[Message]) -> str | None:
+            _, found, text = self._prompt(earlier + rest, tools, len(earlier) + 1).rpartition(REPLIED)
+            return text if found else None
+
+        if (after := self._shortener.render(after_reply, history[:-1], rest, bool(tools))) is None:
+            return None
         joint = self._encoded(after, new)
         # The rest of a call, or a space, can lie between the marker and the token that closes the turn.
         near = joint if calls else joint[:2]
         close = next((index for index, token in enumerate(near) if token in self._closers), None)
-        if not found or (calls and close is None):
+        if calls and close is None:
             return None
         end = turn.token_ids[-1] if turn.token_ids and turn.token_ids[-1] in self.stop_ids else None
         if close is not None and end is not None and (self._closing_id is not None or joint[close] == end):
