@@ -88,7 +88,8 @@ def test_with_no_signal_updates_are_skipped_and_the_run_can_stop(train, home, ti
     scored = spy(monkeypatch, "forward")
     result = train(
         "filter=top_p generator.sampling_params.top_k=1 trainer.algorithm.use_kl_in_reward=true "
-        "collapse.patience=4 collapse.stop=true trainer.max_training_steps=20"
+        "trainer.algorithm.enable_sample_support_replay=false collapse.patience=4 collapse.stop=true "
+        "trainer.max_training_steps=20"
     )
     assert result.stderr.count("its update is skipped") == 4
     assert "Rewards have hardly differed" in result.stderr
