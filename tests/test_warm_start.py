@@ -48,6 +48,14 @@ def test_instructions_cost_a_token_and_each_cell_keeps_its_place(fitted):
     assert {len(fitted.encode(chat[1]["content"], add_special_tokens=False)) for chat in CHATS} == {21}
 
 
+def test_a_later_board_costs_few_tokens_whatever_its_numbers(fitted):
+    seen = next(chat for chat in CHATS if len(chat) == 5)[3]["content"]
+    unseen = seen.replace("-0.5", "-0.2").replace("Turn 2", "Turn 3")
+    ours, theirs = fitted.encode(unseen), fitted.encode(seen)
+    assert len(ours) == len(theirs) == 30
+    assert [fitted.decode(one) for one, other in zip(ours, theirs, strict=True) if one != other] == ["2", "3"]
+
+
 @pytest.mark.parametrize("which", ["fitted", "tokenizer"])
 @pytest.mark.parametrize("append_only", [True, False])
 def test_only_the_replies_and_their_ends_are_trained(request, which, append_only):

@@ -23,6 +23,7 @@ CONTEXT_WINDOW = 8192
 # A word with the space or the separator before it, a run of tags, or a line break between two equal symbols. Capitals
 # and symbols stay single, so that each cell of a board is a token and its neighbours lie at fixed distances.
 PIECE = re.compile(r"(?:</?\w+>)+|(?: [^\w\s]{1,2})? ?[A-Za-z][a-z]+|([^\w\s])\n\1")
+NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 LEAST_SHARE, MOST_PIECES = 0.01, 2000
 
 
@@ -72,9 +73,11 @@ def _fixed_text(chats: list[list[Message]]) -> list[str]:
             opening = all(other["role"] != "assistant" for other in chat[: index + 1])
             kinds[message["role"], opening].append(message["content"])
     found = set()
-    for texts in kinds.values():
+    for (_, opening), texts in kinds.items():
         start, end = _common_start(texts), _common_start([text[::-1] for text in texts])[::-1]
-        found |= {start.rstrip(" "), end}  # A space belongs to the word after it.
+        for text in start.rstrip(" "), end:  # A space belongs to the word after it.
+            # Scripted players may all take two turns, but a model will see other counts and rewards than theirs.
+            found |= {text} if opening else set(NUMBER.split(text))
     return sorted(text for text in found if len(text) > 1)
 
 
