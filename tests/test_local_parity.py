@@ -219,3 +219,20 @@ def test_a_gradient_that_is_not_finite_changes_nothing(tiny_model, tokenizer):
     dispatch.forward_backward_from_staged("policy", data)
     dispatch.optim_step("policy")
     assert all(map(torch.equal, before, trainable(dispatch.networks["policy"])))
+
+
+async def test_an_update_empties_the_cache_that_an_episode_has_kept(tiny_model, tokenizer):
+    _, dispatch = setup(tiny_model, tokenizer, {})
+    model, computed = dispatch.networks["policy"].model, []
+
+    async def turn(prompt):
+        request = {"prompt_token_ids": [prompt], "sampling_params": {"max_tokens": 1}, "session_ids": ["one"]}
+        with model.get_input_embeddings().register_forward_hook(lambda _, ids, __: computed.append(ids[0].numel())):
+            await dispatch._engine.generate(request)
+
+    await turn([5] * 10)
+    await turn([5] * 12)
+    dispatch.forward_backward_from_staged("policy", batch())
+    dispatch.optim_step("policy")
+    await turn([5] * 14)
+    assert computed == [10, 2, 14]

@@ -1,47 +1,43 @@
 # @package _global_
-# Sokoban with its default rules, in minutes on one core: a tiny new model imitates the solver, and then trains by RL.
+# Sokoban with its default rules. A tiny new model imitates the solver's first reply, and RL teaches it the later turns.
+defaults:
+  - tiny_model
+  - override /algo: topr
+  - override /filter: std
+  - _self_
+
 env:
   id: sokoban
-
-scratch:
-  num_layers: 4
-  hidden_size: 64
-  num_heads: 4
+  args:
+    num_train: 16384
 
 warm_start:
-  steps: 800
-  batch_size: 30
-  lr: 3.0e-3
-  # Opening replies are the cheapest to learn from.
+  steps: 3000
+  lr: 2.5e-3
   max_turns: 1
 
-local:
-  # A tiny model spends its time on attention, which grows with the square of this.
-  pack_tokens: 512
+algo:
+  # At full weight, failures undo more of the warm start than they teach.
+  topr_negative_weight: 0.3
+
+filter:
+  # In the other groups every episode wins, or every one loses.
+  ratio: 0.5
 
 trainer:
   policy:
-    model:
-      path: scratch
     optimizer_config:
-      lr: 3.5e-4
-      scheduler: linear
-      num_warmup_steps: 3
-  algorithm:
-    # Compares with the sampler's logprobs, which saves a forward pass.
-    policy_loss_type: rollout_is
-    # Otherwise a move saved would count for as much as a board solved.
-    grpo_norm_by_std: false
-    use_kl_loss: false
-  train_batch_size: 64
-  micro_train_batch_size_per_gpu: 4
-  gradient_checkpointing: false
-  max_training_steps: 18
-  eval_interval: 18
-  ckpt_interval: 6
+      lr: 8.0e-4
+      adam_betas: [0.9, 0.98]
+  update_epochs_per_batch: 1
+  train_batch_size: 32
+  micro_train_batch_size_per_gpu: 8
+  max_training_steps: 360
+  eval_interval: 90
+  ckpt_interval: 30
 
 generator:
-  n_samples_per_prompt: 4
+  n_samples_per_prompt: 8
   sampling_params:
-    temperature: 0.7
-    max_generate_length: 9
+    # The warm start leaves the model sure of itself, even on a board that it cannot read.
+    temperature: 1.6

@@ -1,15 +1,19 @@
 # @package _global_
 # The default boards, each in one reply of up to ten moves. An episode is then one short call, so a core plays enough of
 # them for RL to add to the warm start.
-defaults: [sokoban_cpu, _self_]
+defaults: [tiny_model, _self_]
 
 env:
+  id: sokoban
   args:
     max_turns: 1
     max_actions_per_turn: 10
 
 warm_start:
   steps: 600
+
+local:
+  pack_tokens: 512
 
 trainer:
   policy:

@@ -1,6 +1,6 @@
 # @package _global_
 # A rehearsal: a model this small learns to guess real words, not to win.
-defaults: [sokoban_cpu, _self_]
+defaults: [tiny_model, _self_]
 
 env:
   id: wordle
@@ -8,7 +8,6 @@ env:
 warm_start:
   steps: 400
   batch_size: 8
-  max_turns: null
 
 trainer:
   train_batch_size: 16
