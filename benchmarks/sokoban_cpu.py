@@ -55,10 +55,11 @@ def train(recipe: str, run: Path, *overrides: str) -> None:
     (run / "time.json").write_text(json.dumps((clocks() - start).tolist()))
 
 
-def read_result(run: Path, tasks: list[Task]) -> Result:
+def read_result(run: Path, tasks: list[Task], most_turns: float = np.inf) -> Result:
     def solved(step: int) -> np.ndarray:
         rows = {row["task_id"]: row for row in read_rollouts(run / "rollouts", step, "eval")}
-        return np.array([json.loads(rows[task.task_id]["metrics"])["success"] for task in tasks])
+        played = (rows[task.task_id] for task in tasks)
+        return np.array([json.loads(row["metrics"])["success"] * (row["num_turns"] <= most_turns) for row in played])
 
     last = json.loads((run / "summary.json").read_text())["steps"]
     return Result(solved(0), solved(last), *json.loads((run / "time.json").read_text()))
@@ -131,6 +132,9 @@ def main(recipe: str, folder: Path, seeds: list[str]) -> None:
     train(recipe, folder / "new", f"env.args.num_eval={FEW_BOARDS}", *untrained)
     tasks = read_tasks(folder / seeds[0] / "data" / "validation.parquet")
     report({seed: read_result(folder / seed, tasks) for seed in seeds}, tasks)
+    at_once = [read_result(folder / seed, tasks, most_turns=1) for seed in seeds]
+    before, after = np.mean([(one.before.mean(), one.after.mean()) for one in at_once], 0)
+    print(f"\nThe first reply solves {before:.1%} after the warm start, and {after:.1%} after RL.")
     solved = read_result(folder / "new", tasks[:FEW_BOARDS]).before.sum()
     print(f"\nBefore the warm start, a new model solves {solved:.0f} of the first {FEW_BOARDS} boards.")
 

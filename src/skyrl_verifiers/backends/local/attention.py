@@ -37,12 +37,13 @@ def _by_branch(
 ) -> torch.Tensor:
     """Each branch against its own ancestors, and not against the whole tree."""
     keys, values = (states.index_select(2, branches.paths).split(branches.depths, 2) for states in (key, value))
-    outputs = []
-    for own, depth, *parts in zip(
-        branches.sizes, branches.depths, query.split(branches.sizes, 2), keys, values, strict=True
-    ):
-        mask = None if own == depth else branches.causal[depth - own : depth, :depth]
-        output = scaled_dot_product_attention(*parts, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
+    queries, outputs = query.split(branches.sizes, 2), []
+    for own, path_keys, path_values in zip(queries, keys, values, strict=True):
+        size, depth = own.shape[2], path_keys.shape[2]
+        mask = None if size == depth else branches.causal[depth - size : depth, :depth]
+        output = scaled_dot_product_attention(
+            own, path_keys, path_values, mask, is_causal=mask is None, scale=scale, enable_gqa=True
+        )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1)
 

@@ -72,7 +72,7 @@ def _fixed_text(chats: list[list[Message]]) -> list[str]:
         for index, message in enumerate(chat):
             opening = all(other["role"] != "assistant" for other in chat[: index + 1])
             kinds[message["role"], opening].append(message["content"])
-    found = set()
+    found: set[str] = set()
     for (_, opening), texts in kinds.items():
         start, end = _common_start(texts), _common_start([text[::-1] for text in texts])[::-1]
         for text in start.rstrip(" "), end:  # A space belongs to the word after it.
