@@ -26,7 +26,7 @@ def play(secret, *replies):
 def test_a_guess_costs_the_share_of_the_candidates_that_it_might_have_left():
     game, hints = play(6, "4", "Is it 9?", "eight", "6")
     assert hints == ["Higher", "Lower", "Invalid", "Correct"]
-    assert game.turn_rewards() == pytest.approx([-3 / 7, -2 / 3, -1.1, 1 - 1 / 2])
+    assert game.turn_rewards() == pytest.approx([-3 / 7, -2 / 3, -1.5, 1 - 1 / 2])
     assert game.metrics() == {"success": 1, "num_actions": 3, "action_is_valid": 0.75, "action_is_effective": 0.75}
 
 

@@ -75,8 +75,14 @@ def resolved(dry_run):
         ("actor_rollout_ref.actor.entropy_coeff=0.01", {f"{A}use_entropy_loss": True, f"{A}entropy_loss_coef": 0.01}),
         (
             "sokoban sokobanAgent.env_config.num_boxes=2 sokobanAgent.agent_config.max_turns=3 env.args.seed=1",
-            {"env.args": {"num_boxes": 2, "max_turns": 3, "seed": 1}},
+            {"env.args": {"num_train": 16384, "num_boxes": 2, "max_turns": 3, "seed": 1}},
         ),
+        ("sokoban data.train_data=[mine.parquet]", {"env.args": {}}),
+        ("sokoban", {"algo.name": "topr", "algo.topr_negative_weight": 0.3, "trainer.update_epochs_per_batch": 1}),
+        ("sokoban algo=ppo filter=none", {"trainer.update_epochs_per_batch": 2, "filter.ratio": 1}),
+        ("sokoban algo=gigpo", {f"{A}policy_loss_type": "rollout_is", "filter.name": "std", "filter.ratio": 0.5}),
+        (f"sokoban {A}policy_loss_type=regular", {f"{A}policy_loss_type": "regular", "algo.name": "none"}),
+        ("algo=topr_soft filter=std_half", {"algo.name": "topr", "filter.name": "std", "filter.ratio": 0.5}),
     ],
 )
 def test_what_a_choice_resolves_to(resolved, arguments, expected):
@@ -179,3 +185,7 @@ def test_what_cannot_work_is_refused_by_name(dry_run, arguments, named):
 def test_a_choice_that_cannot_matter_gets_a_warning(dry_run, arguments, warning):
     assert warning in " ".join(dry_run(arguments).stderr.split())
     assert "arning" not in dry_run("algo=topr filter=std curriculum=robust_plr").stderr
+
+
+def test_the_default_recipe_of_sokoban_gets_no_warning(dry_run):
+    assert "arning" not in dry_run("sokoban").stderr

@@ -19,8 +19,11 @@ class GuessNumberConfig(vf.TasksetConfig):
     num_candidates: int = Field(7, ge=2, le=100)
     """The length of the list that the secret is in."""
     max_turns: int = Field(4, ge=1, le=100)
-    format_penalty: float = Field(0.1, allow_inf_nan=False)
-    """Its size is subtracted for each reply without a number, whichever sign it is given."""
+    format_penalty: float = Field(0.5, allow_inf_nan=False)
+    """Its size is subtracted for each reply without a number, whichever sign it is given.
+
+    It is large, so that a new model explores among the digits and not among its hundreds of other tokens.
+    """
 
     @model_validator(mode="after")
     def _check(self) -> Self:

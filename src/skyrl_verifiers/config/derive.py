@@ -135,6 +135,8 @@ def _gpus(config: Derivation) -> None:
 
 
 def _methods(config: Derivation) -> None:
+    if LOSS in config.chosen and not str(config[LOSS]).startswith(LOSS_PREFIX) and names_a_loss(config["algo.name"]):
+        config.follow("algo.name", NONE)  # The user's loss takes the place of a recipe's.
     if names_a_loss(config["algo.name"]):
         if config.values.get(LOSS) == "rollout_is" and LOSS not in config.chosen:
             config.follow("algo.anchor", "rollout")  # As the recipe does.

@@ -61,7 +61,8 @@ def warnings_about(cfg: RunConfig, chosen: Container[str]) -> list[str]:
     """`chosen` has the keys that the user set."""
     algorithm, found = cfg.trainer.algorithm, []
     updates = mini_batches(cfg, cfg.trainer.policy_mini_batch_size) * cfg.trainer.update_epochs_per_batch
-    if cfg.algo.name in LOSSES and updates == 1 and not cfg.trainer.fully_async.enabled:
+    weighted = cfg.algo.name == "topr" and cfg.algo.topr_positive_weight != cfg.algo.topr_negative_weight
+    if cfg.algo.name in LOSSES and updates == 1 and not weighted and not cfg.trainer.fully_async.enabled:
         found.append(
             f"With one update a batch, algo={cfg.algo.name} gives the same gradient as any other algo, up to its "
             "weights. Raise trainer.update_epochs_per_batch, or lower trainer.policy_mini_batch_size."

@@ -165,6 +165,10 @@ def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[
         values = {key: value for key, value in values.items() if key != RENDERER}
     if len(values) >= SPELT_OUT:
         values = without_swapped_presets(values, groups) | {key: values[key] for key in set_by_user & values.keys()}
-    settings = Settings(presets(groups), frozenset()).updated(below.values).updated(values)
+    preset = presets(groups)
+    if "env.args" in preset and {"data.train_data", "data.val_data"} & {*below.values, *values, *above.values}:
+        # A recipe's number of tasks is for its own export, and must not have the user's files refused.
+        preset["env.args"] = {name: value for name, value in preset["env.args"].items() if name != "num_train"}
+    settings = Settings(preset, frozenset()).updated(below.values).updated(values)
     settings = replace(settings, among_saved=settings.written | (set_by_user & values.keys()))
     return settings.updated(above.values)

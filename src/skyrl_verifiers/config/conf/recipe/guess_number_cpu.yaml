@@ -2,9 +2,6 @@
 # RL alone teaches a new model, with random weights, to follow the hints. It takes minutes on one core.
 env:
   id: guess-number
-  args:
-    # So that the model explores among the digits, and not among the hundreds of other tokens.
-    format_penalty: 0.5
 
 scratch:
   num_layers: 1

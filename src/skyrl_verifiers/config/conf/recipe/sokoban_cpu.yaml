@@ -2,8 +2,8 @@
 # Sokoban with its default rules. A tiny new model imitates the solver's first reply, and RL teaches it the later turns.
 defaults:
   - tiny_model
-  - override /algo: topr
-  - override /filter: std
+  - override /algo: topr_soft
+  - override /filter: std_half
   - _self_
 
 env:
@@ -16,20 +16,11 @@ warm_start:
   lr: 2.5e-3
   max_turns: 1
 
-algo:
-  # At full weight, failures undo more of the warm start than they teach.
-  topr_negative_weight: 0.3
-
-filter:
-  # In the other groups every episode wins, or every one loses.
-  ratio: 0.5
-
 trainer:
   policy:
     optimizer_config:
       lr: 8.0e-4
       adam_betas: [0.9, 0.98]
-  update_epochs_per_batch: 1
   train_batch_size: 32
   micro_train_batch_size_per_gpu: 8
   max_training_steps: 360

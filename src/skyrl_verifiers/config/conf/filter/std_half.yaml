@@ -1,0 +1,4 @@
+# @package _global_
+filter:
+  name: std
+  ratio: 0.5
