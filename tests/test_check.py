@@ -207,7 +207,11 @@ def test_what_training_would_refuse_is_a_finding(check, flaw, code, fix):
         ("--tasks 0", "--tasks is 0"),
         ("trainer.policy.model.path=./nowhere", "no such folder"),
         pytest.param("env.args.flwa=leak", "Did you mean 'flaw'", marks=slow),
-        ("backend=gpu generator.sampling_params.additional_kwargs.bad_words=[x]", "local engine does not support"),
+        (
+            "backend=gpu generator.sampling_params.additional_kwargs.allowed_token_ids=[5] "
+            "trainer.algorithm.enable_sample_support_replay=false",
+            "local engine does not support",
+        ),
     ],
 )
 def test_a_mistake_in_the_command_is_not_a_finding(check, words, phrase):

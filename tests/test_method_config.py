@@ -82,6 +82,9 @@ def resolved(dry_run):
         ("sokoban algo=ppo filter=none", {"trainer.update_epochs_per_batch": 2, "filter.ratio": 1}),
         ("sokoban algo=gigpo", {f"{A}policy_loss_type": "rollout_is", "filter.name": "std", "filter.ratio": 0.5}),
         (f"sokoban {A}policy_loss_type=regular", {f"{A}policy_loss_type": "regular", "algo.name": "none"}),
+        (f"sokoban {A}dynamic_sampling.type=filter", {"filter.name": "none", "filter.ratio": 1}),
+        (f"sokoban {A}advantage_estimator=gae generator.n_samples_per_prompt=1", {"filter.name": "none"}),
+        (f"sokoban {A}advantage_batch_normalize=true", {"algo.name": "none", "algo.topr_negative_weight": 1}),
         ("algo=topr_soft filter=std_half", {"algo.name": "topr", "filter.name": "std", "filter.ratio": 0.5}),
     ],
 )
@@ -185,6 +188,13 @@ def test_what_cannot_work_is_refused_by_name(dry_run, arguments, named):
 def test_a_choice_that_cannot_matter_gets_a_warning(dry_run, arguments, warning):
     assert warning in " ".join(dry_run(arguments).stderr.split())
     assert "arning" not in dry_run("algo=topr filter=std curriculum=robust_plr").stderr
+
+
+def test_a_recipes_number_of_tasks_gives_way_to_prepared_ones(resolved, tmp_path):
+    arguments = f"sokoban env.data_dir={tmp_path}"
+    assert resolved(arguments)["env.args"] == {"num_train": 16384}
+    (tmp_path / "train.parquet").touch()
+    assert resolved(arguments)["env.args"] == {}
 
 
 def test_the_default_recipe_of_sokoban_gets_no_warning(dry_run):

@@ -58,7 +58,11 @@ def test_values_are_listed_as_hydra_lists_them(word, values):
 
 
 def test_a_glob_takes_the_options_of_a_group():
-    assert [one.swept for one in combinations(["filter=glob(std*)"], 50)] == [["filter=std"], ["filter=std_rev"]]
+    assert [one.swept for one in combinations(["filter=glob(std*)"], 50)] == [
+        ["filter=std"],
+        ["filter=std_half"],
+        ["filter=std_rev"],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ class Derivation:
 def derive(settings: Settings) -> Values:
     config = Derivation(settings)
     rules = _paths, _models, _gpus, _micro_batches, _batch_sizes, _lengths, _sampling, _methods, _asynchrony, _timeouts
-    for rule in (_teacher, _estimator, *rules, _algorithm, _rows):
+    for rule in (_teacher, _recipes_methods, _estimator, *rules, _algorithm, _rows):
         rule(config)
     return config.values
 
@@ -134,9 +134,22 @@ def _gpus(config: Derivation) -> None:
         config.values[MAX_LORA_RANK] = min(limit for limit in VLLM_LORA_RANKS if limit >= rank)
 
 
+def _recipes_methods(config: Derivation) -> None:
+    """A recipe's loss and filter give way to the user's settings that they cannot work with."""
+    own_loss = LOSS in config.chosen and not str(config[LOSS]).startswith(LOSS_PREFIX)
+    rivals = "advantage_batch_normalize", "use_tis", "off_policy_correction.tis_ratio_type"
+    if own_loss or any(config[f"trainer.algorithm.{key}"] for key in rivals):
+        _give_way(config, "algo.")
+    if config["trainer.algorithm.dynamic_sampling.type"] or config["generator.n_samples_per_prompt"] == 1:
+        _give_way(config, "filter.")
+
+
+def _give_way(config: Derivation, section: str) -> None:
+    if not any(key.startswith(section) for key in config.chosen):
+        config.values |= {key: default_values()[key] for key in config.values if key.startswith(section)}
+
+
 def _methods(config: Derivation) -> None:
-    if LOSS in config.chosen and not str(config[LOSS]).startswith(LOSS_PREFIX) and names_a_loss(config["algo.name"]):
-        config.follow("algo.name", NONE)  # The user's loss takes the place of a recipe's.
     if names_a_loss(config["algo.name"]):
         if config.values.get(LOSS) == "rollout_is" and LOSS not in config.chosen:
             config.follow("algo.anchor", "rollout")  # As the recipe does.

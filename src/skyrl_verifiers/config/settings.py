@@ -19,6 +19,7 @@ from skyrl_verifiers.config.mix import outdated_by
 from skyrl_verifiers.config.presets import own_recipe, presets, without_swapped_presets
 from skyrl_verifiers.errors import WrongSetting, first_line
 from skyrl_verifiers.files import absolute
+from skyrl_verifiers.names import TRAIN_FILE, default_data_dir, likely_name
 
 POLICY = "trainer.policy.model.path"
 RENDERER = "rollout.renderer"
@@ -152,6 +153,12 @@ def stacked_settings(
         yield _stack(below, from_file, above, source.set_by_user() if source else frozenset())
 
 
+def _has_tasks(values: Values) -> bool:
+    name = str(values.get("env.id"))
+    folder = absolute(str(values.get("env.data_dir") or default_data_dir(name, likely_name(name, {}), {})))
+    return "data.train_data" in values or "data.val_data" in values or (folder / TRAIN_FILE).exists()
+
+
 def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[str]) -> Settings:
     groups = below.groups | from_file.groups | above.groups
     if RECIPE not in groups:
@@ -166,8 +173,8 @@ def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[
     if len(values) >= SPELT_OUT:
         values = without_swapped_presets(values, groups) | {key: values[key] for key in set_by_user & values.keys()}
     preset = presets(groups)
-    if "env.args" in preset and {"data.train_data", "data.val_data"} & {*below.values, *values, *above.values}:
-        # A recipe's number of tasks is for its own export, and must not have the user's files refused.
+    if "num_train" in preset.get("env.args", {}) and _has_tasks(preset | below.values | values | above.values):
+        # A recipe's number of tasks is for its own export. It must neither replace the user's, nor have them refused.
         preset["env.args"] = {name: value for name, value in preset["env.args"].items() if name != "num_train"}
     settings = Settings(preset, frozenset()).updated(below.values).updated(values)
     settings = replace(settings, among_saved=settings.written | (set_by_user & values.keys()))

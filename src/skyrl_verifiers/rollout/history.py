@@ -30,10 +30,12 @@ class AnsweredCall:
 def previous_call(messages: list[Message], tools: Tools, earlier: list[AnsweredCall]) -> AnsweredCall | None:
     """The newest call whose conversation the messages hold unchanged."""
     for call in reversed(earlier):
-        last = len(call.messages) - 1
-        if call.tools != tools or last >= len(messages) or not same_message(call.messages[last], messages[last]):
+        if call.tools != tools or len(call.messages) > len(messages):
             continue
-        if call.messages[:last] == messages[:last] or all(map(same_message, call.messages, messages)):
+        # Usually only the last reply comes back changed, and lists are compared far faster than pairs of messages.
+        known = call.messages[:-1]
+        start = len(known) if known == messages[: len(known)] else 0
+        if all(map(same_message, call.messages[start:], messages[start:])):
             return call
     return None
 

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from skyrl_verifiers.backends.local.cache import BatchCache, Pasts
 from skyrl_verifiers.backends.local.network import LanguageModel
-from skyrl_verifiers.backends.local.prefill import Opening, prefill_padded, prefill_shared, prompt_mask
+from skyrl_verifiers.backends.local.prefill import BatchPrompt, prefill_padded, prefill_shared, prompt_mask
 from skyrl_verifiers.backends.local.sampling import Stream, choose
 
 
@@ -20,6 +20,9 @@ class Decoder:
     ) -> None:
         self._policy, self._tokenizer, self._processed_logprobs = policy, tokenizer, processed_logprobs
         self._device, self._pasts = policy.compute.device, pasts
+        rope = str(getattr(policy.model.config.get_text_config(), "rope_parameters", ""))
+        # With these kinds of RoPE, a token's key changes as its sequence grows.
+        self._keeps_pasts = not (policy.sight or "'longrope'" in rope or "'dynamic'" in rope)
 
     @torch.no_grad()
     def run(self, streams: list[Stream]) -> None:
@@ -35,9 +38,9 @@ class Decoder:
                 self._decode(apart, prompts, *prefill_padded(self._policy, prompts))
 
     def _prefill(self, streams: list[Stream]) -> tuple[list[list[int]], torch.Tensor, BatchCache]:
-        by_prompt: dict[tuple[int, ...], Opening] = {}
+        by_prompt: dict[tuple[int, ...], BatchPrompt] = {}
         for stream in streams:
-            opening = Opening(stream.prompt, self._pasts.recall(stream.session, stream.prompt))
+            opening = BatchPrompt(stream.prompt, self._pasts.recall(stream.session, stream.prompt))
             if opening.fresh < by_prompt.setdefault(key := tuple(stream.prompt), opening).fresh:
                 by_prompt[key] = opening
         openings, room = sorted(by_prompt.values(), key=lambda one: one.order), max(one.room for one in streams)
@@ -86,8 +89,8 @@ class Decoder:
             elif len(stream.tokens) == stream.room:
                 ended[row].append((stream, "length"))
         for row, endings in ended.items():
-            # Before the reply is given, since its session may end at once. A model with images starts each turn anew.
-            if isinstance(cache, BatchCache) and not self._policy.sight:
+            # Before the reply is given, since its session may end at once.
+            if self._keeps_pasts and isinstance(cache, BatchCache):
                 sessions = [one.session for one, _ in endings if one.session and not one.finish_reason.done()]
                 self._pasts.keep(sessions, endings[0][0].prompt + endings[0][0].tokens[:-1], cache, row)
             for stream, reason in endings:

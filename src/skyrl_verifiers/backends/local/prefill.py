@@ -16,7 +16,7 @@ MOST_WASTE = 1.25
 
 
 @dataclass(frozen=True)
-class Opening:
+class BatchPrompt:
     prompt: list[int]
     past: Past | None
 
@@ -32,7 +32,7 @@ class Opening:
 
 
 def prefill_shared(
-    policy: LanguageModel, openings: list[Opening], most_rows: int, room: int
+    policy: LanguageModel, openings: list[BatchPrompt], most_rows: int, room: int
 ) -> tuple[torch.Tensor, BatchCache]:
     """`openings` are sorted by their `order`. No token is computed that a past or another prompt already has."""
     width, device = max(len(opening.prompt) for opening in openings), policy.compute.device
@@ -69,7 +69,7 @@ def prefill_shared(
     return torch.cat(logits), cache
 
 
-def _alike(openings: list[Opening], start: int, budget: int) -> Iterator[slice]:
+def _alike(openings: list[BatchPrompt], start: int, budget: int) -> Iterator[slice]:
     for row in range(start + 1, len(openings)):
         fresh = openings[row].fresh
         if fresh > MOST_WASTE * openings[start].fresh or fresh * (row + 1 - start) > budget:
