@@ -310,4 +310,4 @@ def test_bundled_environments_pass_with_their_weak_models(home, words):
     record = verdict(run(Path(sys.executable).with_name("skyvf"), "check", *words.split(), "--json"))
     if words == "sokoban":
         assert audit(record)["oracle"]["success"] == 1
-        assert "warm_start.steps=800" in message(record, "short_warm_start")
+        assert "warm_start.steps=3000" in message(record, "short_warm_start")
