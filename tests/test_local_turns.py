@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from test_local_engine import ARCHITECTURES, CPU, LLAMA_LIKE, engine_for, plain_logprobs
-from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig, Phi3Config, Qwen3Config
+from transformers import AutoModelForCausalLM, Gemma2Config, LlamaConfig, Qwen3Config
 
 from skyrl_verifiers.backends.local.network import Compute, LanguageModel
 
@@ -69,16 +69,6 @@ async def test_a_later_turn_computes_only_what_is_new_until_its_session_ends(tok
         await engine.finish_session("one")
         await turn(engine, "one", [*second, *more])
     assert counts == [5, 1, 1, 40, 1, 1]
-
-
-async def test_keys_that_change_with_the_length_are_not_kept(tokenizer):
-    rope = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
-    lengths = {"original_max_position_embeddings": 16, "max_position_embeddings": 64}
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(Phi3Config(**LLAMA_LIKE, **lengths, rope_parameters=rope, pad_token_id=0))
-    engine, first = engine_for(LanguageModel(model, CPU), tokenizer), list(range(1, 9))
-    ids, _ = await turn(engine, "one", first)
-    check(model, second := first + ids + first, *await turn(engine, "one", second))
 
 
 async def test_nothing_is_kept_past_the_limit_of_the_cache(tokenizer):

@@ -11,6 +11,7 @@ from skyrl_verifiers.config.transformers_internals import attends_by_position, t
 from skyrl_verifiers.errors import UserError
 
 PACKING, FLASH_ATTN = "trainer.remove_microbatch_padding", "trainer.flash_attn"
+ENGINE_ARGUMENTS = "generator.inference_engine.engine_init_kwargs"
 PLAIN_ATTENTION = ("full_attention", "sliding_attention")
 # In transformers, these do not pass positions on to flash-attn, which then takes a packed row for one sequence.
 KEEP_POSITIONS = ("ctrl", "fuyu", "gpt_bigcode", "ministral3", "moshi", "persimmon")
@@ -26,8 +27,30 @@ def has_vision(config: PreTrainedConfig) -> bool:
     return getattr(config, "vision_config", None) is not None
 
 
+def rope_switch(config: PreTrainedConfig) -> int | None:
+    """The length past which LongRoPE encodes every position anew, also those of the other rows in a batch."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    switches = rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]
+    return rope["original_max_position_embeddings"] if switches else None
+
+
+def context_window(config: PreTrainedConfig) -> int | None:
+    """The longest sequence whose tokens are trained with the probabilities that they were sampled with."""
+    return rope_switch(config) or getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def require_steady_rope(config: PreTrainedConfig, window: object) -> None:
+    if (switch := rope_switch(config)) and window not in range(switch + 1):
+        raise UserError(
+            f"engine_init_kwargs.max_model_len is {window}, but {config.name_or_path} encodes positions differently "
+            f"past {switch} tokens, so sampling and training would disagree. Give a number up to {switch}, or use a "
+            "copy of the model whose config.json has the numbers of long_factor in short_factor too."
+        )
+
+
 def fitted_to_models(settings: Settings, cfg: RunConfig) -> Settings:
-    """The settings, with flash-attn and packing off unless they suit every model. `cfg` is what they resolve to."""
+    """The settings, with flash-attn and packing off unless they suit every model, and with a window that suits the
+    policy. `cfg` is what they resolve to."""
     if cfg.backend != "gpu":
         return settings
     get = placement.reading(cfg)
@@ -36,6 +59,11 @@ def fitted_to_models(settings: Settings, cfg: RunConfig) -> Settings:
         path, text_only = role.model.path, getattr(role, "language_model_only", False)
         config = AutoConfig.from_pretrained(path, trust_remote_code=trusts_remote_code(cfg), **role.model_config_kwargs)
         kind, fsdp = _model_class(config), cfg.trainer.strategy == "fsdp"
+        if name == "policy" and (switch := rope_switch(config)):
+            # With a longer window, vLLM would use the long encoding for short sequences too.
+            window = cfg.generator.inference_engine.engine_init_kwargs.get("max_model_len") or switch
+            require_steady_rope(config, window)
+            settings = settings.updated({ENGINE_ARGUMENTS: {"max_model_len": window}}, chosen=False)
         if fsdp:
             _check_vision(name, path, config, text_only)
         if fsdp and cfg.trainer.flash_attn and kind and not takes_flash_attn(kind):

@@ -97,8 +97,7 @@ def _teacher(config: Derivation) -> None:
     if config[TASK_REWARD]:
         return
     config.follow(ADVANTAGE_KEY, "grpo")
-    if not any(key.startswith("filter.") for key in config.chosen):
-        config.values |= {"filter.name": NONE, "filter.ratio": 1.0}
+    _give_way(config, "filter.")
 
 
 def _estimator(config: Derivation) -> None:

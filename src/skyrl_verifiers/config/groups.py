@@ -12,8 +12,6 @@ RECIPE = "recipe"
 AUTO = "auto"
 # Groups that have a section of the same name, whose `name` is the preset.
 SECTION_GROUPS = ("algo", "filter", "curriculum")
-VARIANTS = {"topr_soft": "topr", "std_half": "std"}
-"""Presets that only give other settings to the method of that name."""
 
 
 def group_options() -> dict[str, list[str]]:

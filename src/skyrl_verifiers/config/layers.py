@@ -6,8 +6,9 @@ import yaml
 
 from skyrl_verifiers.config.foreign import translate
 from skyrl_verifiers.config.functions import ADVANTAGE_KEY, is_own, locate
-from skyrl_verifiers.config.groups import SECTION_GROUPS, VARIANTS, group_options, option_named
+from skyrl_verifiers.config.groups import SECTION_GROUPS, group_options, option_named
 from skyrl_verifiers.config.keys import Values, flatten, nest, overlay
+from skyrl_verifiers.config.presets import method_of
 from skyrl_verifiers.config.yaml_text import value_of
 from skyrl_verifiers.errors import UserError, WrongSetting, first_line
 
@@ -61,7 +62,7 @@ def in_our_keys(written: Layer, below: Values, notes: list[str] | None) -> Layer
             raise WrongSetting(key, f"{group}={groups[group]} and {key}={values[key]} differ. Leave one out.")
         values.pop(key, None)
         for option in given:
-            groups[group], values[key] = option, VARIANTS.get(option, option)
+            groups[group], values[key] = option, method_of(group, option)
     if is_own(values.get(ADVANTAGE_KEY)):
         values[ADVANTAGE_KEY] = str(locate(ADVANTAGE_KEY, values[ADVANTAGE_KEY]))
     return Layer(groups, values)

@@ -33,6 +33,12 @@ def _composed(*overrides: str) -> DictConfig:
         return compose("base", list(overrides))
 
 
+def method_of(group: str, option: str) -> str:
+    """A preset such as `topr_soft` only gives other settings to a method, which its file names."""
+    file = CONF / group / f"{option}.yaml"
+    return OmegaConf.select(OmegaConf.load(file), f"{group}.name") if file.exists() else option
+
+
 def own_recipe(env_id: str, model: str | None, groups: dict[str, str]) -> str | None:
     """A bundled environment's recipe has the name of its folder. `model` is the one that the user named."""
     folder, recipes = bundled_folders().get(normal_name(env_id)), group_options()[RECIPE]

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedConfig
 
-from skyrl_verifiers.config.architecture import has_vision
+from skyrl_verifiers.config.architecture import context_window, has_vision
 from skyrl_verifiers.memory.records import ModelShape
 
 CACHING = ("full_attention", "sliding_attention", "chunked_attention", "attention")
@@ -39,7 +39,7 @@ def shape_of(config: PreTrainedConfig, text_only: bool = False) -> ModelShape:
         layer_width=max(_width(layer, hidden, heads, experts) for layer in layers),
         squares_attention=config.model_type == "gpt_oss",
         caps_logits=bool(text.get("final_logit_softcapping")),
-        window=getattr(config.get_text_config(), "max_position_embeddings", None),
+        window=context_window(config),
         cache_heads=1 if latent else text.get("num_key_value_heads") or heads,
         cache_head_width=latent or 2 * head_width,
         cache_spans=_cache_spans(text, len(layers)),

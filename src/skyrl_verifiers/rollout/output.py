@@ -31,15 +31,14 @@ def generator_output(
     """
     filler = Row([filler_id], [filler_id], [0], [0.0])
     stand_ins = _stand_in_rewards(episodes)
-    stride = max(episode.sample for episode in episodes) + 1
     apart = _sources_with_steps_apart(episodes)
     output: dict[str, Any] = defaultdict(list)
     every_row: list[Row] = []
-    for episode in episodes:
+    for episode, names in zip(episodes, trajectory_ids(episodes), strict=True):
         if not step_wise:
             require_one_row(episode)
         failed = Trajectory("", stand_ins[episode.group], [], FAILED, 0, 0, {}, [])
-        for index, trajectory in enumerate(episode.trajectories or [failed]):
+        for name, trajectory in zip(names, episode.trajectories or [failed], strict=True):
             rows = trajectory.rows or [filler]
             every_row += rows
             masked = mask_truncated and trajectory.stop_reason != "stop"
@@ -52,7 +51,7 @@ def generator_output(
                 # On every row, not only the last: SkyRL's zero-variance filter compares rows.
                 output["rewards"].append(trajectory.reward)
                 output["stop_reasons"].append(trajectory.stop_reason)
-                output["trajectory_ids"].append(TrajectoryID(episode.group, episode.sample + index * stride))
+                output["trajectory_ids"].append(name)
                 output["is_last_step"].append(row is rows[-1])
                 output["agents"].append(trajectory.agent)
                 output["turn_rewards"].append(turn_rewards)
@@ -69,6 +68,18 @@ def generator_output(
         "is_last_step": output["is_last_step"] if step_wise else None,
         "rollout_metrics": rollout_metrics(episodes),
     }
+
+
+def trajectory_ids(episodes: list[Episode]) -> list[list[TrajectoryID]]:
+    """For each episode, an id for each of its agents, or one if it failed. Later agents count on from the samples."""
+    stride = max(episode.sample for episode in episodes) + 1
+    return [
+        [
+            TrajectoryID(episode.group, episode.sample + index * stride)
+            for index in range(len(episode.trajectories) or 1)
+        ]
+        for episode in episodes
+    ]
 
 
 def images_of_rows(output: GeneratorOutput) -> list[list[Image]]:

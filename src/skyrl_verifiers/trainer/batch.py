@@ -19,7 +19,7 @@ from skyrl_verifiers.config.method_rules import compares_samples
 from skyrl_verifiers.config.methods import GIGPO
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.teacher import trains_on_reward
-from skyrl_verifiers.rollout.output import FAILED
+from skyrl_verifiers.rollout.output import FAILED, trajectory_ids
 from skyrl_verifiers.types import Episode
 
 Span = tuple[int, int]
@@ -82,14 +82,12 @@ def build_batch(
 
 def _states(episodes: list[Episode], output: GeneratorOutput, rows: list[int]) -> list[list[str]]:
     """From the messages and not the tokens, which are the same for any two images of one size."""
-    stride = max(episode.sample for episode in episodes) + 1  # As `generator_output` numbers an episode's agents.
     parts = {
-        (episode.group, episode.sample + index * stride): trajectory
-        for episode in episodes
-        for index, trajectory in enumerate(episode.trajectories)
+        name.to_string(): trajectory
+        for episode, names in zip(episodes, trajectory_ids(episodes), strict=True)
+        for name, trajectory in zip(names, episode.trajectories, strict=False)
     }
-    names = (output["trajectory_ids"][row] for row in rows)
-    return [observations(parts[name.instance_id, name.repetition_id].messages) for name in names]
+    return [observations(parts[output["trajectory_ids"][row].to_string()].messages) for row in rows]
 
 
 def mini_batch_spans(batch: Batch, whole: dict[str, list[Span]], cfg: RunConfig) -> dict[str, list[Span]]:

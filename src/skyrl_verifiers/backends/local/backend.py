@@ -22,6 +22,7 @@ from skyrl_verifiers.backends.local.sight import as_files
 from skyrl_verifiers.backends.local.state import share_weights
 from skyrl_verifiers.backends.local.teacher import LocalTeacher
 from skyrl_verifiers.backends.ray.export import set_adapter_aside
+from skyrl_verifiers.config.architecture import context_window, require_steady_rope
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.images import Image
@@ -48,13 +49,14 @@ def load_policy(cfg: RunConfig) -> LanguageModel:
 
 
 def own_window(model: LanguageModel) -> int | None:
-    return getattr(model.model.config.get_text_config(), "max_position_embeddings", None)
+    return context_window(model.model.config)
 
 
 def load_engine(cfg: RunConfig, tokenizer: PreTrainedTokenizerBase, policy: LanguageModel) -> LocalEngine:
     engine_config = cfg.generator.inference_engine
     longest = own_window(policy)
     window = engine_config.engine_init_kwargs.get("max_model_len") or longest or ASSUMED_WINDOW
+    require_steady_rope(policy.model.config, window)
     if not isinstance(window, int) or not 1 < window <= (longest or window):
         raise UserError(f"engine_init_kwargs.max_model_len is {window}. Give a number up to the model's {longest}.")
     settings = EngineSettings(

@@ -20,9 +20,6 @@ class Decoder:
     ) -> None:
         self._policy, self._tokenizer, self._processed_logprobs = policy, tokenizer, processed_logprobs
         self._device, self._pasts = policy.compute.device, pasts
-        rope = str(getattr(policy.model.config.get_text_config(), "rope_parameters", ""))
-        # With these kinds of RoPE, a token's key changes as its sequence grows.
-        self._keeps_pasts = not (policy.sight or "'longrope'" in rope or "'dynamic'" in rope)
 
     @torch.no_grad()
     def run(self, streams: list[Stream]) -> None:
@@ -90,7 +87,7 @@ class Decoder:
                 ended[row].append((stream, "length"))
         for row, endings in ended.items():
             # Before the reply is given, since its session may end at once.
-            if self._keeps_pasts and isinstance(cache, BatchCache):
+            if not self._policy.sight and isinstance(cache, BatchCache):
                 sessions = [one.session for one, _ in endings if one.session and not one.finish_reason.done()]
                 self._pasts.keep(sessions, endings[0][0].prompt + endings[0][0].tokens[:-1], cache, row)
             for stream, reason in endings:

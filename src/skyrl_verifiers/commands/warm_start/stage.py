@@ -18,7 +18,7 @@ from skyrl_verifiers.commands.warm_start.record import write_warm_start
 from skyrl_verifiers.commands.warm_start.rows import Transcriber
 from skyrl_verifiers.commands.warm_start.scratch import save_scratch_model
 from skyrl_verifiers.commands.warm_start.sources import Material, sample
-from skyrl_verifiers.config.architecture import trusts_remote_code
+from skyrl_verifiers.config.architecture import context_window, trusts_remote_code
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import POLICY, Settings
@@ -134,7 +134,7 @@ async def _transcribed(
     config = AutoConfig.from_pretrained(
         policy.model.path, trust_remote_code=trusts_remote_code(cfg), **policy.model_config_kwargs
     )
-    window = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    window = context_window(config) or math.inf
     # An oracle's text is what its environment must read, think tags included.
     transcriber = Transcriber(
         format_of(inputs.tokenizer, cfg), cfg.rollout.append_only, cfg.warm_start.max_turns, material.source != ORACLE
