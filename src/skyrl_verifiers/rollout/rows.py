@@ -37,19 +37,23 @@ def _rows_and_ends(turns: Sequence[Turn]) -> tuple[list[Row], list[tuple[int, in
     """The rows, and for each turn that sampled any token, its row and the place of its last in the response."""
     rows: list[Row] = []
     ends: list[tuple[int, int] | None] = []
+    last: Turn | None = None
     for turn in turns:
         if not turn.token_ids:
             ends.append(None)
             continue
-        prompt = turn.prompt_ids
-        extended = [number for number, row in enumerate(rows) if _begins_with(prompt, row)]
-        number = max(extended, key=lambda number: _length(rows[number]), default=len(rows))
-        if not extended:
-            rows.append(Row(prompt, [], [], []))
-        row = rows[number]
-        shown = prompt[_length(row) :]
+        if len(rows) == 1 and turn.parent is last:  # The usual case, in which no prompt need be compared.
+            number, shown = 0, turn.added.token_ids
+        else:
+            prompt = turn.prompt_ids
+            extended = [number for number, row in enumerate(rows) if _begins_with(prompt, row)]
+            number = max(extended, key=lambda number: _length(rows[number]), default=len(rows))
+            if not extended:
+                rows.append(Row(prompt, [], [], []))
+            shown = prompt[_length(rows[number]) :]
+        row, last = rows[number], turn
         if turn.routes is not None:
-            row.routes.extend(_routes_from(sum(map(len, row.routes)), turn, len(prompt)))
+            row.routes.extend(_routes_from(sum(map(len, row.routes)), turn, _length(row) + len(shown)))
         if turn.support is not None:
             row.supports[len(row.response_ids) + len(shown)] = turn.support
         row.response_ids.extend(shown + turn.token_ids)

@@ -1,7 +1,8 @@
 """Messages to token ids, and sampled ids to a reply. Sampled text is never tokenised again."""
 
 import re
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from typing import Any, NoReturn
 
 from transformers import PreTrainedTokenizerBase
@@ -27,6 +28,8 @@ RESULT_TAGS = ("<tool_response>", "</tool_response>")
 MAY_USE_TAGS = ("system", "developer", "assistant")
 OWN_REPLY = "own_reply"
 """A field that marks a message as the policy's. A template may drop the thought of such a message, and of no other."""
+# The samples of a task begin alike, and arrive at about the same time.
+RECENT_PROMPTS = 16
 OPENS, CLOSES = f"{MARK}opens", f"{MARK}closes"
 # What a template writes before a reply in which it finds no thought.
 NO_THOUGHT = re.compile(rf"(?:<think>\s*|(?<=\|>))</think>\s*(?={OPENS})")
@@ -77,6 +80,7 @@ class ChatFormat:
         header_start = max((match.start() for match in control.pattern.finditer(template.header)), default=0)
         self._headers = tuple(filter(None, (template.header[header_start:].strip(), syntax.resumes_after)))
         self._shortener = Shortener(template.source)
+        self._encode_whole = lru_cache(RECENT_PROMPTS)(control.encode)
         self._has_developer = template.has_developer_role()
 
     @property
@@ -96,7 +100,7 @@ class ChatFormat:
 
     def render(self, messages: list[Message], tools: Tools) -> list[int]:
         """The prompt for the assistant's next turn. If the last message is the assistant's, it is to be continued."""
-        return self._encoded(self._prompt(messages, tools, 0), messages)
+        return self._encoded(self._prompt(messages, tools, 0), messages, self._encode_whole)
 
     def extend(self, turn: Turn, history: list[Message], new: list[Message], tools: Tools) -> list[int] | None:
         """The same, but starting with the ids of `turn`, whose reply ends `history`. None if that cannot be done."""
@@ -113,7 +117,7 @@ class ChatFormat:
 
         if (after := self._shortener.render(after_reply, history[:-1], rest, bool(tools))) is None:
             return None
-        joint = self._encoded(after, new)
+        joint = self._encoded(after, new, self._control.encode)
         # The rest of a call, or a space, can lie between the marker and the token that closes the turn.
         near = joint if calls else joint[:2]
         close = next((index for index, token in enumerate(near) if token in self._closers), None)
@@ -149,12 +153,12 @@ class ChatFormat:
             end = next((token for token in reversed(after) if token in self.stop_ids), self.stop_ids[0])
         return Writer(self._template, self._syntax, self._control, self.stop_ids, end)
 
-    def _encoded(self, text: str, messages: list[Message]) -> list[int]:
+    def _encoded(self, text: str, messages: list[Message], encode: Callable[[str], list[int]]) -> list[int]:
         known = {_marker(image): image for message in messages for image in message.get(IMAGES, ())}
         if not (known and self.vision):
-            return self._control.encode(text)
+            return list(encode(text))
         vision, images = self.vision, [known[marker] for marker in PICTURED.findall(text)]
-        ids = self._control.encode(PICTURED.sub(lambda marker: vision.text(known[marker[0]]), text))
+        ids = encode(PICTURED.sub(lambda marker: vision.text(known[marker[0]]), text))
         return with_images(ids, self._control.ids[vision.family.placeholder], images)
 
     def _prompt(self, messages: list[Message], tools: Tools, shown_from: int) -> str:
