@@ -197,5 +197,14 @@ def test_a_recipes_number_of_tasks_gives_way_to_prepared_ones(resolved, tmp_path
     assert resolved(arguments)["env.args"] == {}
 
 
-def test_the_default_recipe_of_sokoban_gets_no_warning(dry_run):
-    assert "arning" not in dry_run("sokoban").stderr
+def test_prepared_tasks_keep_their_rules_unless_a_recipe_is_named(resolved, tmp_path):
+    arguments = f"wordle env.data_dir={tmp_path}"
+    assert resolved(arguments)["env.args"]["word_length"] == 4
+    (tmp_path / "train.parquet").touch()
+    assert resolved(arguments)["env.args"] == {}
+    assert resolved(f"--config-name wordle_cpu {arguments}")["env.args"]["word_length"] == 4
+
+
+@pytest.mark.parametrize("game", ["sokoban", "wordle"])
+def test_the_default_recipe_of_a_game_gets_no_warning(dry_run, game):
+    assert "arning" not in dry_run(game).stderr

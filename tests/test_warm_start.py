@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 
 import pytest
 import torch
@@ -18,7 +19,10 @@ from skyrl_verifiers.backends.local.network import Compute, LanguageModel
 from skyrl_verifiers.backends.local.supervised import fit
 from skyrl_verifiers.commands.warm_start.rows import Transcriber
 from skyrl_verifiers.commands.warm_start.scratch import save_scratch_model
+from skyrl_verifiers.commands.warm_start.sources import _oracle_episodes
 from skyrl_verifiers.config.warm_start import ScratchOptions
+from skyrl_verifiers.data.tasks import TaskDataset
+from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import chat_format
 from skyrl_verifiers.types import Branch, Row
 
@@ -98,9 +102,20 @@ def test_an_environment_without_an_oracle_is_refused_and_leaves_no_run(skyvf, ho
     assert not list(home.glob("run/*"))
 
 
-@pytest.mark.parametrize("setting", ["warm_start.steps=-1", "warm_start.lr=0", "scratch.hidden_size=36"])
+@pytest.mark.parametrize(
+    "setting", ["warm_start.steps=-1", "warm_start.lr=0", "warm_start.plays=0", "scratch.hidden_size=36"]
+)
 def test_bad_settings_are_refused_by_name(skyvf, home, setting):
     assert_refused(skyvf("train", "sokoban", "--dry-run", setting), setting.partition("=")[0])
+
+
+@pytest.mark.slow
+def test_the_oracle_plays_each_task_anew_as_often_as_asked(skyvf, home):
+    assert skyvf("prepare", "wordle", "--num-train", 3, "--num-eval", 1, "--output-dir", "tasks").returncode == 0
+    tasks = TaskDataset.read([str(home / "tasks/train.parquet")], "wordle", {})
+    played = _oracle_episodes(tasks, most=99, plays=4, seed=0, reporter=Reporter())
+    assert list(Counter(one.task_id for one in played).values()) == [4, 4, 4]
+    assert len({str(one.chat.messages) for one in played}) == 12
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.games import answer
 from wordle.config import WordleConfig
 from wordle.game import Game
-from wordle.lexicon import guesses, marks, secrets
+from wordle.lexicon import guesses, ignored_clues, marks, secrets
 from wordle.taskset import WordleTaskset
 
 FEW_LETTERS = st.text("abc", min_size=5, max_size=5)
@@ -70,14 +70,31 @@ def test_a_game_worked_by_hand():
     assert played("abide", ["<answer>abide</answer>"], enable_think=False).reward() == 2.0
 
 
-def test_the_splits_share_no_secret_whatever_their_seeds():
-    train = [task.data for task in WordleTaskset(WordleConfig())]
-    validation = [task.data for task in WordleTaskset(WordleConfig(split="validation", seed=5))]
-    assert sorted(data.secret for data in train + validation) == sorted(set(secrets()))
-    assert len(train) >= 2000
-    assert len(validation) >= 256
+def test_a_short_game_with_paired_marks_and_a_price_on_ignored_clues():
+    args = {"word_length": 4, "feedback": "pairs", "clue_penalty": 0.1}
+    assert "word of 4 letters. Each letter of a guess gets a mark: g if" in played("bake", [], **args).message()
+    assert played("bake", [answer("sale")], **args).message().startswith("Marks: Sx Ag Lx Eg\nGuesses left: 5\n")
+    game = played("bake", map(answer, ["sale", "kale", "lime", "abide", "bake"]), **args)
+    # KALE finds K, and tries L again. LIME has the grey L, loses the green A and lacks the yellow K.
+    assert game.turn_rewards() == [0.2, -0.05, -0.3, -0.9, 1.25]
+
+
+@given(FEW_LETTERS, st.lists(FEW_LETTERS, max_size=5), FEW_LETTERS)
+def test_a_guess_that_could_win_ignores_no_clue_and_a_repeated_miss_does(secret, words, guess):
+    clues = tuple((word, marks(word, secret)) for word in words)
+    assert ignored_clues(secret, clues) == 0
+    assert all(ignored_clues(word, clues) for word in words if word != secret)
+    assert ignored_clues(guess, clues) <= 2 * len(secret)
+
+
+@pytest.mark.parametrize(("length", "sizes"), [(5, (2024, 265)), (4, (1309, 198))])
+def test_the_splits_share_no_secret_whatever_their_seeds(length, sizes):
+    train = [task.data for task in WordleTaskset(WordleConfig(word_length=length))]
+    validation = [task.data for task in WordleTaskset(WordleConfig(word_length=length, split="validation", seed=5))]
+    assert sorted(data.secret for data in train + validation) == sorted(set(secrets(length)))
+    assert (len(train), len(validation)) == sizes
     assert len({data.prompt for data in train + validation}) == 1  # The prompt gives nothing away.
-    assert all(len(word) == 5 and word.isascii() and word.islower() for word in guesses())
+    assert all(len(word) == length and word.isascii() and word.islower() for word in guesses(length))
 
 
 def test_the_oracle_wins_without_seeing_the_secret():

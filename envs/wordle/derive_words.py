@@ -11,8 +11,10 @@ from pathlib import Path
 
 # SCOWL ranks words by size: 35 is a small dictionary, and 70 a large one.
 SECRET_SIZE, GUESS_SIZE = 35, 70
+LENGTHS = (4, 5)
 # They may be guessed, but no model is paid for saying them.
 OFFENSIVE = {
+    *("anal", "anus", "cock", "crap", "cums", "damn", "orgy", "puss", "rape", "slut"),
     *("bitch", "chink", "fagot", "gypsy", "lynch", "penis", "prick"),
     *("pussy", "queer", "raped", "sissy", "slave", "whore"),
 }
@@ -33,7 +35,7 @@ def main(share: Path) -> None:
         stems = {word[:-1], word.removesuffix("es"), re.sub("ies$", "y", word)} - {word}
         return word.endswith("s") and not word.endswith("ss") and bool(stems & everything)
 
-    guesses = {word for word in everything if len(word) == 5}
+    guesses = {word for word in everything if len(word) in LENGTHS}
     secrets = {word for word in (guesses & common) - OFFENSIVE if not is_plural(word)}
     folder = Path(__file__).parent / "wordle" / "words"
     folder.mkdir(exist_ok=True)

@@ -4,23 +4,22 @@ from collections import Counter
 from collections.abc import Container, Sequence
 from functools import cache
 
-from wordle.lexicon import marks, secrets, split_words
+from wordle.lexicon import Clues, marks, secrets, split_words
 
-Clues = tuple[tuple[str, str], ...]
 # With more candidates than this, trying each against each is too slow.
 MOST_COMPARED = 250
 
 
 @cache
-def known_words(training: bool) -> tuple[str, ...]:
+def known_words(length: int, training: bool) -> tuple[str, ...]:
     """A model imitates the episodes of training tasks, so those must not spell out a held-out word."""
-    return tuple(split_words(validation=False)) if training else secrets()
+    return tuple(split_words(length, validation=False)) if training else secrets(length)
 
 
 @cache
-def oracle_guess(clues: Clues, turns_left: int, training: bool) -> str:
+def best_guess(length: int, clues: Clues, turns_left: int) -> str:
     """The guess that splits the words that are still possible into the most groups."""
-    left = _candidates(clues, training)
+    left = candidates(length, clues, training=False)
     if len(left) > MOST_COMPARED:
         return _commonest_letters(left, ())
 
@@ -30,23 +29,23 @@ def oracle_guess(clues: Clues, turns_left: int, training: bool) -> str:
     best = max(left, key=lambda guess: len(groups(guess)))
     # Words such as match, patch and watch are told apart in time only by a guess that is none of them.
     if 1 < turns_left <= 4 and max(groups(best).values()) >= turns_left - 1 and len(left) > 2:
-        return max((best, *known_words(training)), key=lambda guess: len(groups(guess)))
+        return max((best, *secrets(length)), key=lambda guess: len(groups(guess)))
     return best
 
 
 @cache
-def _candidates(clues: Clues, training: bool) -> tuple[str, ...]:
+def candidates(length: int, clues: Clues, training: bool) -> tuple[str, ...]:
     if not clues:
-        return known_words(training)
+        return known_words(length, training)
     guess, clue = clues[-1]
-    return tuple(word for word in _candidates(clues[:-1], training) if marks(guess, word) == clue)
+    return tuple(word for word in candidates(length, clues[:-1], training) if marks(guess, word) == clue)
 
 
 @cache
-def fixed_guess(turn: int) -> str:
+def fixed_guess(length: int, turn: int) -> str:
     """One series of guesses for every game, chosen to find the most letters and places in the training words."""
-    earlier = [fixed_guess(number) for number in range(turn)]
-    return _commonest_letters(split_words(validation=False), {clue for word in earlier for clue in _features(word)})
+    tried = {feature for number in range(turn) for feature in _features(fixed_guess(length, number))}
+    return _commonest_letters(known_words(length, training=True), tried)
 
 
 def _commonest_letters(words: Sequence[str], tried: Container[object]) -> str:

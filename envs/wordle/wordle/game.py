@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from wordle.config import WordleConfig
-from wordle.lexicon import GREEN, GREY, LENGTH, YELLOW, guesses, marks
+from wordle.lexicon import GREEN, GREY, YELLOW, Clues, guesses, ignored_clues, marks
 
 LETTER_FOUND, PLACE_FOUND, SOLVED, TURN_SAVED = 0.05, 0.05, 1.0, 0.1
 # Some chat templates open the think block themselves, so only its end is looked for.
@@ -28,7 +28,7 @@ class Game:
     def __init__(self, config: WordleConfig, secret: str) -> None:
         self.config, self._secret = config, secret
         self.turns: list[Turn] = []
-        self.clues: list[tuple[str, str]] = []
+        self.clues: Clues = ()
         """Each valid guess with its marks: all that a player knows."""
 
     @property
@@ -45,28 +45,24 @@ class Game:
 
     def message(self) -> str:
         """What the player is told before its next turn."""
-        news = (
-            self.turns[-1].feedback
-            if self.turns
-            else f"Find the secret English word of {LENGTH} letters. Each letter of a guess gets a mark: {GREEN} if it "
-            f"is in the right place, {YELLOW} if the word has it in another place, and {GREY} if the word has no more "
-            "of that letter."
-        )
+        news = self.turns[-1].feedback if self.turns else _rules(self.config)
         example = write_reply(self.config, "your guess", "your reasoning")
         return f"{news}\nGuesses left: {self.turns_left}\nReply in the form {example}"
 
     def play(self, reply: str) -> None:
-        guess, penalty = read_reply(self.config, reply), -abs(self.config.format_penalty)
+        guess, length, slip = read_reply(self.config, reply), self.config.word_length, abs(self.config.clue_penalty)
+        # No guess can ignore more clues than this, so a faulty reply is never the cheaper one.
+        penalty = -abs(self.config.format_penalty) - 2 * length * slip
         if guess is None:
-            self.turns.append(Turn(penalty, f"That reply held no guess of {LENGTH} letters in the right form."))
-        elif self.config.only_real_words and guess not in guesses():
+            self.turns.append(Turn(penalty, f"That reply held no guess of {length} letters in the right form."))
+        elif self.config.only_real_words and guess not in guesses(length):
             self.turns.append(Turn(penalty, f"{guess.upper()} is not in the dictionary."))
         else:
             tried = {item for word, _ in self.clues for item in enumerate(word)}
-            before = self._progress()
-            self.clues.append((guess, marks(guess, self._secret)))
-            reward = self._progress() - before + self.solved * (SOLVED + TURN_SAVED * (self.turns_left - 1))
-            feedback = "\n".join(" ".join(line.upper()) for line in self.clues[-1])
+            before, cost = self._progress(), slip * ignored_clues(guess, self.clues)
+            self.clues += ((guess, marks(guess, self._secret)),)
+            reward = self._progress() - before - cost + self.solved * (SOLVED + TURN_SAVED * (self.turns_left - 1))
+            feedback = _feedback(self.config, *self.clues[-1])
             self.turns.append(Turn(reward, feedback, True, self.solved or not tried.issuperset(enumerate(guess))))
 
     def _progress(self) -> float:
@@ -94,6 +90,21 @@ class Game:
         }
 
 
+def _rules(config: WordleConfig) -> str:
+    green, yellow, grey = (mark.lower() if config.feedback == "pairs" else mark for mark in (GREEN, YELLOW, GREY))
+    return (
+        f"Find the secret English word of {config.word_length} letters. Each letter of a guess gets a mark: {green} if "
+        f"it is in the right place, {yellow} if the word has it in another place, and {grey} if the word has no more "
+        f"of that letter.{' Make each guess agree with the marks so far.' if config.clue_penalty else ''}"
+    )
+
+
+def _feedback(config: WordleConfig, guess: str, clue: str) -> str:
+    if config.feedback == "pairs":
+        return " ".join(["Marks:", *(letter.upper() + mark.lower() for letter, mark in zip(guess, clue, strict=True))])
+    return f"{' '.join(guess.upper())}\n{' '.join(clue)}"
+
+
 def write_reply(config: WordleConfig, guess: str, thought: str = THOUGHT) -> str:
     return f"{f'<think>{thought}</think>' if config.enable_think else ''}<answer>{guess}</answer>"
 
@@ -103,4 +114,6 @@ def read_reply(config: WordleConfig, reply: str) -> str | None:
     opening = (ANSWER_AFTER_THOUGHT if config.enable_think else ANSWER).search(reply)
     answer, closed, _ = reply[opening.end() :].partition("</answer>") if opening else ("", "", "")
     guess = "".join(answer.split())
-    return guess.lower() if closed and len(guess) == LENGTH and guess.isascii() and guess.isalpha() else None
+    return (
+        guess.lower() if closed and len(guess) == config.word_length and guess.isascii() and guess.isalpha() else None
+    )

@@ -25,7 +25,7 @@ class WordleTaskset(vf.Taskset[WordleTask, WordleConfig]):
 
     def load(self) -> Iterator[WordleTask]:
         config, validation = self.config, self.config.split == "validation"
-        words = split_words(validation)
+        words = split_words(config.word_length, validation)
         Random(str(config.seed)).shuffle(words)
         for word in words[: config.num_eval if validation else config.num_train]:
             prompt = Game(config, word).message()
@@ -34,16 +34,23 @@ class WordleTaskset(vf.Taskset[WordleTask, WordleConfig]):
 
     def play_baseline(self, name: str, task: WordleTask, rng: Random) -> dict[str, Any]:
         """The episode in which one of `BASELINES` plays the task."""
-        game = Game(self.config, task.data.secret)
-        training = task.data.secret in baselines.known_words(training=True)
+        game, length = Game(self.config, task.data.secret), self.config.word_length
+        training = task.data.secret in baselines.known_words(length, training=True)
+
+        def oracle() -> str:
+            # The best guesses make one tree. A model that imitates it learns it by heart, and wins no held-out game.
+            if training:
+                return rng.choice(baselines.candidates(length, game.clues, training))
+            return baselines.best_guess(length, game.clues, game.turns_left)
+
         players: dict[str, Callable[[], str]] = {
-            "random": lambda: rng.choice(baselines.known_words(training)),
-            "fixed": lambda: baselines.fixed_guess(len(game.turns)),
-            "oracle": lambda: baselines.oracle_guess(tuple(game.clues), game.turns_left, training),
+            "random": lambda: rng.choice(baselines.known_words(length, training)),
+            "fixed": lambda: baselines.fixed_guess(length, len(game.turns)),
+            "oracle": oracle,
         }
         messages = [{"role": "system", "content": task.data.system_prompt}] if task.data.system_prompt else []
         while not game.over:
-            reply = write_reply(self.config, players[name]())
+            reply = write_reply(self.config, players[name]().upper())  # A new tokenizer spells capitals out.
             messages += [{"role": "user", "content": game.message()}, {"role": "assistant", "content": reply}]
             game.play(reply)
         return {"messages": messages, "reward": game.reward(), "metrics": game.metrics()}

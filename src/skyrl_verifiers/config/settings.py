@@ -161,7 +161,7 @@ def _has_tasks(values: Values) -> bool:
 
 def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[str]) -> Settings:
     groups = below.groups | from_file.groups | above.groups
-    if RECIPE not in groups:
+    if not (named := RECIPE in groups):
         given = (above.values, from_file.values, below.values)
         env_id = next((values.get("env.id") for values in given if values.get("env.id") or values.get("env.mix")), None)
         model = next((values[POLICY] for values in given if POLICY in values), None)
@@ -173,9 +173,11 @@ def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[
     if len(values) >= SPELT_OUT:
         values = without_swapped_presets(values, groups) | {key: values[key] for key in set_by_user & values.keys()}
     preset = presets(groups)
-    if "num_train" in preset.get("env.args", {}) and _has_tasks(preset | below.values | values | above.values):
-        # A recipe's number of tasks is for its own export. It must neither replace the user's, nor have them refused.
-        preset["env.args"] = {name: value for name, value in preset["env.args"].items() if name != "num_train"}
+    if preset.get("env.args") and _has_tasks(preset | below.values | values | above.values):
+        # A recipe must neither replace the user's tasks nor have them refused, unless they asked for its kind of task.
+        preset["env.args"] = {
+            name: value for name, value in preset["env.args"].items() if named and name != "num_train"
+        }
     settings = Settings(preset, frozenset()).updated(below.values).updated(values)
     settings = replace(settings, among_saved=settings.written | (set_by_user & values.keys()))
     return settings.updated(above.values)

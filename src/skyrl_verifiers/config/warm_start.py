@@ -41,6 +41,8 @@ class WarmStartOptions:
     """The peak rate of AdamW. It rises for a twentieth of the steps, and then falls to 0."""
     max_turns: int | None = None
     """Imitate only so many replies of each episode, and leave the later turns to RL. By default, all."""
+    plays: int = 1
+    """How often the oracle plays each task. More than once is of use only if it plays differently each time."""
     epochs: int | None = None
     """Passes over the episodes, in place of `steps`. It is 3 if you name a source and give neither."""
     data: str | None = None
@@ -53,7 +55,7 @@ class WarmStartOptions:
         if self.steps < 0:
             raise UserError(f"warm_start.steps is {self.steps}. Give a positive number, or 0 for no warm start.")
         sizes = {"batch_size": self.batch_size, "max_turns": self.max_turns, "epochs": self.epochs}
-        require_positive("warm_start.", lr=self.lr, **sizes)
+        require_positive("warm_start.", lr=self.lr, plays=self.plays, **sizes)
         if self.data and self.teacher.base_url:
             raise UserError("A warm start has one source. Leave warm_start.data or warm_start.teacher.base_url out.")
 

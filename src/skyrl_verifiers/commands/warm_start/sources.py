@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from random import Random
 
 from skyrl_verifiers.commands.warm_start.chats import Demonstration, read_chats, write_chats
@@ -45,7 +46,7 @@ def gather(inputs: RunInputs, run: RunFolder, reporter: Reporter) -> Material:
         reporter.note(f"To learn from them again without the teacher, set warm_start.data={kept}.")
         return Material("teacher", found)
     most = len(train) if options.epochs else options.steps * options.batch_size
-    return Material(ORACLE, _oracle_episodes(train, most, cfg.trainer.seed, reporter))
+    return Material(ORACLE, _oracle_episodes(train, most, options.plays, cfg.trainer.seed, reporter))
 
 
 def sample(tasks: TaskDataset, most: int, seed: int) -> Sequence[list[tuple[Task, list[Message]]]]:
@@ -100,9 +101,9 @@ def _with_tools(
     return list(map(completed, found))
 
 
-def _oracle_episodes(tasks: TaskDataset, most: int, seed: int, reporter: Reporter) -> list[Demonstration]:
+def _oracle_episodes(tasks: TaskDataset, most: int, plays: int, seed: int, reporter: Reporter) -> list[Demonstration]:
     found: list[Demonstration] = []
-    with reporter.progress("Playing the oracle", min(most, len(tasks))) as advance:
+    with reporter.progress("Playing the oracle", min(most, len(tasks)) * plays) as advance:
         for group in sample(tasks, most, seed):
             with extras_of(group[0][0], reporter) as extras:
                 if ORACLE not in extras.baselines:
@@ -111,8 +112,8 @@ def _oracle_episodes(tasks: TaskDataset, most: int, seed: int, reporter: Reporte
                         "warm_start.teacher.base_url, or set warm_start.steps=0, or give its taskset a play_baseline "
                         f"method, with '{ORACLE}' among its BASELINES."
                     )
-                for task, _ in group:
-                    episode = extras.play(ORACLE, task, seed)
+                for (task, _), play in product(group, range(plays)):
+                    episode = extras.play(ORACLE, task, seed * plays + play)
                     replies = [place for place, one in enumerate(episode.messages) if one["role"] == "assistant"]
                     chat = Branch(episode.messages, None, replies)
                     found.append(
