@@ -1,6 +1,7 @@
 """Time the quick start and report what it learned: `uv run python benchmarks/quick_start.py [SEED ...]`.
 
 Each seed gets an empty store and data folder, so the time includes the export. The model is downloaded only once.
+The first seed also runs the longer recipe, for comparison.
 """
 
 import json
@@ -24,9 +25,9 @@ def memory_of(process: psutil.Process) -> int:
     return total
 
 
-def measure(seed: int, folder: Path) -> str:
+def measure(recipe: str, seed: int, folder: Path) -> str:
     overrides = [f"trainer.seed={seed}", f"run_dir={folder}/run", f"env.data_dir={folder}/data"]
-    command = [str(Path(sys.executable).with_name("skyvf")), "train", "reverse-words", *overrides]
+    command = [str(Path(sys.executable).with_name("skyvf")), "train", "--config-name", recipe, *overrides]
     start, peak = time.monotonic(), 0
     variables = {**os.environ, "SKYVF_HOME": str(folder / "store")}
     with (folder / "output").open("w+") as output:
@@ -39,11 +40,12 @@ def measure(seed: int, folder: Path) -> str:
     seconds = time.monotonic() - start
     summary = json.loads((folder / "run" / "summary.json").read_text())
     before, after = summary["before"]["reward"], summary["after"]["reward"]
-    return f"| {seed} | {before:.3f} | {after:.3f} | {seconds:.0f} s | {peak / 1e9:.1f} GB |"
+    return f"| `{recipe}` | {seed} | {before:.3f} | {after:.3f} | {seconds:.0f} s | {peak / 1e9:.1f} GB |"
 
 
 if __name__ == "__main__":
-    print("| Seed | Before | After | Time | Peak memory |\n|---|---|---|---|---|")
-    for given in sys.argv[1:] or ["42", "1", "2"]:
+    print("| Recipe | Seed | Before | After | Time | Peak memory |\n|---|---|---|---|---|---|")
+    seeds = list(map(int, sys.argv[1:])) or [42, 1, 2]
+    for recipe, seed in [*(("reverse_words_cpu", seed) for seed in seeds), ("reverse_words", seeds[0])]:
         with tempfile.TemporaryDirectory() as scratch:
-            print(measure(int(given), Path(scratch)), flush=True)
+            print(measure(recipe, seed, Path(scratch)), flush=True)

@@ -29,9 +29,9 @@ def test_layers_stack_in_order(resolved, home):
     (home / "mine.yaml").write_text("trainer:\n  eval_interval: 3\n  seed: 5\n")
     keys = ("trainer.policy.optimizer_config.lr", "trainer.eval_interval", "trainer.seed")
     assert [resolved("some-env")[key] for key in keys] == [1e-5, 25, 42]
-    assert [resolved("reverse-words")[key] for key in keys] == [4e-5, 15, 42]
-    assert [resolved("trainer.seed=6", "--config", "mine.yaml", "reverse-words")[key] for key in keys] == [4e-5, 3, 6]
-    assert resolved("--config-name", "reverse_words") == resolved("reverse-words")
+    assert [resolved("reverse-words")[key] for key in keys] == [6e-5, 18, 42]
+    assert [resolved("trainer.seed=6", "--config", "mine.yaml", "reverse-words")[key] for key in keys] == [6e-5, 3, 6]
+    assert resolved("--config-name", "reverse_words_cpu") == resolved("reverse-words")
     (home / "child.yaml").write_text("defaults: [reverse_words, _self_]\ntrainer.seed: ${trainer.eval_interval}\n")
     assert [resolved("--config", "child.yaml")[key] for key in keys] == [4e-5, 15, 15]
 
@@ -44,7 +44,8 @@ def test_the_printed_config_can_be_given_back_with_another_run_folder(skyvf, res
         "generator.sampling_params.max_generate_length=9",
         "trainer.train_batch_size=3",
     ]
-    assert resolved("--config", "saved.yaml", *changes) == resolved("reverse-words", "trainer.run_name=same", *changes)
+    direct = resolved("--config-name", "reverse_words_cpu", "trainer.run_name=same", *changes)
+    assert resolved("--config", "saved.yaml", *changes) == direct
 
 
 @pytest.mark.parametrize(

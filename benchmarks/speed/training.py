@@ -1,4 +1,4 @@
-"""A step of the quick start on the local backend, beside TRL's `GRPOTrainer` with the same model, tasks and sizes."""
+"""A step of the recipe `reverse_words` on the local backend, beside one of TRL's with the same model, tasks and sizes."""
 
 import json
 import sys
@@ -16,7 +16,8 @@ TRL_SETTINGS = [("autocast", "1"), ("autocast", "4"), ("float32", "4")]
 def _ours(folder: Path, name: str) -> tuple[list[float], int]:
     settings = [f"run_dir={folder / name}", f"env.data_dir={folder}", f"trainer.max_training_steps={STEPS}"]
     only_steps = ["trainer.eval_interval=-1", "trainer.ckpt_interval=-1"]
-    done = rig.run([sys.executable, "-m", "skyrl_verifiers.cli.main", "train", "reverse-words", *settings, *only_steps])
+    train = [sys.executable, "-m", "skyrl_verifiers.cli.main", "train", "--config-name", "reverse_words"]
+    done = rig.run([*train, *settings, *only_steps])
     rows = map(json.loads, (folder / name / "metrics.jsonl").read_text().splitlines())
     return [row["timing/step"] for row in rows][1:], done.memory
 

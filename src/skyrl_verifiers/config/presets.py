@@ -44,7 +44,7 @@ def own_recipe(env_id: str, model: str | None, groups: dict[str, str]) -> str | 
     folder, recipes = bundled_folders().get(normal_name(env_id)), group_options()[RECIPE]
     if not folder or folder.name not in recipes:
         return None
-    # A model that is big enough for a game's usual recipe would take days on a laptop.
+    # A `_cpu` recipe is tuned for its own small model. One for a game's usual recipe would take days on a laptop.
     tiny = model == SCRATCH or (model is None and presets(groups | {RECIPE: folder.name})["backend"] == "local")
     return f"{folder.name}_cpu" if tiny and f"{folder.name}_cpu" in recipes else folder.name
 
