@@ -38,6 +38,7 @@ def resolved(dry_run):
         ("reverse-words algo=tis", {f"{A}policy_loss_type": "roll_tis", "algo.anchor": "rollout"}),
         ("backend=gpu algo=tis trainer.fully_async.enabled=true", {"algo.anchor": "rollout"}),
         ("backend=gpu algo=topr filter=std curriculum=sfl", {"filter.ratio": 0.25, "curriculum.name": "sfl"}),
+        ("curriculum=accel_sparse", {"curriculum.name": "accel", "curriculum.num_edits": 1}),
         ("curriculum=plr curriculum.replay_prob=0.8", {"curriculum.replay_prob": 0.8}),
         (
             "--config-name sokoban_grpo algo=gigpo",

@@ -55,7 +55,7 @@ def signs(history: Sequence[Row], patience: int) -> list[Sign]:
     found = [
         Sign(
             f"Rewards have hardly differed within the trained groups for {lasted} ({DEVIATION}), so there is "
-            "little to learn from. Change the tasks' difficulty or the filter, or try curriculum=sfl.",
+            "little to learn from. Change the tasks' difficulty or the filter.",
             _streak(history, lambda row: no_spread(row) or 0 in (row.get(KEPT), row.get(KEPT_DEVIATION))),
             no_signal=True,
         ),

@@ -47,6 +47,7 @@ class Evidence:
     baselines: dict[str, dict[TaskKey, Played]] = field(default_factory=lambda: defaultdict(dict))
     oracle_tokens: int = 0
     """In the oracle's longest reply."""
+    can_mutate: bool = False
     broken_baselines: str | None = None
     answers_unread: bool = False
     """Whether the tasks' answers were tried, and in no form earned more than wrong ones."""

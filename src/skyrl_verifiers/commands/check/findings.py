@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import median
 
 from skyrl_verifiers.commands.check.audit import Audit
 from skyrl_verifiers.commands.check.budget import REPLY_KEY, budget_findings, room_raises_reward
@@ -32,6 +33,8 @@ SURER_WITH_MORE = ("trivial_reply_wins", "length_only")
 # Findings that a sound reward also gets, from a model that never succeeds.
 SURER_WITH_ANSWERS = (*SURER_WITH_MORE, NEVER_SUCCEEDS, "constant_reward", "no_signal")
 LITTLE_SIGNAL = 0.25
+# Only below this share of groups with signal, and with successes rare, was a curriculum seen to help.
+SPARSE = 0.1
 # With no signal in so many groups, under one in ten has any, with 95% confidence.
 ENOUGH_GROUPS = 32
 
@@ -121,11 +124,14 @@ def _signal(evidence: Evidence, cfg: RunConfig, audit: Audit) -> Iterator[Findin
     if differing:
         high = share_of([[1.0]] * differing + [[0.0]] * (groups - differing)).high
         if differing / groups < LITTLE_SIGNAL and high is not None:
+            rewards = [trajectory.reward for trajectory in trajectories(episodes)]
+            sparse = differing / groups <= SPARSE and median(rewards) < max(rewards)
+            other = "try curriculum=accel_sparse" if sparse and evidence.can_mutate else "change the tasks' difficulty"
             yield Finding(
                 WARNING,
                 "little_signal",
                 f"Rewards differ in only {differing} of {groups} groups, and in at most {high:.0%} of all, so most of "
-                "a batch teaches nothing. Raise generator.n_samples_per_prompt, or try curriculum=sfl.",
+                f"a batch teaches nothing. Raise generator.n_samples_per_prompt, or {other}.",
             )
         return
     # A critic, or a baseline over the batch, also learns from rewards that differ only between tasks.

@@ -78,6 +78,7 @@ class Rehearsal:
             for key, task in tasks.items():
                 if (worker := (task.environment, task.env_args)) not in self._extras:
                     self._extras[worker] = self.workers.enter_context(extras_of(task, self.reporter))
+                evidence.can_mutate = self._extras[worker].can_mutate
                 for name in self._extras[worker].baselines:
                     episode = self._extras[worker].play(name, task)
                     replies = replies_in(episode.messages)
