@@ -1,4 +1,4 @@
-"""A step of the recipe `reverse_words` on the local backend, beside one of TRL's with the same model, tasks and sizes."""
+"""A step of the recipe `reverse_words` on the local backend, beside TRL's with the same model, tasks and sizes."""
 
 import json
 import sys
