@@ -55,6 +55,5 @@ def ignored_clues(guess: str, clues: Clues) -> int:
         return own == {GREY} or (word[place] == guess[place]) != (clue[place] == GREEN)
 
     elsewhere = {letter for word, clue in clues for letter, mark in zip(word, clue, strict=True) if mark == YELLOW}
-    return sum(any(ruled_out(place, *clue) for clue in clues) for place in range(len(guess))) + len(
-        elsewhere - set(guess)
-    )
+    misplaced = sum(any(ruled_out(place, *clue) for clue in clues) for place in range(len(guess)))
+    return misplaced + len(elsewhere - set(guess))

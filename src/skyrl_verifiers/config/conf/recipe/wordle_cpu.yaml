@@ -9,7 +9,7 @@ env:
   id: wordle
   args:
     word_length: 4
-    # A letter and its mark are then one token, which a tiny model needs in order to read them.
+    # A letter and its mark are then one token, so the model need not learn to pair them.
     feedback: pairs
     # So small a model spells by letters, and knows no dictionary.
     only_real_words: false
