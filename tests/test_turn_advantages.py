@@ -14,9 +14,11 @@ from skyrl_verifiers.algorithms.advantages import over_sampled_tokens
 from skyrl_verifiers.algorithms.turns import bilevel_gae, gigpo, observations, turn_grpo
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import compose_settings
+from skyrl_verifiers.rollout.episodes import zero_truncated
 from skyrl_verifiers.rollout.output import generator_output
 from skyrl_verifiers.trainer.batch import build_batch
 from skyrl_verifiers.trainer.updates import add_token_advantages
+from skyrl_verifiers.types import Row, TurnReward
 
 # Three episodes of one task, with 3, 2 and 1 turns, and one of another task. Rows are padded on the left.
 MASK = torch.tensor([[1.0, 1, 0, 1, 0, 1], [0, 0, 1, 0, 1, 1], [0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 0, 1]])
@@ -136,3 +138,17 @@ def test_rows_that_pad_a_batch_for_the_gpus_change_nothing(overrides, whitened):
     alone = advantages(0)
     assert advantages(2).tolist() == close([*alone.tolist(), [0] * 6, [0] * 6])
     assert (abs(alone[MASK > 0].std() - 1) < 1e-4) == whitened
+
+
+@pytest.mark.parametrize("choice", ["algo=turn_grpo", "algo=gigpo", "trainer.algorithm.advantage_estimator=gae"])
+def test_an_episode_that_is_zeroed_for_its_length_earns_nothing_on_any_turn(choice):
+    def episode(sample, first, second, stop_reason):
+        one, turns = played(0, first + second, sample=sample), [TurnReward(0, 0, first), TurnReward(0, 2, second)]
+        rows = [Row([0], [1, 9, 2], [1, 0, 1], [0.0] * 3)]
+        own = replace(one.trajectories[0], rows=rows, turn_rewards=turns, stop_reason=stop_reason)
+        return zero_truncated(replace(one, trajectories=[own]))
+
+    episodes = [episode(0, 3.0, 10.0, "length"), episode(1, 0.5, 1.0, "stop")]
+    output = generator_output(episodes, 0, step_wise=True, mask_truncated=False)
+    batch = build_batch(episodes, output, [one.group for one in episodes], config(choice))
+    assert batch.token_rewards == [[0, 0, 0], [0.5, 0, 1]]

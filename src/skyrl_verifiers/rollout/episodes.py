@@ -48,7 +48,10 @@ def rescorings(session: Session, outcome: Outcome) -> list[Failure]:
 
 
 def zero_truncated(episode: Episode) -> Episode:
-    zeroed = [item if item.stop_reason == "stop" else replace(item, reward=0.0) for item in episode.trajectories]
+    zeroed = [
+        item if item.stop_reason == "stop" else replace(item, reward=0.0, turn_rewards=[])
+        for item in episode.trajectories
+    ]
     return replace(episode, trajectories=zeroed)
 
 
