@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import copy
+import io
 import json
 import pickle
 import struct
@@ -32,11 +33,13 @@ from skyrl_verifiers.data.tasks import TaskDataset
 from skyrl_verifiers.environments.install import ensure_installed
 from skyrl_verifiers.environments.store import Store
 from skyrl_verifiers.errors import UserError
-from skyrl_verifiers.images import BadImage, ImageToken, data_url, from_bytes, from_url, images_in
+from skyrl_verifiers.images import BadImage, ImageToken, data_url, from_bytes, from_url, images_in, pieces
 from skyrl_verifiers.reporter import Reporter
 from skyrl_verifiers.rollout.chat.format import chat_format
 from skyrl_verifiers.rollout.chat.vision import vision_of
 from skyrl_verifiers.rollout.generator import configured_format
+from skyrl_verifiers.runs.images import with_images_read
+from skyrl_verifiers.types import Branch
 
 A, B = picture(0), picture(1, (128, 64))
 GAP = "policy/minibatch_rollout_logprobs_abs_diff_max"
@@ -120,6 +123,15 @@ def test_an_image_as_people_save_it_is_seen_as_a_viewer_shows_it():
     loosely = "data:image/jpeg;base64," + base64.encodebytes(file_of(A)).decode().rstrip("=\n")
     assert from_url(loosely).pixels().tobytes() == A.tobytes()
     assert from_url(loosely).label == from_bytes(file_of(A, "bmp")).label, "or one task could be on both sides"
+
+
+def test_an_image_that_was_stored_under_another_digest_stays_in_its_place(tmp_path):
+    file, digest = io.BytesIO(), "ab" * 16
+    PIL.Image.new("RGB", (8, 6), "red").save(file, "PNG")
+    (tmp_path / f"{digest}.png").write_bytes(file.getvalue())
+    stored = {"role": "user", "content": f"See[image 8x6 {digest}]Which colour?", "images": [f"{digest}.png"]}
+    (message,) = with_images_read(Branch([stored], None, []), tmp_path).messages
+    assert list(pieces(message)) == ["See", from_bytes(file.getvalue()), "Which colour?"]
 
 
 def test_a_placeholder_keeps_its_image_and_equals_no_other():

@@ -33,8 +33,12 @@ def read_image(folder: Path, name: str) -> Image:
 
 
 def with_images_read(branch: Branch, folder: Path) -> Branch:
-    messages = [
-        one | {IMAGES: [read_image(folder, name) for name in one[IMAGES]]} if IMAGES in one else one
-        for one in branch.messages
-    ]
-    return replace(branch, messages=messages)
+    return replace(branch, messages=[_with_images(one, folder) if IMAGES in one else one for one in branch.messages])
+
+
+def _with_images(message: Message, folder: Path) -> Message:
+    images, text = [read_image(folder, name) for name in message[IMAGES]], message["content"]
+    for name, image in zip(message[IMAGES], images, strict=True):
+        # A stored label has the digest of the file's name, which need not be that of its pixels.
+        text = text.replace(replace(image, digest=Path(name).stem).label, image.label)
+    return message | {"content": text, IMAGES: images}
