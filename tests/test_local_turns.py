@@ -71,6 +71,24 @@ async def test_a_later_turn_computes_only_what_is_new_until_its_session_ends(tok
     assert counts == [5, 1, 1, 40, 1, 1]
 
 
+async def test_a_turn_starts_when_every_episode_is_back_and_not_before(tokenizer, monkeypatch):
+    policy = network()
+    engine, prompts = engine_for(policy, tokenizer), {"a": [1], "b": [2], "c": [3]}
+    replies = await asyncio.gather(*(turn(engine, name, prompt, max_tokens=1) for name, prompt in prompts.items()))
+    prompts = {name: prompt + ids for (name, prompt), (ids, _) in zip(prompts.items(), replies, strict=True)}
+    monkeypatch.setattr("skyrl_verifiers.backends.local.engine.PAUSE_SECONDS", 1e6)
+    monkeypatch.setattr("skyrl_verifiers.backends.local.engine.LOOKS_A_PAUSE", 10**9)
+    with counted(policy) as counts:
+        waiting = []
+        for name in "ab":
+            waiting.append(asyncio.create_task(turn(engine, name, prompts[name], max_tokens=1)))
+            await asyncio.sleep(0.05)
+        assert counts == []
+        await engine.finish_session("c")
+        await asyncio.wait_for(asyncio.gather(*waiting), 60)
+    assert counts == [2]
+
+
 async def test_nothing_is_kept_past_the_limit_of_the_cache(tokenizer):
     policy, first = network(), list(range(30))
     engine = engine_for(policy, tokenizer, cache_tokens=100)

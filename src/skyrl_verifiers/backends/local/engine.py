@@ -26,8 +26,7 @@ from skyrl_verifiers.config.sampling import SamplingParams
 from skyrl_verifiers.images import images_in
 from skyrl_verifiers.rollout.chat.vision import blindness
 
-# Requests come one by one from the workers. A batch starts once they pause, or have been coming for too long.
-PAUSE_SECONDS, LONGEST_WAIT_SECONDS = 0.05, 2.0
+PAUSE_SECONDS, LONGEST_WAIT_SECONDS, LOOKS_A_PAUSE = 0.05, 2.0, 10
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,8 @@ class LocalEngine(InferenceEngineInterface):
         self._eos_ids = {tokenizer.eos_token_id, *(model_eos if isinstance(model_eos, list) else [model_eos])} - {None}
         self._sees = policy.sight is not None
         self._queue: list[Stream] = []
+        self._playing: set[str] = set()
+        """The sessions that have been in a batch, and have not finished."""
         self._seeds = Seeds(settings.seed)
         self._device = policy.compute.device if policy.compute.device.type == "cuda" else torch.device("cpu")
         self._scheduler: asyncio.Task[None] | None = None
@@ -103,6 +104,7 @@ class LocalEngine(InferenceEngineInterface):
     async def finish_session(self, session_id: str) -> None:
         self._seeds.forget(session_id)
         self._pasts.forget(session_id)
+        self._playing.discard(session_id)
 
     def _stream(self, prompt: list[int], params: SamplingParams, session: str) -> Stream:
         if not prompt or min(prompt) < 0 or max(prompt) >= self._vocabulary:
@@ -122,19 +124,27 @@ class LocalEngine(InferenceEngineInterface):
         return Stream(list(prompt), params, stop_ids, room, rng, [ids[0] for ids in barred], session=session)
 
     async def _schedule(self) -> None:
-        loop = asyncio.get_running_loop()
         while self._queue:
-            deadline, seen = loop.time() + LONGEST_WAIT_SECONDS, 0
-            while len(self._queue) > seen and loop.time() < deadline:
-                seen = len(self._queue)
-                await asyncio.sleep(PAUSE_SECONDS)
+            await self._gather()
             batch = self._next_batch()
+            self._playing.update(stream.session for stream in batch if stream.session)
             try:
                 await asyncio.to_thread(self._sample, batch)
             except Exception as error:
                 for stream in batch:
                     if not stream.finish_reason.done():
                         stream.finish_reason.set_exception(error)
+
+    async def _gather(self) -> None:
+        """Requests come one by one from the workers. Wait until they pause, or have been coming for too long."""
+        loop, seen = asyncio.get_running_loop(), 0
+        deadline = loop.time() + LONGEST_WAIT_SECONDS
+        while len(self._queue) > seen and loop.time() < deadline:
+            seen = len(self._queue)
+            for _ in range(LOOKS_A_PAUSE):
+                await asyncio.sleep(PAUSE_SECONDS / LOOKS_A_PAUSE)
+                if {stream.session for stream in self._queue} == self._playing:
+                    return  # Every episode is back for its next turn, and no new ones are arriving.
 
     def _sample(self, batch: list[Stream]) -> None:
         with self.model_lock:
