@@ -1,11 +1,17 @@
 """Choosing losses, filters and curricula, in our keys and in those of GRL, RAGEN and ROLL."""
 
+import re
+
 import pytest
 import yaml
 from support.packages import assert_refused
 
+from skyrl_verifiers.commands.inputs.resume import resumed_settings
 from skyrl_verifiers.config import foreign
 from skyrl_verifiers.config.keys import flatten, key_types
+from skyrl_verifiers.config.settings import compose_settings
+from skyrl_verifiers.errors import UserError
+from skyrl_verifiers.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("empty_store", "home")
 
@@ -207,5 +213,44 @@ def test_prepared_tasks_keep_their_rules_unless_a_recipe_is_named(resolved, tmp_
 
 
 @pytest.mark.parametrize("game", ["sokoban", "wordle"])
+def test_a_recipe_that_gives_way_says_how_to_get_its_own_tasks(dry_run, resolved, tmp_path, game):
+    arguments = f"{game} env.data_dir={tmp_path}"
+    own = resolved(arguments)["env.args"]
+    (tmp_path / "train.parquet").touch()
+    advice = " ".join(re.findall(r"env\.args\.\S+", dry_run(arguments).stderr))
+    assert resolved(f"{arguments} {advice}")["env.args"] == own
+    assert "has tasks" not in dry_run(f"{arguments} {advice}").stderr
+
+
+@pytest.mark.parametrize("game", ["wordle", "guess-number"])
+def test_a_recipes_estimator_outlasts_a_choice_of_loss_and_yields_to_another_estimator(resolved, game):
+    key = f"{A}advantage_estimator"
+    for loss in f"{A}policy_loss_type=regular", f"{A}advantage_batch_normalize=true", "algo=topr":
+        assert resolved(f"{game} {loss}")[key] == "turn_grpo"
+    assert resolved(f"{game} {key}=gae")[key] == "gae"
+    assert resolved(f"{game} algo=gigpo")[key] == "gigpo"
+
+
+@pytest.mark.parametrize("game", ["sokoban", "wordle"])
 def test_the_default_recipe_of_a_game_gets_no_warning(dry_run, game):
     assert "arning" not in dry_run(game).stderr
+
+
+@pytest.mark.parametrize(
+    ("preset", "plain"),
+    [
+        ("curriculum=accel_sparse", "curriculum=accel"),
+        ("algo=topr_soft", "algo=topr"),
+        ("filter=std_half", "filter=std"),
+    ],
+)
+def test_a_run_resumes_with_its_own_preset_and_not_with_other_settings_of_its_method(tmp_path, preset, plain):
+    def resumed(first):
+        settings = compose_settings("reverse-words", None, None, [], [first, f"run_dir={tmp_path}"])
+        start = {"settings": settings.values, "chosen": settings.chosen}
+        return resumed_settings(RunFolder(tmp_path), start, [preset], []).values, settings.values
+
+    after, before = resumed(preset)
+    assert after == before
+    with pytest.raises(UserError, match="cannot switch"):
+        resumed(plain)

@@ -39,14 +39,22 @@ def method_of(group: str, option: str) -> str:
     return OmegaConf.select(OmegaConf.load(file), f"{group}.name") if file.exists() else option
 
 
+def is_in_effect(group: str, option: str, values: Values) -> bool:
+    """Whether the values are those of a preset such as `topr_soft`, whose own name they do not hold."""
+    if group not in SECTION_GROUPS or option not in group_options()[group]:
+        return False
+    own = {key: value for key, value in presets({group: option}).items() if key.startswith(f"{group}.")}
+    return own.items() <= values.items()
+
+
 def own_recipe(env_id: str, model: str | None, groups: dict[str, str]) -> str | None:
     """A bundled environment's recipe has the name of its folder. `model` is the one that the user named."""
     folder, recipes = bundled_folders().get(normal_name(env_id)), group_options()[RECIPE]
     if not folder or folder.name not in recipes:
         return None
     # A `_cpu` recipe is tuned for its own small model. One for a game's usual recipe would take days on a laptop.
-    tiny = model == SCRATCH or (model is None and presets(groups | {RECIPE: folder.name})["backend"] == "local")
-    return f"{folder.name}_cpu" if tiny and f"{folder.name}_cpu" in recipes else folder.name
+    for_cpu = model == SCRATCH or (model is None and presets(groups | {RECIPE: folder.name})["backend"] == "local")
+    return f"{folder.name}_cpu" if for_cpu and f"{folder.name}_cpu" in recipes else folder.name
 
 
 def without_swapped_presets(from_file: Values, groups: dict[str, str]) -> Values:

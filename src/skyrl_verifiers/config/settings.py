@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -123,7 +124,7 @@ def compose_settings(
 ) -> Settings:
     """`defaults` and `overrides` are `key=value` arguments. The file outranks the first, and not the second.
 
-    `notes` gains a sentence for each key that was translated.
+    `notes` gains a sentence for each key that was translated, and one if a recipe gave way to prepared tasks.
     """
     with stacked_settings(env_id, recipe, file, defaults, overrides, notes) as settings:
         return settings.checked()
@@ -150,16 +151,28 @@ def stacked_settings(
     if recipe:
         above.groups[RECIPE] = recipe
     with source.naming_lines({*above.groups, *above.values}) if source else nullcontext():
-        yield _stack(below, from_file, above, source.set_by_user() if source else frozenset())
+        yield _stack(below, from_file, above, source.set_by_user() if source else frozenset(), notes)
 
 
-def _has_tasks(values: Values) -> bool:
-    name = str(values.get("env.id"))
-    folder = absolute(str(values.get("env.data_dir") or default_data_dir(name, likely_name(name, {}), {})))
-    return "data.train_data" in values or "data.val_data" in values or (folder / TRAIN_FILE).exists()
+def _recipe_args(args: Values, asked: Values, named: bool, notes: list[str] | None) -> Values:
+    """A recipe must neither replace the user's tasks nor have them refused, unless they asked for its kind of task."""
+    kept = {name: value for name, value in args.items() if named and name != "num_train"}
+    if "data.train_data" in asked or "data.val_data" in asked:
+        return kept
+    env_id = str(asked.get("env.id"))
+    folder = absolute(str(asked.get("env.data_dir") or default_data_dir(env_id, likely_name(env_id, {}), {})))
+    if not (folder / TRAIN_FILE).exists():
+        return args
+    settled = kept | (asked.get("env.args") or {})
+    dropped = [f"env.args.{name}={value}" for name, value in args.items() if name not in settled]
+    if dropped and notes is not None:
+        notes.append(f"{folder} has tasks already. For those that the recipe is tuned on, add: {' '.join(dropped)}")
+    return kept
 
 
-def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[str]) -> Settings:
+def _stack(
+    below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[str], notes: list[str] | None
+) -> Settings:
     groups = below.groups | from_file.groups | above.groups
     if not (named := RECIPE in groups):
         given = (above.values, from_file.values, below.values)
@@ -173,11 +186,9 @@ def _stack(below: Layer, from_file: Layer, above: Layer, set_by_user: frozenset[
     if len(values) >= SPELT_OUT:
         values = without_swapped_presets(values, groups) | {key: values[key] for key in set_by_user & values.keys()}
     preset = presets(groups)
-    if preset.get("env.args") and _has_tasks(preset | below.values | values | above.values):
-        # A recipe must neither replace the user's tasks nor have them refused, unless they asked for its kind of task.
-        preset["env.args"] = {
-            name: value for name, value in preset["env.args"].items() if named and name != "num_train"
-        }
+    if args := preset.get("env.args"):
+        asked = reduce(overlay, (preset | {"env.args": {}}, below.values, values, above.values))
+        preset["env.args"] = _recipe_args(args, asked, named, notes)
     settings = Settings(preset, frozenset()).updated(below.values).updated(values)
     settings = replace(settings, among_saved=settings.written | (set_by_user & values.keys()))
     return settings.updated(above.values)

@@ -8,6 +8,7 @@ from skyrl_verifiers.commands.inputs.models import MODEL_KEYS, TEMPLATE_KEY, wit
 from skyrl_verifiers.commands.inputs.run import fetch_tokenizer, run_inputs
 from skyrl_verifiers.config.derive import BATCH, derive
 from skyrl_verifiers.config.functions import is_own
+from skyrl_verifiers.config.presets import is_in_effect
 from skyrl_verifiers.config.resolve import resolve
 from skyrl_verifiers.config.settings import RENDERER, Settings, parse_overrides
 from skyrl_verifiers.config.vision import FAMILIES, IMAGES_KEY
@@ -79,7 +80,8 @@ def resumed_settings(run: RunFolder, start: dict[str, Any], overrides: list[str]
     for group, option in groups.items():
         if is_own(option) and is_own(in_effect.get(f"{group}.name")):  # Its file may have moved.
             continue
-        if option not in ("auto", in_effect.get(group), in_effect.get(f"{group}.name")):
+        is_named = option in ("auto", in_effect.get(group), in_effect.get(f"{group}.name"))
+        if not (is_named or is_in_effect(group, option, in_effect)):
             raise UserError(f"A resumed run cannot switch to {group}={option}. Set single keys, or start a new run.")
     after = with_absolute_paths(before.updated(values).checked())
     _require_same_judge(before.values, after.values)

@@ -1,9 +1,6 @@
 # @package _global_
 # Wordle with four letters. A tiny new model imitates the oracle's first three guesses, and RL teaches it to finish.
-defaults:
-  - tiny_model
-  - override /algo: turn_grpo
-  - _self_
+defaults: [tiny_model, _self_]
 
 env:
   id: wordle
@@ -37,6 +34,7 @@ trainer:
       lr: 8.0e-4
       adam_betas: [0.8, 0.98]
   algorithm:
+    advantage_estimator: turn_grpo
     use_entropy_loss: true
     entropy_loss_coef: 0.002
   train_batch_size: 16
