@@ -25,8 +25,6 @@ LOSSES = {
     for name in ("vanilla", "ppo", "tis", "topr", "cispo", "kimi15")
 }
 METHODS = {BASELINE: [], **{f"curriculum={name}": [] for name in ("sfl", "plr", "accel")}, "filter=std": [], **LOSSES}
-# A third of SFL's rollouts go on scouting.
-SHORTER = {"curriculum=sfl": STEPS * 2 // 3}
 RESAMPLES = 4000
 
 
@@ -44,9 +42,20 @@ def solved(run: RunFolder, step: int) -> np.ndarray:
     return np.array([json.loads(row["metrics"])["success"] for row in rows])
 
 
+def steps_of(method: str, uniform_steps: int) -> int:
+    """A third of SFL's rollouts go on scouting."""
+    return uniform_steps * 2 // 3 if method == "curriculum=sfl" else uniform_steps
+
+
+def rollouts_spent(run: RunFolder) -> np.ndarray:
+    """By the end of each step, scouting included."""
+    rows = [row for row in run.read_metrics() if row["step"]]
+    return np.cumsum([row["rollout/num_episodes"] + row.get("curriculum/scouting_rollouts", 0) for row in rows])
+
+
 def measure(folder: Path, start: RunFolder, method: str, seed: str) -> np.ndarray:
     """Which boards are solved after half of the budget, and after all of it."""
-    steps = SHORTER.get(method, STEPS)
+    steps = steps_of(method, STEPS)
     run = train(
         folder / f"{method.replace('=', '-')}-{seed}",
         *(method, *METHODS[method], f"trainer.seed={seed}", f"trainer.policy.model.path={start.path}/warm_start"),
@@ -54,8 +63,7 @@ def measure(folder: Path, start: RunFolder, method: str, seed: str) -> np.ndarra
         *(f"trainer.max_training_steps={steps}", f"trainer.eval_interval={steps // 2}"),
         *("trainer.eval_before_train=false", "trainer.ckpt_interval=-1"),
     )
-    rows = run.read_metrics()
-    spent = np.cumsum([row["rollout/num_episodes"] + row.get("curriculum/scouting_rollouts", 0) for row in rows])
+    spent = rollouts_spent(run)
     if (spent[steps // 2 - 1], spent[-1]) != (BUDGET // 2, BUDGET):
         sys.exit(f"{run.path} spent {spent[-1]} rollouts, and the budget is {BUDGET}.")
     return np.array([solved(run, steps // 2), solved(run, steps)])
@@ -71,10 +79,11 @@ def difference(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float, floa
     return 100 * (ours.mean() - theirs.mean()), low, high
 
 
-def report(results: dict[str, np.ndarray], before: np.ndarray) -> None:
-    def cell(ours: np.ndarray, theirs: np.ndarray) -> str:
-        return "{:+.1f} ({:+.1f} to {:+.1f})".format(*difference(ours, theirs))
+def cell(ours: np.ndarray, theirs: np.ndarray) -> str:
+    return "{:+.1f} ({:+.1f} to {:+.1f})".format(*difference(ours, theirs))
 
+
+def report(results: dict[str, np.ndarray], before: np.ndarray) -> None:
     uniform = results[BASELINE][:, 1]
     print(f"The warm start solves {before.mean():.1%} of {before.size} boards.\n")
     print("| Method | Half | End | Gain | Over uniform's end | Half, over uniform's end |\n" + "|---" * 6 + "|")

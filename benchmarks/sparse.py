@@ -10,8 +10,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from feedback import cell
-from methods import solved
+from methods import cell, rollouts_spent, solved, steps_of
 from sokoban_cpu import train
 
 from skyrl_verifiers.runs.folder import RunFolder
@@ -24,10 +23,8 @@ METHODS = {
     "random": {},
     "sfl": {"buffer_size": TASKS // 2, "scout_size": 8 * TASKS},
     "plr": {"replay_prob": 0.7, "temperature": 0.3, "staleness": 0.1},
-    "accel": {"replay_prob": 0.8, "temperature": 0.5, "num_edits": 1},
+    "accel_sparse": {},
 }
-# A third of SFL's rollouts go on scouting.
-SHORTER = {"sfl": STEPS * 2 // 3}
 
 
 def mixed_share(run: RunFolder, steps: int) -> float:
@@ -41,7 +38,7 @@ def mixed_share(run: RunFolder, steps: int) -> float:
 
 def measure(folder: Path, name: str, seed: str) -> tuple[np.ndarray, float]:
     """Which boards are solved at the start and after each sixth of the budget, and the share of mixed groups."""
-    run, steps = RunFolder(folder / f"{name}-{seed}"), SHORTER.get(name, STEPS)
+    run, steps = RunFolder(folder / f"{name}-{seed}"), steps_of(f"curriculum={name}", STEPS)
     train(
         RECIPE,
         run.path,
@@ -52,9 +49,7 @@ def measure(folder: Path, name: str, seed: str) -> tuple[np.ndarray, float]:
         *(f"trainer.max_training_steps={steps}", f"trainer.eval_interval={steps // LOOKS}"),
         *("trainer.policy.optimizer_config.lr=4e-4", "trainer.ckpt_interval=-1"),
     )
-    rows = [row for row in run.read_metrics() if row["step"]]
-    spent = np.cumsum([row["rollout/num_episodes"] + row.get("curriculum/scouting_rollouts", 0) for row in rows])
-    looks = range(0, steps + 1, steps // LOOKS)
+    spent, looks = rollouts_spent(run), range(0, steps + 1, steps // LOOKS)
     if [spent[step - 1] for step in looks[1:]] != [BUDGET * look // LOOKS for look in range(1, LOOKS + 1)]:
         sys.exit(f"{run.path} did not spend a sixth of {BUDGET} rollouts between its evaluations.")
     return np.array([solved(run, step) for step in looks]), mixed_share(run, steps)

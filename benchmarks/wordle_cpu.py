@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from baselines import baseline_results, read_tasks
-from feedback import cell
+from feedback import print_seeds
 from sokoban_cpu import read_result, train
 
 RECIPE = "wordle_cpu"
@@ -21,13 +21,8 @@ def main(folder: Path, seeds: list[str]) -> None:
         train(RECIPE, folder / seed, f"trainer.seed={seed}")
         train(RECIPE, folder / f"all-turns-{seed}", f"trainer.seed={seed}", *ALL_TURNS)
     tasks = read_tasks(folder / seeds[0] / "data" / "validation.parquet")
-    results = {seed: [read_result(folder / seed, tasks)] for seed in seeds}
     print("| Seed | Warm start | After RL | RL's gain | Time | CPU time |\n" + "|---" * 6 + "|")
-    for name, own in (results | {"Mean": [one for (one,) in results.values()]}).items():
-        before, after = np.array([one.before for one in own]), np.array([one.after for one in own])
-        wall, cpu = np.mean([(one.wall_seconds, one.cpu_seconds) for one in own], 0)
-        times = f"{wall:.0f} s | {cpu:.0f} s"
-        print(f"| {name} | {before.mean():.1%} | {after.mean():.1%} | {cell(after, before)} | {times} |")
+    print_seeds({seed: read_result(folder / seed, tasks) for seed in seeds})
     imitated = np.mean([read_result(folder / f"all-turns-{seed}", tasks).before for seed in seeds])
     print(f"\nOf the {len(tasks)} held-out secrets, imitating all turns wins {imitated:.1%}.")
     for name, own in baseline_results(tasks).items():

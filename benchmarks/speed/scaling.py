@@ -11,20 +11,21 @@ import rig
 
 ROUNDS = 3
 # "About ten".
-MOST_GROWTH = 12.5
+MOST_GROWTH, MOST_TRAINER_GROWTH = 12.5, 11
 Generate = Callable[[dict[str, Any]], Awaitable[Any]]
+Costs = tuple[list[rig.Cost], list[rig.Cost]]
 
 
-async def _growth(paths: dict[str, Generate], small: list[rig.Play], large: list[rig.Play]) -> dict[str, list[float]]:
-    """Each path's seconds for the small batch and the large one."""
-    seconds: dict[tuple[str, int], list[float]] = {}
+async def _growth(paths: dict[str, Generate], small: list[rig.Play], large: list[rig.Play]) -> dict[str, Costs]:
+    """What each path spends on the small batch and on the large one, in each round."""
+    costs: dict[str, Costs] = {api: ([], []) for api in paths}
     for _ in range(ROUNDS):
         for api, generate in paths.items():
             for size, wanted in enumerate((small, large)):
                 output, cost = await rig.metered(generate(rig.batch(api, wanted)))
                 rig.check_played(output, wanted)
-                seconds.setdefault((api, size), []).append(cost.own + cost.workers)
-    return {api: [median(seconds[api, size]) for size in (0, 1)] for api in paths}
+                costs[api][size].append(cost)
+    return costs
 
 
 async def rollouts() -> list[bool]:
@@ -37,23 +38,27 @@ async def rollouts() -> list[bool]:
         episodes = await _growth(paths, rig.plays(256), rig.plays(2560))
         turns = await _growth(paths, rig.plays(64, 5), rig.plays(64, 50))
 
-    def row(figure: str, costs: dict[str, list[float]], api: str, longer_prompts: bool) -> bool:
-        (small, large), (peer_small, peer_large) = costs[api], costs["gym"]
+    def row(figure: str, costs: dict[str, Costs], api: str, workers: bool = True) -> bool:
+        (small, large), (peer_small, peer_large) = (
+            [median(cost.own + workers * cost.workers for cost in rounds) for rounds in costs[path]]
+            for path in (api, "gym")
+        )
         # SkyRL's generator does no more in a late turn than send a longer prompt, so its excess is that cost.
-        sending = max(0.0, peer_large - 10 * peer_small) if longer_prompts else 0.0
-        growth = (large - sending) / small
+        sending = max(0.0, peer_large - 10 * peer_small) if costs is turns else 0.0
+        growth, most = (large - sending) / small, MOST_GROWTH if workers else MOST_TRAINER_GROWTH
         return rig.report(
-            f"{figure}, {api}",
-            f"{small:.1f} to {large:.1f} CPU-s",
-            f"`SkyRLGymGenerator`, {peer_small:.1f} to {peer_large:.1f} CPU-s",
-            f"{growth:.1f} times" + ", apart from sending" * longer_prompts,
-            f"at most {MOST_GROWTH}",
-            met=growth <= MOST_GROWTH,
+            f"{figure}, {api}" + ", trainer process" * (not workers),
+            f"{small:.2f} to {large:.2f} CPU-s",
+            f"`SkyRLGymGenerator`, {peer_small:.2f} to {peer_large:.2f} CPU-s",
+            f"{growth:.1f} times" + ", apart from sending" * (costs is turns),
+            f"at most {most}",
+            met=growth <= most,
         )
 
     return [
-        *(row("256 to 2,560 episodes", episodes, api, False) for api in ("v1", "classic")),
-        *(row("5 to 50 turns", turns, api, True) for api in ("v1", "classic")),
+        *(row("256 to 2,560 episodes", episodes, api) for api in ("v1", "classic")),
+        *(row("5 to 50 turns", turns, api) for api in ("v1", "classic")),
+        row("5 to 50 turns", turns, "v1", workers=False),
     ]
 
 

@@ -7,10 +7,13 @@ from pathlib import Path
 from statistics import fmean
 
 import rig
+import torch
 
 STEPS = 30
 # Those that keep float32 weights to train, as ours does. The precision, and micro-batches in a step.
-TRL_SETTINGS = [("autocast", "1"), ("autocast", "4"), ("float32", "4")]
+TRL_SETTINGS = [("float32", "4")]
+if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # Otherwise a step under autocast takes minutes.
+    TRL_SETTINGS += [("autocast", "1"), ("autocast", "4")]
 
 
 def _ours(folder: Path, name: str) -> tuple[list[float], int]:
