@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 from wordle.lexicon import Clues, marks, secrets, split_words
 
@@ -33,7 +33,7 @@ def best_guess(length: int, clues: Clues, turns_left: int) -> str:
     return best
 
 
-@cache
+@lru_cache(maxsize=1 << 14)
 def candidates(length: int, clues: Clues, training: bool) -> tuple[str, ...]:
     if not clues:
         return known_words(length, training)

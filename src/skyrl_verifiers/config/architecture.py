@@ -5,13 +5,13 @@ from typing import cast
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from skyrl_verifiers.config import placement
+from skyrl_verifiers.config.renamed import ENGINE_ARGUMENTS
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import Settings
 from skyrl_verifiers.config.transformers_internals import attends_by_position, takes_flash_attn
 from skyrl_verifiers.errors import UserError
 
 PACKING, FLASH_ATTN = "trainer.remove_microbatch_padding", "trainer.flash_attn"
-ENGINE_ARGUMENTS = "generator.inference_engine.engine_init_kwargs"
 PLAIN_ATTENTION = ("full_attention", "sliding_attention")
 # In transformers, these do not pass positions on to flash-attn, which then takes a packed row for one sequence.
 KEEP_POSITIONS = ("ctrl", "fuyu", "gpt_bigcode", "ministral3", "moshi", "persimmon")

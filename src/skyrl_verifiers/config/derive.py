@@ -11,7 +11,7 @@ from skyrl_verifiers.config.functions import ADVANTAGE_KEY
 from skyrl_verifiers.config.keys import Values, default_values, overlay
 from skyrl_verifiers.config.methods import CRITIC_ESTIMATORS, LOSS_PREFIX, NONE, TURN_ESTIMATORS, names_a_loss
 from skyrl_verifiers.config.narrowing import CAPTURE, REPLAY, can_replay
-from skyrl_verifiers.config.renamed import ENGINE
+from skyrl_verifiers.config.renamed import ENGINE, ENGINE_ARGUMENTS
 from skyrl_verifiers.config.settings import IN_RUN_FOLDER, LOSS, MICRO_ROWS, MICRO_TOKENS, Settings
 from skyrl_verifiers.config.teacher import SERVER, TASK_REWARD, TEACHER
 from skyrl_verifiers.errors import UserError
@@ -239,8 +239,7 @@ def _sampling(config: Derivation) -> None:
     config.fill("trainer.algorithm.enable_score_centering", False)  # SkyRL would switch it on beside the replay.
     if config["backend"] != "gpu" and (config["generator.sampling_params.temperature"] != 1 or config[REPLAY]):
         # The trainer's logprobs follow these settings. SkyRL's engines always do, and the local one if asked.
-        key = f"{ENGINE}.engine_init_kwargs"
-        config.values[key] = {"logprobs_mode": PROCESSED_LOGPROBS} | config[key]
+        config.values[ENGINE_ARGUMENTS] = {"logprobs_mode": PROCESSED_LOGPROBS} | config[ENGINE_ARGUMENTS]
 
 
 def _models(config: Derivation) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from skyrl_verifiers.config.renamed import ENGINE
+from skyrl_verifiers.config.renamed import ENGINE, ENGINE_ARGUMENTS
 from skyrl_verifiers.errors import UserError
 
 Values = dict[str, Any]
@@ -146,7 +146,7 @@ CONVERTED: dict[str, Rule] = {
         f"{POLICY}.optimizer_config.num_warmup_steps": max(0, _number(value))
     },
     f"{ROLLOUT}.rollout_filter_type": _choice("filter.name", largest="std", smallest="std_rev"),
-    f"{ROLLOUT}.max_model_len": lambda value: {f"{ENGINE}.engine_init_kwargs": {"max_model_len": value}},
+    f"{ROLLOUT}.max_model_len": lambda value: {ENGINE_ARGUMENTS: {"max_model_len": value}},
     "agent_proxy.reward_normalization.grouping": _choice("advantage.grouping", state="task", inductive="environment"),
     "sokobanAgent.agent_config": _game_arguments,
     "sokobanAgent.env_config": _game_arguments,

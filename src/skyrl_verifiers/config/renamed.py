@@ -3,6 +3,7 @@
 from skyrl_verifiers.config.key_list import listed_keys
 
 ENGINE = "generator.inference_engine"
+ENGINE_ARGUMENTS = f"{ENGINE}.engine_init_kwargs"
 
 
 def _names_in(section: str) -> set[str]:

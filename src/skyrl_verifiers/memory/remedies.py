@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from skyrl_verifiers.config import placement
 from skyrl_verifiers.config.keys import Values, overlay
-from skyrl_verifiers.config.renamed import ENGINE
+from skyrl_verifiers.config.renamed import ENGINE, ENGINE_ARGUMENTS
 from skyrl_verifiers.config.schema import RunConfig
 from skyrl_verifiers.config.settings import MICRO_ROWS, MICRO_TOKENS
 from skyrl_verifiers.memory.phases import PROCESS_OVERHEAD, Workload, longest_call
 
 TENSOR_PARALLEL, ENGINES = f"{ENGINE}.tensor_parallel_size", f"{ENGINE}.num_engines"
-SHARE, ENGINE_ARGUMENTS = f"{ENGINE}.gpu_memory_utilization", f"{ENGINE}.engine_init_kwargs"
+SHARE = f"{ENGINE}.gpu_memory_utilization"
 TOKEN_BUDGETS = (8192, 4096, 2048, 1024, 512)
 SHARES = (0.85, 0.9)
 LORA_RANK = 32

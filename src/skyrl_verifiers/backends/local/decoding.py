@@ -86,7 +86,8 @@ class Decoder:
             elif len(stream.tokens) == stream.room:
                 ended[row].append((stream, "length"))
         for row, endings in ended.items():
-            # Before the reply is given, since its session may end at once.
+            # Before the reply is given, since its session may end at once. Nothing is kept for a model that sees
+            # images, as their features and positions are worked out from a whole prompt.
             if not self._policy.sight and isinstance(cache, BatchCache):
                 sessions = [one.session for one, _ in endings if one.session and not one.finish_reason.done()]
                 self._pasts.keep(sessions, endings[0][0].prompt + endings[0][0].tokens[:-1], cache, row)

@@ -22,11 +22,9 @@ from skyrl_verifiers.backends.adapters import merged
 from skyrl_verifiers.backends.local import attention, cpu_linear
 from skyrl_verifiers.backends.local.prefix_tree import PrefixTree, pack
 from skyrl_verifiers.backends.local.sight import Sight
-from skyrl_verifiers.config.architecture import has_vision
+from skyrl_verifiers.config.architecture import PLAIN_ATTENTION, has_vision
 from skyrl_verifiers.errors import UserError
 from skyrl_verifiers.rollout.chat.vision import Vision
-
-PLAIN_ATTENTION = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)

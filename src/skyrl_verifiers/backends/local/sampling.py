@@ -76,6 +76,7 @@ def _draw_together(
 
 
 def _is_narrowed(stream: Stream) -> bool:
+    """Whether `_shaped` would do more than divide by the temperature."""
     params = stream.params
     barring = stream.barred or len(stream.tokens) < params.min_tokens
     return bool(barring or params.repetition_penalty != 1 or params.min_p > 0 or params.top_k > 0 or params.top_p < 1)
