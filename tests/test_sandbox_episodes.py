@@ -7,6 +7,7 @@ import shlex
 import socket
 from contextlib import asynccontextmanager
 
+import psutil
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
@@ -154,8 +155,14 @@ async def test_a_scorer_gets_the_packages_of_a_built_up_command_or_fails(release
 
 
 async def test_a_broken_sandbox_is_no_reward_and_a_killed_worker_leaves_none(coder, tokenizer):
+    def is_sleeping(agent):
+        try:
+            return any(one.cmdline() == ["sleep", "31"] for one in agent.children(True))
+        except psutil.NoSuchProcess:  # A short command ended while it was being looked at.
+            return False
+
     def sleepers():
-        return [agent for agent in agents() if any(one.cmdline() == ["sleep", "31"] for one in agent.children(True))]
+        return list(filter(is_sleeping, agents()))
 
     async with playing(tokenizer, coder("0.3.1")) as play:
         batch = asyncio.create_task(play(["sleep 31"], ["echo 42"], kind="direct"))
